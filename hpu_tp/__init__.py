@@ -1,0 +1,31 @@
+"""Fewer graph launches in tensor-parallel inference on Intel Gaudi."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hpu_tp.bridge import enable_lazy_collectives
+    from hpu_tp.collectives.communicator import Communicator
+    from hpu_tp.collectives.steps import optimize, step
+    from hpu_tp.errors import HpuTpError
+    from hpu_tp.settings import Settings
+
+__version__ = "0.1.0"
+__all__ = ["Communicator", "HpuTpError", "Settings", "enable_lazy_collectives", "optimize", "step"]
+
+# Loaded on first use: importing torch can load Intel's bridge, after which its flags are fixed.
+_HOMES = {
+    "Communicator": "collectives.communicator",
+    "HpuTpError": "errors",
+    "Settings": "settings",
+    "enable_lazy_collectives": "bridge",
+    "optimize": "collectives.steps",
+    "step": "collectives.steps",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hpu_tp' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"hpu_tp.{_HOMES[name]}"), name)
+    return globals()[name]

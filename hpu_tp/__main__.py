@@ -1,0 +1,3 @@
+from hpu_tp.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Events, rules, verdicts and plans: pure data in and out."""

@@ -1,0 +1,1 @@
+"""Whatever starts ranks and judges their results."""

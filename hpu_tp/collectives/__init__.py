@@ -1,0 +1,1 @@
+"""The Communicator and the scheduling features built on it."""

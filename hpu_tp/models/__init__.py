@@ -1,0 +1,1 @@
+"""The q/k norm strategies and a tensor-parallel MiniMax-M2."""

@@ -1,0 +1,86 @@
+"""Every HPU_TP_* variable, typed, in one place."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta
+
+from hpu_tp.errors import InputError
+
+PREFIX = "HPU_TP_"
+_A_YEAR = 365 * 24 * 3600
+
+Mode = Literal["off", "safe", "auto"]
+QkNorm = Literal["split", "fused", "replicated", "adaptive"]
+Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
+Seconds = Annotated[float, Meta(gt=0, le=_A_YEAR, description="a number of seconds above 0")]
+PathText = Annotated[str, Meta(description="a path")]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """The field `qk_norm` is the variable HPU_TP_QK_NORM, and so on. docs/settings.md describes each."""
+
+    mode: Mode = "safe"
+    plan: PathText | None = None
+    qk_norm: QkNorm = "fused"
+    qk_norm_tokens: Count = 256
+    isolate_bytes: Count = 4 * 2**20
+    trace: PathText | None = None
+    watchdog: Seconds | None = None
+    start_timeout: Seconds = 120.0
+
+    def __post_init__(self) -> None:
+        for name, kind in (("mode", Mode), ("qk_norm", QkNorm)):
+            if getattr(self, name) not in get_args(kind):
+                raise InputError(f"{name}={getattr(self, name)!r} is not valid: use {_valid_values(kind)}")
+
+    @classmethod
+    def from_env(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
+        values = given_values(environ)
+        if "plan" in values:
+            values.setdefault("mode", "auto")
+        if values.get("mode") == "off":
+            values.setdefault("qk_norm", "split")
+        return cls(**values)
+
+
+def given_values(environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
+    """The typed values that the user set, by field name. A blank variable counts as unset."""
+    kinds = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+    values: dict[str, Any] = {}
+    for variable, text in environ.items():
+        name = variable.strip().upper()
+        if not name.startswith(PREFIX):
+            continue
+        field = name.removeprefix(PREFIX).lower()
+        if field not in kinds:
+            raise InputError(_unknown_name(name, [PREFIX + known.upper() for known in kinds]))
+        if text.strip():
+            value = _parse(name, text.strip(), kinds[field])
+            if values.setdefault(field, value) != value:
+                raise InputError(f"{name} is set twice, in different spellings and to different values: unset one")
+    return values
+
+
+def _parse(name: str, text: str, kind: Any) -> Any:
+    if PathText in get_args(kind):
+        return os.path.expanduser(text)  # noqa: PTH111  (Path.expanduser raises on an unknown user)
+    try:
+        return msgspec.convert(text.lower(), kind, strict=False)
+    except msgspec.ValidationError:
+        raise InputError(f"{name}={text!r} is not valid: use {_valid_values(kind)}") from None
+
+
+def _valid_values(kind: Any) -> str:
+    first, *rest = get_args(kind)
+    if isinstance(first, str):
+        return "one of " + ", ".join((first, *rest))
+    return rest[0].description if isinstance(rest[0], Meta) else _valid_values(first)
+
+
+def _unknown_name(name: str, known: list[str]) -> str:
+    guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1, cutoff=0.8))
+    return f"{name} is not a setting of hpu_tp.{guess} The settings are {', '.join(known)}."

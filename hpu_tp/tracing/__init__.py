@@ -1,0 +1,1 @@
+"""The torch hooks that turn a running program into events."""
