@@ -1,0 +1,178 @@
+"""Runs a script on several ranks of this machine, as torchrun does, and supervises them from outside."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+
+from hpu_tp import emulator
+from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.settings import Settings
+
+MAX_RANKS = 64
+_LOOPBACK = "127.0.0.1"
+_POLL_SECONDS = 0.05
+_KEEPER_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    statuses: tuple[int | None, ...]
+    """Each rank's exit status: negative for a signal, None if the launcher had to end it."""
+    hung: bool = False
+    diagnosis: str = ""
+    stdout: tuple[str, ...] = ()
+    stderr: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return all(status == 0 for status in self.statuses)
+
+
+def launch(
+    command: Sequence[str],
+    *,
+    nproc: int,
+    emulate: bool,
+    env: Mapping[str, str] = MappingProxyType({}),
+    timeout: float | None = None,
+    capture: bool = False,
+    on_poll: Callable[[], None] | None = None,
+) -> Outcome:
+    """Runs `[SCRIPT, *ARGS]` or `["-m", MODULE, *ARGS]` on `nproc` ranks, with `env` added to this environment.
+
+    Raises InputError for bad arguments or settings, and when a rank raises one. Leaves no process behind.
+    """
+    variables = {**os.environ, **env}
+    _check(command, nproc, timeout)
+    Settings.from_env(variables)
+    with (
+        _exit_on_signals(),
+        tempfile.TemporaryDirectory(prefix="hpu-tp-") as name,
+        contextlib.closing(_Rendezvous()) as rendezvous,
+    ):
+        folder = Path(name)
+        variables = _rank_environment(emulator.environment(variables) if emulate else variables, nproc, rendezvous.port)
+        with contextlib.closing(_Ranks(command, nproc, variables, folder, capture)) as ranks:
+            while None in ranks.statuses and not any(ranks.statuses):
+                ranks.poll(_POLL_SECONDS)
+                rendezvous.serve_if_called()
+                if on_poll:
+                    on_poll()
+            diagnosis = "\n".join(f"rank {r} exited with status {s}" for r, s in enumerate(ranks.statuses) if s)
+        for refusal in sorted(folder.glob("*.refusal")):
+            raise InputError(_read(refusal))
+        stdout, stderr = (
+            tuple(_read(folder / f"{rank}.{stream}") for rank in range(nproc) if capture)
+            for stream in ("stdout", "stderr")
+        )
+        return Outcome(tuple(ranks.statuses), False, diagnosis, stdout, stderr)
+
+
+def _check(command: Sequence[str], nproc: int, timeout: float | None) -> None:
+    if not 1 <= nproc <= MAX_RANKS:
+        raise InputError(f"cannot start {nproc} ranks: use a number from 1 to {MAX_RANKS}")
+    if timeout is not None and not timeout > 0:
+        raise InputError(f"a timeout of {timeout:g} is not valid: use a number of seconds above 0")
+    if list(command) in ([], ["-m"]):
+        raise InputError("nothing to run: give a Python script")
+    if command[0] != "-m" and not (os.path.isfile(command[0]) and os.access(command[0], os.R_OK)):  # noqa: PTH113
+        raise InputError(f"cannot read the script {command[0]!r}: give the path of a Python file")
+
+
+def _rank_environment(base: Mapping[str, str], nproc: int, port: int) -> dict[str, str]:
+    return {
+        **({"OMP_NUM_THREADS": "1"} if nproc > 1 else {}),
+        **base,
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(nproc)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace")
+
+
+@contextlib.contextmanager
+def _exit_on_signals() -> Iterator[None]:
+    """Turns SIGTERM and SIGHUP into an exit that unwinds, so that the ranks are gone before this process is."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if in_main_thread and signal.getsignal(n) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+class _Rendezvous:
+    """The ranks' store, on a socket that is ours from the start: left to itself, TCPStore binds every interface."""
+
+    def __init__(self) -> None:
+        self._listener = socket.create_server((_LOOPBACK, 0), backlog=4 * MAX_RANKS)
+        self.port: int = self._listener.getsockname()[1]
+        self._store: object = None
+
+    def serve_if_called(self) -> None:
+        """Loads torch only once a rank connects, so that a script that fails early fails quickly."""
+        if self._store is None and select.select([self._listener], [], [], 0)[0]:
+            from torch.distributed import TCPStore
+
+            self._store = TCPStore(
+                _LOOPBACK, self.port, is_master=True, wait_for_workers=False, master_listen_fd=self._listener.detach()
+            )
+
+    def close(self) -> None:
+        self._store = None
+        self._listener.close()
+
+
+class _Ranks:
+    """The launcher's end of `launch_keeper`."""
+
+    def __init__(self, command: Sequence[str], nproc: int, env: Mapping[str, str], folder: Path, capture: bool) -> None:
+        self.statuses: list[int | None] = [None] * nproc
+        self._socket, theirs = socket.socketpair()
+        self._unread = b""
+        keeper = Path(__file__).with_name("launch_keeper.py")
+        with theirs:
+            self._keeper = subprocess.Popen(
+                [sys.executable, keeper, str(theirs.fileno()), folder, str(nproc), str(capture), *command],
+                env=env,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Whatever kills our process group must spare the one that cleans up.
+            )
+
+    def poll(self, seconds: float) -> None:
+        """Collects exit statuses for up to `seconds`, or until all ranks have ended."""
+        deadline = time.monotonic() + seconds
+        while None in self.statuses and select.select([self._socket], [], [], max(0, deadline - time.monotonic()))[0]:
+            if not (received := self._socket.recv(4096)):
+                raise HpuTpError("the process that holds the ranks ended unexpectedly, and the ranks with it")
+            *lines, self._unread = (self._unread + received).split(b"\n")
+            for line in lines:
+                rank, status = map(int, line.split())
+                self.statuses[rank] = status
+
+    def close(self) -> None:
+        with self._socket:
+            with contextlib.suppress(ConnectionError):
+                self._socket.sendall(b".")
+            self._keeper.wait(_KEEPER_SECONDS)

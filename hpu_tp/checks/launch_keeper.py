@@ -1,0 +1,93 @@
+"""The parent of all ranks. It outlives the launcher, even a killed one, for long enough to end them and their children.
+
+It writes `RANK STATUS` to the socket for each rank that exits. A byte from the launcher, or its end, ends the job.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_GRACE_SECONDS = 3.0
+_KILL_SECONDS = 20.0
+
+
+def main() -> None:
+    descriptor, folder, nproc, capture, *command = sys.argv[1:]
+    launcher = socket.socket(fileno=int(descriptor))
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become our children, even those that left the session.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    launcher_alive = False
+    try:
+        ranks = [_start(rank, Path(folder), capture == "True", command) for rank in range(int(nproc))]
+        with contextlib.suppress(ConnectionError):
+            _report_exits(ranks, launcher)
+            launcher_alive = bool(launcher.recv(1))
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _signal_descendants([signal.SIGTERM, signal.SIGCONT], _GRACE_SECONDS)
+        _signal_descendants([signal.SIGKILL], _KILL_SECONDS)
+        if not launcher_alive:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _start(rank: int, folder: Path, capture: bool, command: list[str]) -> subprocess.Popen[bytes]:
+    stdout, stderr = ((folder / f"{rank}.{name}").open("ab") if capture else None for name in ("stdout", "stderr"))
+    numbers = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+    return subprocess.Popen(
+        [sys.executable, "-u", str(Path(__file__).with_name("rank_main.py")), str(folder), *command],
+        env={**os.environ, **numbers},
+        stdout=stdout,
+        stderr=stderr,
+        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+
+
+def _report_exits(ranks: list[subprocess.Popen[bytes]], launcher: socket.socket) -> None:
+    rank_of = {process.pid: rank for rank, process in enumerate(ranks)}
+    while not select.select([launcher], [], [], 0.02)[0]:
+        for pid, status in _reap():
+            if pid in rank_of:
+                launcher.sendall(f"{rank_of.pop(pid)} {status}\n".encode())
+
+
+def _reap() -> list[tuple[int, int]]:
+    ended = []
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended.append((child[0], os.waitstatus_to_exitcode(child[1])))
+    return ended
+
+
+def _signal_descendants(signals: list[signal.Signals], seconds: float) -> None:
+    """Signals each descendant once, those born meanwhile too, until none is left or the time is up."""
+    deadline = time.monotonic() + seconds
+    signalled: set[psutil.Process] = set()
+    while (living := set(psutil.Process().children(recursive=True))) and time.monotonic() < deadline:
+        for process in living - signalled:
+            with contextlib.suppress(psutil.Error):
+                for number in signals:
+                    process.send_signal(number)
+        signalled |= living
+        time.sleep(0.02)
+        _reap()
+
+
+if __name__ == "__main__":
+    main()
