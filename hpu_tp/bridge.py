@@ -1,0 +1,197 @@
+"""The only module that touches Intel's `habana_frameworks`. Importing it loads neither the bridge nor torch."""
+
+import enum
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.hooks import Interception, when_imported
+
+if TYPE_CHECKING:
+    import torch
+
+_PACKAGE = "habana_frameworks.torch"
+_LAZY_COLLECTIVE_FLAGS = {"PT_HPU_LAZY_MODE": "1", "PT_HPU_ENABLE_LAZY_COLLECTIVES": "true"}
+
+
+class State(enum.Enum):
+    ABSENT = "no bridge"
+    EAGER = "eager"
+    LAZY = "lazy"
+    LAZY_COLLECTIVES = "lazy with lazy collectives"
+
+
+# The bridge loads one process group at import. The variables may have changed since.
+_STATE_OF_GROUP = {"_hccl_eager_C": State.EAGER, "_hccl_C": State.LAZY, "_hccl_lazy_C": State.LAZY_COLLECTIVES}
+
+
+def state() -> State:
+    if _PACKAGE not in sys.modules:
+        return State.ABSENT
+    for group, group_state in _STATE_OF_GROUP.items():
+        if f"{_PACKAGE}.distributed.{group}" in sys.modules:
+            return group_state
+    raise HpuTpError(
+        f"{_PACKAGE} {version()} loaded none of the process groups that hpu_tp knows ({', '.join(_STATE_OF_GROUP)}): "
+        f"import {_PACKAGE}.distributed.hccl first, or use a supported Gaudi release"
+    )
+
+
+def installed() -> bool:
+    return _PACKAGE in sys.modules or importlib.util.find_spec("habana_frameworks") is not None
+
+
+def load() -> None:
+    if not installed():
+        raise InputError("Intel's habana_frameworks is not installed: use Intel's Gaudi container, or pass --emulate")
+    importlib.import_module(_PACKAGE)
+
+
+def when_loaded(callback: Callable[[], None]) -> None:
+    when_imported(_PACKAGE, callback)
+
+
+def version() -> str | None:
+    try:
+        return importlib.metadata.version("habana-torch-plugin")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def flag_is_on(name: str) -> bool:
+    """A boolean PT_HPU_* variable that is off by default, read as the bridge reads it."""
+    return os.environ.get(name, "").lower() in ("1", "true")
+
+
+def enable_lazy_collectives() -> None:
+    """Asks for lazy mode with lazy collectives, unless the user chose otherwise. Call it before importing torch."""
+    loaded = state()
+    if loaded is State.ABSENT:
+        for name, value in _LAZY_COLLECTIVE_FLAGS.items():
+            os.environ[name] = os.environ.get(name) or value
+    elif loaded is not State.LAZY_COLLECTIVES and not _user_declined(loaded):
+        flags = " ".join(f"{name}={value}" for name, value in _LAZY_COLLECTIVE_FLAGS.items())
+        raise HpuTpError(
+            f"too late to enable lazy collectives: {_PACKAGE} is already loaded ({loaded.value}) and reads its flags "
+            f"only at import. Call hpu_tp.enable_lazy_collectives() before importing it or torch, or export {flags}"
+        )
+
+
+def _user_declined(loaded: State) -> bool:
+    if loaded is State.EAGER:
+        return os.environ.get("PT_HPU_LAZY_MODE") == "0"
+    return os.environ.get("PT_HPU_ENABLE_LAZY_COLLECTIVES", "").lower() in ("0", "false")
+
+
+def mark_step() -> None:
+    package = sys.modules.get(_PACKAGE)
+    if package is not None:
+        package.core.mark_step()
+
+
+def synchronize() -> None:
+    if _PACKAGE in sys.modules:
+        _module("hpu").synchronize()
+
+
+def is_view(tensor: "torch.Tensor") -> bool:
+    """Whether the lazy bridge treats `tensor` as a view. torch's own answer is always no under inference_mode."""
+    return bool(sys.modules[_PACKAGE]._hpu_C.get_view_hash(tensor))
+
+
+def wrap_in_hpu_graph(module: "torch.nn.Module", **options: Any) -> "torch.nn.Module":
+    return _module("hpu.graphs").wrap_in_hpu_graph(module, **options)
+
+
+def launches() -> int:
+    """The graphs launched so far, replays included. It waits for the device, so it is not for serving."""
+    synchronize()
+    metric = _module("hpu.metrics").metric_global("recipe_cache")
+    if metric is None:
+        raise HpuTpError(f"launches are not being counted: set PT_HPU_ENABLE_CACHE_METRICS=1 before importing {_PACKAGE}")
+    stats = dict(metric.stats())
+    return stats["TotalHit"] + stats["TotalMiss"]
+
+
+def compilations() -> int:
+    return dict(_module("hpu.metrics").metric_global("graph_compilation").stats())["TotalNumber"]
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{_PACKAGE}.{name}")
+
+
+GraphListener = Callable[[str, Any], None]
+_GRAPH_METHODS = {
+    "capture_begin": "capture_begin",
+    "capture_end": "capture_end",
+    "replay": "replay",
+    "replayV2": "replay",
+    "replayV3": "replay",
+}
+
+
+def intercept_graphs(listener: GraphListener) -> AbstractContextManager[None]:
+    """Calls `listener(action, graph)` before each "capture_begin", "capture_end" and "replay" of an HPU graph.
+
+    The bridge's `is_current_stream_capturing` is no substitute: it is false inside `wrap_in_hpu_graph`.
+    """
+    return _graphs.listening(listener)
+
+
+def _patch_graphs() -> None:
+    def announcing(action: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def announced(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            for listener in tuple(_graphs.listeners):
+                listener(action, graph)
+            return method(graph, *args, **kwargs)
+
+        return announced
+
+    for name, action in _GRAPH_METHODS.items():
+        _graphs.patch(_module("hpu.graphs").HPUGraph, name, functools.partial(announcing, action))
+
+
+def intercept_marks(listener: Callable[[str], None]) -> AbstractContextManager[None]:
+    """Calls `listener(cause)` before each call into the bridge that breaks the graph. Not for serving.
+
+    The cause is "mark_step", "synchronize", "event" or "stream".
+    """
+    return _marks.listening(listener)
+
+
+def _patch_marks() -> None:
+    def announcing(cause: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def announced(*args: Any, **kwargs: Any) -> Any:
+            if cause != "stream" or args[0] not in (None, hpu.current_stream()):
+                for listener in tuple(_marks.listeners):
+                    listener(cause)
+            return function(*args, **kwargs)
+
+        return announced
+
+    hpu = _module("hpu")
+    watched = {
+        "mark_step": (_module("core").mark_step, "mark_step"),
+        "synchronize": (hpu.synchronize, "synchronize"),
+        "set_stream": (hpu.set_stream, "stream"),
+    }
+    # Programs and the bridge itself bind these functions under their own names, so find every binding.
+    for module in list(sys.modules.values()):
+        for name, (function, cause) in watched.items():
+            if getattr(module, "__dict__", {}).get(name) is function:
+                _marks.patch(module, name, functools.partial(announcing, cause))
+    _marks.patch(hpu.Event, "record", functools.partial(announcing, "event"))
+
+
+_graphs: Interception[GraphListener] = Interception(lambda: when_loaded(_patch_graphs))
+_marks: Interception[Callable[[str], None]] = Interception(lambda: when_loaded(_patch_marks))

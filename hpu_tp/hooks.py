@@ -1,0 +1,79 @@
+"""Ways to get between a program and the libraries it calls."""
+
+import contextlib
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+Listener = TypeVar("Listener")
+
+
+class Interception(Generic[Listener]):
+    """Patches that stay in place while anyone listens. Listeners may leave in any order."""
+
+    def __init__(self, install: Callable[[], None]) -> None:
+        self.listeners: list[Listener] = []
+        self._install = install
+        self._originals: dict[tuple[Any, str], Any] = {}
+
+    def patch(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        if self.listeners and (owner, name) not in self._originals:
+            self._originals[owner, name] = vars(owner)[name]
+            setattr(owner, name, wrap(getattr(owner, name)))
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        self.listeners.append(listener)
+        try:
+            self._install()
+            yield
+        finally:
+            self.listeners.remove(listener)
+            while self._originals and not self.listeners:
+                (owner, name), original = self._originals.popitem()
+                setattr(owner, name, original)
+
+
+def when_imported(name: str, callback: Callable[[], None]) -> None:
+    """Calls `callback` once the module has been imported: now, or else when the program imports it."""
+    if name in sys.modules:
+        callback()
+        return
+    for finder in sys.meta_path:
+        if isinstance(finder, _AfterImport) and finder.name == name:
+            if callback not in finder.callbacks:
+                finder.callbacks.append(callback)
+            return
+    sys.meta_path.insert(0, _AfterImport(name, [callback]))
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, callbacks: list[Callable[[], None]]) -> None:
+        self.name = name
+        self.callbacks = callbacks
+        self._searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self.name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_call(module: ModuleType) -> None:
+                execute(module)
+                if self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    for callback in self.callbacks:
+                        callback()
+
+            spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
+        return spec
