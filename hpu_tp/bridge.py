@@ -65,9 +65,15 @@ def version() -> str | None:
         return None
 
 
-def flag_is_on(name: str) -> bool:
-    """A boolean PT_HPU_* variable that is off by default, read as the bridge reads it."""
-    return os.environ.get(name, "").lower() in ("1", "true")
+def sums_fp16() -> bool:
+    """Release 1.19 sums fp16 as fp32, and 1.24 as it is. Trusting those in between costs at most a launch."""
+    return not (version() or "").startswith("1.19.")
+
+
+def flag_is_on(name: str, default: bool = False) -> bool:
+    """A boolean PT_HPU_* variable, read as the bridge reads it."""
+    text = os.environ.get(name, "").lower()
+    return text in ("1", "true") if text else default
 
 
 def enable_lazy_collectives() -> None:
@@ -115,7 +121,9 @@ def launches() -> int:
     synchronize()
     metric = _module("hpu.metrics").metric_global("recipe_cache")
     if metric is None:
-        raise HpuTpError(f"launches are not being counted: set PT_HPU_ENABLE_CACHE_METRICS=1 before importing {_PACKAGE}")
+        raise HpuTpError(
+            f"launches are not being counted: set PT_HPU_ENABLE_CACHE_METRICS=1 before importing {_PACKAGE}"
+        )
     stats = dict(metric.stats())
     return stats["TotalHit"] + stats["TotalMiss"]
 

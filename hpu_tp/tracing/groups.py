@@ -95,3 +95,32 @@ def _flatten(nested: Any) -> Iterator[torch.Tensor]:
 
 
 _groups: Interception[Around] = Interception(_install)
+
+
+def intercept_waits(listener: Callable[[dist.Work], None]) -> AbstractContextManager[None]:
+    """Calls `listener(work)` before each wait on a collective."""
+    return _waits.listening(listener)
+
+
+def _install_waits() -> None:
+    _patch_works()
+    bridge.when_loaded(_patch_works)
+
+
+def _patch_works(work_class: type = dist.Work) -> None:
+    for name in {"wait", "synchronize"} & vars(work_class).keys():
+        _waits.patch(work_class, name, _announced)
+    for subclass in work_class.__subclasses__():
+        _patch_works(subclass)
+
+
+def _announced(method: Callable[..., Any]) -> Callable[..., Any]:
+    def announce_then_wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
+        for listener in _waits.listeners:
+            listener(work)
+        return method(work, *args, **kwargs)
+
+    return announce_then_wait
+
+
+_waits: Interception[Callable[[dist.Work], None]] = Interception(_install_waits)

@@ -1,0 +1,257 @@
+"""Predicts, from events alone, where the bridge breaks the lazy graph and which breaks launch something."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from hpu_tp.analysis import events as ev
+from hpu_tp.analysis import wire
+from hpu_tp.analysis.memory import Access, Buffer, Tensor, Toucher, access
+from hpu_tp.analysis.ops import OpKind, kind_of
+
+_FIRST_STAGE_OPS = 10
+_BREAKS_AFTER_ITSELF = ("broadcast", "gather", "scatter", "all_to_all_list")
+
+
+class Queued(NamedTuple):
+    """A collective that has been issued and not yet launched."""
+
+    event: ev.Collective
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    depth: int
+
+
+class Break(NamedTuple):
+    cause: str
+    at: ev.At
+    time: ev.Microseconds
+    launched: bool
+    ops: int
+    collectives: tuple[Queued, ...]
+
+
+class LazyGraph:
+    def __init__(self, stack: ev.Stack, from_start: bool, on_break: Callable[[Break], None] | None = None) -> None:
+        self.stack = stack
+        self.tensors: dict[ev.TensorId, Tensor] = {}
+        self.pending: set[Buffer] = set()
+        self.queued: list[Queued] = []
+        self.epoch = 0
+        self.last_work: Toucher | None = None
+        self.staged_by: Access | None = None
+        self._unseen_work = not from_start
+        self._on_break = on_break
+        self._works: dict[ev.WorkId, list[Buffer]] = {}
+        self._ops = 0
+        self._stage_limit = 0
+        self._time = 0
+        self._deepest = 0
+        self._depth_floor = 0
+        self.handlers: dict[type, Callable[[Any], None]] = {
+            ev.Location: _ignore,
+            ev.Step: _ignore,
+            ev.End: _ignore,
+            ev.Allocate: self._allocate,
+            ev.Unseen: self._adopt,
+            ev.View: self._view,
+            ev.Compute: self._compute,
+            ev.Free: self._free,
+            ev.Mark: self._mark,
+            ev.Sync: self._sync,
+            ev.Collective: self._collective,
+            ev.Wait: self._wait,
+            ev.Release: self._release,
+            ev.Graph: self._graph,
+        }
+
+    def apply(self, event: ev.Event) -> None:
+        self.handlers[type(event)](event)
+
+    def has_work(self) -> bool:
+        return self.stack.group in ("lazy", "direct") and (bool(self.pending) or self._unseen_work)
+
+    def start_new_chain(self) -> None:
+        """Later collectives cannot share a launch with earlier ones, whatever they read."""
+        self._depth_floor = self._deepest
+
+    def _break(self, cause: str, at: ev.At) -> None:
+        if self._on_break is not None:
+            self._on_break(Break(cause, at, self._time, self.has_work(), self._ops, tuple(self.queued)))
+        for queued in self.queued:
+            for buffer in queued.outputs:
+                buffer.flagged = False
+        self.queued.clear()
+        self.pending.clear()
+        self._unseen_work = False
+        self._ops = 0
+        self._stage_limit *= 2
+        self.epoch += 1
+
+    def _allocate(self, event: ev.Allocate | ev.Unseen) -> None:
+        self.tensors[event.tensor] = Tensor(Buffer())
+
+    def _adopt(self, event: ev.Unseen) -> None:
+        self._allocate(event)
+        buffer = self.tensors[event.tensor].buffer
+        buffer.unseen = True
+        if event.may_be_permuted:
+            buffer.permuted_by = Access("an op before the recording", 0)
+
+    def _view(self, event: ev.View) -> None:
+        parent = self.tensors[event.parent]
+        if parent.is_flagged_through_parents():
+            self._break("use of a collective's result", event.at)
+        parent.buffer.holders += 1
+        self.tensors[event.tensor] = Tensor(parent.buffer, parent, event.whole and parent.whole)
+
+    def _free(self, event: ev.Free) -> None:
+        self._let_go(self.tensors.pop(event.tensor).buffer)
+
+    def _release(self, event: ev.Release) -> None:
+        for buffer in self._works.pop(event.work, ()):
+            self._let_go(buffer)
+
+    def _let_go(self, buffer: Buffer) -> None:
+        buffer.holders -= 1
+        if not buffer.holders:
+            self.pending.discard(buffer)
+
+    def is_guarded(self, event: ev.Compute) -> bool:
+        """Whether the bridge notices that this op touches a collective's result. It misses some views."""
+        tensors = self.tensors
+        if event.op == "copy_":
+            return any(tensors[source].is_flagged() for source in event.reads)
+        for tensor in event.reads + event.writes:
+            if tensors[tensor].is_flagged_through_parents():
+                return True
+        return any(tensors[tensor].is_flagged() for tensor in event.listed) if event.listed else False
+
+    def _compute(self, event: ev.Compute) -> None:
+        if self.is_guarded(event):
+            self._break("use of a collective's result", event.at)
+        kind = kind_of(event.op)
+        permuted_by, depth = None, 0
+        for tensor in event.reads + event.listed + event.writes:
+            buffer = self.tensors[tensor].buffer
+            buffer.reader, buffer.read_epoch = event, self.epoch
+            permuted_by = permuted_by or buffer.permuted_by
+            if buffer.depth > depth:
+                depth = buffer.depth
+        if kind is OpKind.LAYOUT_SENSITIVE and self.stack.output_permute:
+            permuted_by = access(event)
+        elif kind is OpKind.MATMUL:
+            permuted_by = None
+        for tensor in event.results:
+            buffer = Buffer()
+            buffer.writer, buffer.permuted_by, buffer.depth = event, permuted_by, depth
+            self.tensors[tensor] = Tensor(buffer)
+            self.pending.add(buffer)
+        for tensor in event.writes:
+            buffer = self._write(self.tensors[tensor], event)
+            buffer.permuted_by, buffer.depth = buffer.permuted_by or permuted_by, depth
+        self.last_work = event
+        self._ops += 1
+        if kind is OpKind.DATA_DEPENDENT:
+            self._break("data-dependent shape", event.at)
+            self.staged_by, self._stage_limit = access(event), _FIRST_STAGE_OPS
+        elif self.staged_by is not None and self._ops >= self._stage_limit:
+            self._break("stage submission", event.at)
+
+    def _write(self, tensor: Tensor, event: Toucher) -> Buffer:
+        buffer = tensor.buffer
+        buffer.writer, buffer.written_in_place, buffer.reader = event, True, None
+        buffer.view_writes += tensor.parent is not None
+        self.pending.add(buffer)
+        return buffer
+
+    def _mark(self, event: ev.Mark) -> None:
+        self._time = event.time
+        self.staged_by = None
+        self._break("mark_step", event.at)
+
+    def _sync(self, event: ev.Sync) -> None:
+        self._time = event.time
+        if event.cause == "stream":
+            self.staged_by = None
+        tensor = None if event.tensor is None else self.tensors[event.tensor]
+        if tensor is None or event.cause == "item" or tensor.stuck or tensor.buffer in self.pending:
+            self._break(event.cause, event.at)
+        if tensor is not None and event.cause == "upload":
+            tensor.buffer.writer = event
+        elif event.cause in ("item", "download", "synchronize"):
+            self.start_new_chain()
+
+    def _wait(self, event: ev.Wait) -> None:
+        self._time = event.time
+        if self.stack.group == "lazy":
+            self._break("wait", event.at)
+
+    def _graph(self, event: ev.Graph) -> None:
+        self._time = event.time
+        self._break(event.action.replace("_", " "), event.at)
+        self.start_new_chain()
+
+    def _collective(self, event: ev.Collective) -> None:
+        self._time = event.time
+        if not event.on_device:
+            return
+        if self.stack.group != "lazy":
+            self._unqueued_collective(event)
+        elif event.kind == "barrier":
+            self._break("barrier", event.at)
+        else:
+            inputs = [self.tensors[tensor] for tensor in event.inputs]
+            outputs = [self.tensors[tensor] for tensor in event.outputs]
+            self._works[event.work] = held = [tensor.buffer for tensor in outputs or inputs]
+            for buffer in held:
+                buffer.holders += 1
+            self._queue(event, inputs, outputs)
+
+    def _unqueued_collective(self, event: ev.Collective) -> None:
+        """The other two groups run a collective at once, the direct one after a break."""
+        if self.stack.group == "direct" and event.kind != "barrier":
+            self._break("direct collective", event.at)
+        for tensor in event.outputs:
+            buffer = self.tensors[tensor].buffer
+            buffer.writer = event
+            if wire.is_cast(event, self.stack):
+                self.pending.add(buffer)
+
+    def _queue(self, event: ev.Collective, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        cast = wire.is_cast(event, self.stack)
+        through_temporary = cast or event.kind == "all_gather_list"
+        self._break_before(event, inputs, outputs, cast)
+        depth = 1 + max([self._depth_floor, *(tensor.buffer.depth for tensor in inputs)])
+        self._deepest = max(self._deepest, depth)
+        direct = [] if through_temporary else [tensor for tensor in outputs or inputs if tensor.parent is None]
+        copied = [tensor for tensor in outputs if tensor not in direct]
+        written = [tensor.buffer for tensor in direct] or [Buffer()]
+        read = [] if cast else [tensor.buffer for tensor in inputs if tensor.parent is None]
+        self.queued.append(Queued(event, read, written, depth))
+        self.pending.update(written)
+        self.last_work = event
+        for tensor in direct:
+            buffer = tensor.buffer
+            buffer.writer, buffer.reader, buffer.depth = event, None, depth
+            # After two writes through views, the flag lands on a version that is never computed.
+            buffer.flagged, tensor.stuck = buffer.view_writes < 2, buffer.view_writes >= 2
+        if copied:
+            self._break("cast back" if cast else "copy back", event.at)
+            for tensor in copied:
+                self._write(tensor, event).depth = depth
+                tensor.stuck = tensor.stuck or not through_temporary
+        if event.kind in _BREAKS_AFTER_ITSELF or (wire.is_padded(event) and event.kind.startswith("all_gather")):
+            self._break(event.kind, event.at)
+
+    def _break_before(self, event: ev.Collective, inputs: list[Tensor], outputs: list[Tensor], cast: bool) -> None:
+        checked = outputs if event.kind == "reduce_scatter" else inputs + outputs
+        if any(tensor.is_flagged_through_parents() if cast else tensor.is_flagged() for tensor in checked):
+            self._break("use of a collective's result", event.at)
+        elif event.kind == "send" and inputs[0].buffer in self.pending:
+            self._break("send", event.at)
+        elif not cast and not event.kind.startswith("reduce_scatter") and any(tensor.parent for tensor in inputs):
+            self._break("view operand", event.at)
+
+
+def _ignore(event: ev.Event) -> None:
+    pass

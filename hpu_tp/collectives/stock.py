@@ -1,0 +1,56 @@
+"""The calls that the Gaudi runners make today: mode `off`, and the baseline of every comparison."""
+
+import torch
+import torch.distributed as dist
+
+from hpu_tp import bridge
+from hpu_tp.collectives import transport
+
+
+class Stock:
+    """With `mark=False` the breaks are simply deleted, which is for comparisons only."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None, mark: bool = True) -> None:
+        self.group = transport.resolve(group)
+        self.rank = self.group.rank()
+        self.size = self.group.size()
+        self._marks = mark and bridge.state() is not bridge.State.ABSENT
+
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            if self._marks:
+                bridge.mark_step()
+            dist.all_reduce(x, group=self.group)
+        return x
+
+    all_reduce_ = all_reduce
+
+    def all_gather(self, x: torch.Tensor, dim: int = -1) -> torch.Tensor:
+        if self.size == 1:
+            return x
+        dim %= x.dim()
+        gathered = torch.empty((self.size * x.shape[0], *x.shape[1:]), dtype=x.dtype, device=x.device)
+        if self._marks:
+            bridge.mark_step()
+        transport.all_gather_single(gathered, x, group=self.group)
+        return gathered.reshape(self.size, *x.shape).movedim(0, dim).flatten(dim, dim + 1)
+
+    def reduce_scatter(self, x: torch.Tensor, dim: int = 0) -> torch.Tensor:
+        if self.size == 1:
+            return x
+        rows = x.movedim(dim, 0).contiguous()
+        share = torch.empty((rows.shape[0] // self.size, *rows.shape[1:]), dtype=x.dtype, device=x.device)
+        transport.reduce_scatter_single(share, rows, group=self.group)
+        return share.movedim(0, dim).contiguous()
+
+    def all_to_all(self, x: torch.Tensor) -> torch.Tensor:
+        if self.size == 1:
+            return x
+        received = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+        dist.all_to_all_single(received, x, group=self.group)
+        return received
+
+    def broadcast(self, x: torch.Tensor, src: int = 0) -> torch.Tensor:
+        if self.size > 1:
+            dist.broadcast(x, group=self.group, group_src=src)
+        return x

@@ -1,0 +1,63 @@
+"""Blocking collectives on flat tensors, with as little Python as will do.
+
+Calling the group directly halves the host time of torch.distributed's functions. Dynamo traces only the latter.
+"""
+
+import torch
+import torch.distributed as dist
+from torch.compiler import is_compiling
+
+from hpu_tp.errors import InputError
+
+# torch 2.13 warns on the older names, which are the only ones in Intel's builds.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if group is None:
+        group = dist.group.WORLD
+        if group is None:
+            raise InputError('there is no process group yet: call torch.distributed.init_process_group("hccl") first')
+    if not isinstance(group, dist.ProcessGroup):
+        raise InputError(f"{group!r} is not a process group that holds this rank: pass one that does")
+    return group
+
+
+class Transport:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self._sum = dist.AllreduceOptions()
+        self._gather = dist.distributed_c10d.AllgatherOptions()
+        self._scatter = dist.ReduceScatterOptions()
+        self._exchange = dist.AllToAllOptions()
+
+    def all_reduce(self, x: torch.Tensor) -> None:
+        if is_compiling():
+            dist.all_reduce(x, group=self._group)
+        else:
+            self._group.allreduce([x], self._sum).wait()
+
+    def all_gather(self, output: torch.Tensor, x: torch.Tensor) -> None:
+        if is_compiling():
+            all_gather_single(output, x, group=self._group)
+        else:
+            self._group._allgather_base(output, x, self._gather).wait()
+
+    def reduce_scatter(self, output: torch.Tensor, x: torch.Tensor) -> None:
+        if is_compiling():
+            reduce_scatter_single(output, x, group=self._group)
+        else:
+            self._group._reduce_scatter_base(output, x, self._scatter).wait()
+
+    def all_to_all(self, output: torch.Tensor, x: torch.Tensor) -> None:
+        if is_compiling():
+            dist.all_to_all_single(output, x, group=self._group)
+        else:
+            self._group.alltoall_base(output, x, [], [], self._exchange).wait()
+
+    def broadcast(self, x: torch.Tensor, src: int) -> None:
+        if is_compiling():
+            x.copy_(dist._functional_collectives.broadcast(x, src, self._group))
+        else:
+            dist.broadcast(x, group=self._group, group_src=src)
