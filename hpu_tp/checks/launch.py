@@ -16,12 +16,16 @@ from pathlib import Path
 from types import MappingProxyType
 
 from hpu_tp import emulator
+from hpu_tp.checks.hangs import DEFAULT_SECONDS, Supervisor
+from hpu_tp.checks.hangs_text import dump
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
 
 MAX_RANKS = 64
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05
+_SETTLING_SECONDS = 1.0
+_LONGEST_SETTLING_SECONDS = 10.0
 _KEEPER_SECONDS = 60.0
 
 
@@ -51,6 +55,7 @@ def launch(
 ) -> Outcome:
     """Runs `[SCRIPT, *ARGS]` or `["-m", MODULE, *ARGS]` on `nproc` ranks, with `env` added to this environment.
 
+    `timeout` is the seconds without progress that count as a hang. With none, ranks that wait for nothing may idle.
     Raises InputError for bad arguments or settings, and when a rank raises one. Leaves no process behind.
     """
     variables = {**os.environ, **env}
@@ -63,20 +68,42 @@ def launch(
     ):
         folder = Path(name)
         variables = _rank_environment(emulator.environment(variables) if emulate else variables, nproc, rendezvous.port)
+        supervisor = Supervisor(folder, timeout or DEFAULT_SECONDS, allow_idle=timeout is None)
         with contextlib.closing(_Ranks(command, nproc, variables, folder, capture)) as ranks:
-            while None in ranks.statuses and not any(ranks.statuses):
+            hung = False
+            while None in ranks.statuses and not (hung or any(ranks.statuses) or any(folder.glob("*.error"))):
                 ranks.poll(_POLL_SECONDS)
+                _raise_refusal(folder)
                 rendezvous.serve_if_called()
                 if on_poll:
                     on_poll()
-            diagnosis = "\n".join(f"rank {r} exited with status {s}" for r, s in enumerate(ranks.statuses) if s)
-        for refusal in sorted(folder.glob("*.refusal")):
-            raise InputError(_read(refusal))
+                hung = None in ranks.statuses and supervisor.is_hung()
+            diagnosis = _explain(ranks, supervisor, hung) if set(ranks.statuses) != {0} else ""
+            _raise_refusal(folder)
         stdout, stderr = (
             tuple(_read(folder / f"{rank}.{stream}") for rank in range(nproc) if capture)
             for stream in ("stdout", "stderr")
         )
-        return Outcome(tuple(ranks.statuses), False, diagnosis, stdout, stderr)
+        return Outcome(tuple(ranks.statuses), hung, diagnosis, stdout, stderr)
+
+
+def _raise_refusal(folder: Path) -> None:
+    for refusal in sorted(folder.glob("*.refusal")):
+        raise InputError(_read(refusal))
+
+
+def _explain(ranks: "_Ranks", supervisor: Supervisor, hung: bool) -> str:
+    if hung:
+        event = f"no progress for {supervisor.quiet_seconds():.0f} s"
+    else:
+        event = "a rank died"
+        # The others get to the collective that they cannot finish, and the dying one gets to run its exit handlers.
+        start = time.monotonic()
+        while None in ranks.statuses and (waited := time.monotonic() - start) < _LONGEST_SETTLING_SECONDS:
+            if any(ranks.statuses) and min(waited, supervisor.quiet_seconds()) > _SETTLING_SECONDS:
+                break
+            ranks.poll(_POLL_SECONDS)
+    return dump(event, supervisor.examine(dict(enumerate(ranks.statuses))))
 
 
 def _check(command: Sequence[str], nproc: int, timeout: float | None) -> None:

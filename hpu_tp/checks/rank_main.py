@@ -3,16 +3,21 @@
 import os
 import runpy
 import sys
-import traceback
+import time
+import types
 from pathlib import Path
 
 from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings
+from hpu_tp.tracing import watchdog
+
+_SECONDS_TO_BE_ENDED = 30
 
 
 def main() -> None:
     folder, *command = sys.argv[1:]
     rank = int(os.environ["RANK"])
+    watchdog.report_to(Path(folder), rank)
     try:
         if directory := Settings.from_env().trace:
             from hpu_tp.tracing.program import record_program
@@ -20,12 +25,22 @@ def main() -> None:
             record_program(directory)
         _run(command)
     except InputError as error:
-        Path(folder, f"{rank}.refusal").write_text(str(error), encoding="utf-8", errors="replace")
+        _leave_note(Path(folder, f"{rank}.refusal"), str(error))
+        time.sleep(_SECONDS_TO_BE_ENDED)  # Leaving first would bury the message under the peers' connection errors.
         sys.exit(2)
     except Exception as error:
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        Path(folder, f"{rank}.error").write_text(summary, encoding="utf-8", errors="replace")
-        raise
+        _leave_note(Path(folder, f"{rank}.error"), f"{type(error).__name__}: {error}")
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(1)
+
+
+def _leave_note(path: Path, text: str) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_text(text, encoding="utf-8", errors="replace")
+    draft.rename(path)
 
 
 def _run(command: list[str]) -> None:
@@ -33,10 +48,14 @@ def _run(command: list[str]) -> None:
         sys.argv = command[1:]
         sys.path.insert(0, str(Path.cwd()))
         runpy.run_module(command[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv = command
-        sys.path.insert(0, str(Path(command[0]).resolve().parent))
-        runpy.run_path(command[0], run_name="__main__")
+        return
+    sys.argv = command
+    script = Path(command[0]).absolute()
+    sys.path.insert(0, str(script.resolve().parent))
+    # Unlike runpy's, this module is still __main__ for the threads and exit handlers that outlive the script's body.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = str(script)
+    exec(compile(script.read_bytes(), str(script), "exec"), vars(module))
 
 
 if __name__ == "__main__":

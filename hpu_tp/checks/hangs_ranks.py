@@ -1,0 +1,129 @@
+"""What can be learnt about a rank from outside its process."""
+
+import contextlib
+import linecache
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from hpu_tp.tracing.watchdog import END_OF_STACKS, STACK_SIGNAL
+from hpu_tp.tracing.watchdog_journal import Entry, Group, Record, Stage
+
+_ANSWER_SECONDS = 2.0
+_THREAD = re.compile(r"hread 0x([0-9a-f]+).*\n((?:  .*\n)*)")
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_READS_DEVICE = re.compile(r"\.(item|cpu|tolist|numpy|replay)\(|\.to\(.cpu|(synchronize|mark_step)\(")
+_INSIDE_DEVICE_CALL = re.compile(r"/habana_frameworks/|/torch/_tensor(_str)?\.py|__torch_(dispatch|function)__")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+Stack = tuple[Frame, ...]
+"""Outermost frame first."""
+
+
+@dataclass
+class Rank:
+    rank: int
+    record: Record = field(default_factory=Record)
+    alive: bool = True
+    stopped: bool = False
+    status: int | None = None
+    """Its exit status, which only its parent can know."""
+    error: str = ""
+    """The exception that ended its script."""
+    stack: Stack = ()
+    holds_gil: bool = False
+
+    def count(self, group: Group) -> int:
+        return self.record.counts.get(group, 0)
+
+    def group_of(self, entry: Entry) -> Group:
+        return self.record.groups[entry.group]
+
+    @property
+    def in_collective(self) -> bool:
+        return any(entry.stage in (Stage.CALLED, Stage.WAITING) for entry in self.record.entries)
+
+    @property
+    def waits_for_device(self) -> bool:
+        """A lazy wait() never blocks: the rank sticks later, where it next needs a value."""
+        inside = any(_INSIDE_DEVICE_CALL.search(f"{frame.file} {frame.function}") for frame in self.stack)
+        return inside or any(_READS_DEVICE.search(frame.source) for frame in self.stack[-1:])
+
+
+def process_state(process: psutil.Process | None) -> str:
+    with contextlib.suppress(psutil.Error):
+        if process and process.is_running() and (state := process.status()) != psutil.STATUS_ZOMBIE:
+            return state
+    return psutil.STATUS_DEAD
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    """The CPU time of the process and all its descendants."""
+    total = 0.0
+    with contextlib.suppress(psutil.Error):
+        for member in [process, *process.children(recursive=True)]:
+            total += sum(member.cpu_times()[:4])
+    return total
+
+
+def ask_for_stacks(folder: Path, ranks: Collection[Rank]) -> None:
+    """Asks a thread in each rank, which disturbs nothing, but cannot answer while another holds the GIL."""
+    for rank in ranks:
+        os.truncate(_stack_file(folder, rank), 0)
+        with contextlib.suppress(OSError):  # It has just died, or has many requests unread.
+            pipe = os.open(folder / f"{rank.rank}.ask", os.O_WRONLY | os.O_NONBLOCK)
+            with os.fdopen(pipe, "wb", buffering=0) as file:
+                file.write(b"?")
+    _wait_until(lambda: all(END_OF_STACKS in _stack_file(folder, rank).read_bytes() for rank in ranks))
+    for rank in ranks:
+        rank.stack = _read_stack(folder, rank)
+        rank.holds_gil = END_OF_STACKS not in _stack_file(folder, rank).read_bytes()
+
+
+def force_stack(folder: Path, rank: Rank, process: psutil.Process) -> None:
+    """Takes the stack in a signal handler, which needs no GIL. A stopped rank runs for that moment."""
+    os.truncate(_stack_file(folder, rank), 0)
+    with contextlib.suppress(psutil.Error):
+        process.send_signal(STACK_SIGNAL)
+        if rank.stopped:
+            process.send_signal(signal.SIGCONT)
+        _wait_until(lambda: bool(_read_stack(folder, rank)))
+        time.sleep(0.02)  # The handler writes frame by frame.
+        if rank.stopped:
+            process.send_signal(signal.SIGSTOP)
+    rank.stack = _read_stack(folder, rank)
+
+
+def _stack_file(folder: Path, rank: Rank) -> Path:
+    return folder / f"{rank.rank}.stack"
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def _read_stack(folder: Path, rank: Rank) -> Stack:
+    """The stack of the thread that issued the latest collective, or else of the main thread, which is listed last."""
+    text = _stack_file(folder, rank).read_bytes().decode("unicode_escape", errors="replace")
+    threads = {int(ident, 16): frames for ident, frames in _THREAD.findall(text)}
+    frames = threads.get(rank.record.thread) or next(reversed(threads.values()), "")
+    return tuple(Frame(file, int(line), function) for file, line, function in reversed(_FRAME.findall(frames)))

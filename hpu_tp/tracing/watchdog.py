@@ -1,0 +1,115 @@
+"""Makes this rank observable by a supervisor. Importing it loads no torch.
+
+The judging is done in another process, because a rank that is stuck in the bridge may hold the GIL.
+"""
+
+import faulthandler
+import functools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from hpu_tp.hooks import when_imported
+from hpu_tp.tracing.watchdog_journal import Journal
+
+STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it harms no process that lacks the handler.
+END_OF_STACKS = b"End of stacks\n"
+
+
+class _Watched:
+    """This process's part in a folder that the ranks of one host share."""
+
+    def __init__(self, folder: Path, rank: int, *, launched: bool) -> None:
+        self._folder = folder
+        self._launched = launched
+        self._recorder: object = None
+        self._supervisor: subprocess.Popen[bytes] | None = None
+        _offer_stacks(folder, rank)
+        self._journal = Journal(folder, rank)
+
+    def record_collectives(self) -> None:
+        from hpu_tp.tracing.watchdog_recorder import Recorder
+
+        # A server's mark_step is left as it is.
+        self._recorder = self._recorder or Recorder(self._journal, watch_marks=self._launched)
+        self._journal.beat()
+
+    def start_supervisor(self, seconds: float) -> None:
+        try:
+            (self._folder / "supervised").touch(exist_ok=False)
+        except FileExistsError:
+            return
+        self._supervisor = subprocess.Popen(
+            [sys.executable, "-m", "hpu_tp.checks.hangs_main", self._folder, str(seconds), str(not self._launched)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+
+_watched: _Watched | None = None
+
+
+def start(seconds: float) -> None:
+    """Has a dump written to stderr whenever this host's ranks are stuck for `seconds`. Further calls do nothing.
+
+    Call it on every rank at the same point of the program, after `init_process_group`.
+    """
+    import torch.distributed as dist
+
+    global _watched
+    if _watched is None:
+        _watched = _Watched(
+            _agree_on_folder(dist.distributed_c10d._get_default_store()), dist.get_rank(), launched=False
+        )
+        _watched.record_collectives()
+    _watched.start_supervisor(seconds)
+
+
+def report_to(folder: Path, rank: int) -> None:
+    """For a launcher's ranks, before their script starts. Recording begins when the script has its process group."""
+    global _watched
+    watched = _watched = _Watched(folder, rank, launched=True)
+
+    def record_after_init() -> None:
+        c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
+        init = c10d.init_process_group
+
+        @functools.wraps(init)
+        def init_process_group(*args: Any, **kwargs: Any) -> None:
+            init(*args, **kwargs)
+            watched.record_collectives()
+
+        c10d.init_process_group = sys.modules["torch.distributed"].init_process_group = init_process_group  # type: ignore[attr-defined]
+
+    when_imported("torch.distributed.distributed_c10d", record_after_init)
+
+
+def _agree_on_folder(store: Any) -> Path:
+    """The first rank of each host makes the folder. Nobody waits for anybody."""
+    own = Path(tempfile.mkdtemp(prefix="hpu-tp-"))
+    first = Path(os.fsdecode(store.compare_set(f"hpu_tp/watchdog/{socket.gethostname()}", "", str(own))))
+    if first == own or not first.is_dir():  # Containers can share a host name without sharing their files.
+        return own
+    own.rmdir()
+    return first
+
+
+def _offer_stacks(folder: Path, rank: int) -> None:
+    stacks = os.open(folder / f"{rank}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    os.mkfifo(folder / f"{rank}.ask", 0o600)
+    requests = os.open(folder / f"{rank}.ask", os.O_RDWR)
+
+    def answer() -> None:
+        while os.read(requests, 65536):
+            faulthandler.dump_traceback(stacks)
+            os.write(stacks, END_OF_STACKS)
+
+    faulthandler.register(STACK_SIGNAL, stacks, chain=True)
+    threading.Thread(target=answer, name="hpu_tp watchdog", daemon=True).start()
