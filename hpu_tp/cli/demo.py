@@ -1,0 +1,78 @@
+"""hpu-tp demo"""
+
+import os
+from contextlib import ExitStack
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+from hpu_tp.errors import InputError
+
+_MAX_LAYERS = 1000
+
+
+class Dtype(str, Enum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+def demo(
+    layers: Annotated[
+        int | None, typer.Option(metavar="N", help="Layers to run: by default 62, or all of --model's.")
+    ] = None,
+    tp: Annotated[int, typer.Option(metavar="N", help="Tensor-parallel ranks.")] = 2,
+    model: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A Hugging Face checkpoint, in place of a narrow random one.")
+    ] = None,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results here.")] = None,
+    dtype: Annotated[Dtype, typer.Option(case_sensitive=False, help="Of weights and activations.")] = Dtype.float32,
+    expert_parallel: Annotated[bool, typer.Option("--expert-parallel", help="Give each rank whole experts.")] = False,
+    no_bridge: Annotated[bool, typer.Option("--no-bridge", help="Run on plain gloo, with no launches.")] = False,
+    no_reference: Annotated[
+        bool, typer.Option("--no-reference", help="Compare with stock, for a model too large for transformers.")
+    ] = False,
+) -> None:
+    """Decode MiniMax-M2 as stock vLLM does and with hpu_tp, and compare launches and answers.
+
+    It uses the Gaudi bridge if one is installed, and otherwise the emulator.
+    """
+    if layers is not None and not 1 <= layers <= _MAX_LAYERS:
+        raise InputError(f"--layers {layers} is not valid: use a number from 1 to {_MAX_LAYERS}")
+    if json and (json.is_dir() or not json.parent.is_dir() or not os.access(json.parent, os.W_OK)):
+        raise InputError(f"cannot write {json}: give --json a file in a writable folder that exists")
+
+    from hpu_tp.checks.demo import run_demo
+    from hpu_tp.reports.demo import render
+
+    bar = Progress(*Progress.get_default_columns()[:3], TimeElapsedColumn(), console=Console(stderr=True))
+    task = bar.add_task("", total=1)
+    with ExitStack() as shown:
+
+        def show_progress(doing: str, done: float) -> None:
+            bar.update(task, description=doing, completed=done)
+            if not bar.live.is_started:  # Only now, so that bad input prints its one line and nothing else.
+                shown.enter_context(bar)
+
+        result = run_demo(
+            model=model,
+            layers=layers,
+            tp=tp,
+            dtype=dtype.value,
+            expert_parallel=expert_parallel,
+            use_bridge=not no_bridge,
+            use_reference=not no_reference,
+            on_progress=show_progress,
+        )
+    Console().print(render(result))
+    if json:
+        try:
+            json.write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+        except OSError as error:
+            raise InputError(f"cannot write {json} ({error.strerror}): give --json another file") from None
+    if result.failures:
+        raise typer.Exit(1)

@@ -1,0 +1,141 @@
+"""One rank's share of MiniMax-M2's weights. Any number of runners can use the same one."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hpu_tp.models.checkpoint import ALL, Checkpoint
+from hpu_tp.models.config import ModelConfig
+from hpu_tp.models.qk_norm import QkNorm
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AttentionWeights:
+    """`q` and `k` hold all heads if the shard has `full_qk`. The rest hold this rank's heads."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    o: Tensor
+    q_norm: Tensor
+    k_norm: Tensor
+
+
+@dataclass(frozen=True)
+class MoeWeights:
+    """The router is whole and in fp32. This rank's experts lie side by side along the inner dimension."""
+
+    router: Tensor
+    router_bias: Tensor
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    attention_norm: Tensor
+    attention: AttentionWeights
+    moe_norm: Tensor
+    moe: MoeWeights
+
+
+class Shard:
+    """Reads this rank's slices of a checkpoint onto a device.
+
+    With `expert_parallel` a rank holds some experts whole, and otherwise a slice of every expert.
+    `full_qk` loads all of q_proj and k_proj, which the replicated and adaptive norms need.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        rank: int = 0,
+        size: int = 1,
+        *,
+        device: str | torch.device = "cpu",
+        dtype: torch.dtype = torch.float32,
+        expert_parallel: bool = False,
+        full_qk: bool = False,
+    ) -> None:
+        config = checkpoint.config
+        config.check_layout(size, expert_parallel=expert_parallel)
+        self.config: ModelConfig = config
+        self.rank, self.size, self.device, self.dtype, self.full_qk = rank, size, torch.device(device), dtype, full_qk
+        experts, width = config.num_local_experts, config.intermediate_size
+        self.experts = self._share(experts) if expert_parallel else slice(0, experts)
+        self._expert_channels = slice(0, width) if expert_parallel else self._share(width)
+        # Gathered logits need equal shards, so the last ones are padded.
+        rows = -(-config.vocab_size // size)
+        self.vocab = slice(rank * rows, (rank + 1) * rows)
+
+        self.embedding = self._vocab_rows(checkpoint, "model.embed_tokens.weight")
+        self.lm_head = self.embedding if config.tie_word_embeddings else self._vocab_rows(checkpoint, "lm_head.weight")
+        self.final_norm = self._place(checkpoint.read("model.norm.weight"))
+        self.layers = [self._layer(checkpoint, layer) for layer in range(config.num_hidden_layers)]
+        if self.replicated_bytes:
+            _log.info("Replicated q/k projections take %.2f MiB more on rank %d", self.replicated_bytes / 2**20, rank)
+
+    @property
+    def replicated_bytes(self) -> int:
+        """The memory that `full_qk` adds on this rank."""
+        per_layer = self.qk_norm("replicated").extra_parameters(self.config.hidden_size) if self.full_qk else 0
+        return per_layer * self.config.num_hidden_layers * self.dtype.itemsize
+
+    def qk_norm(self, strategy: str, max_replicated_tokens: int = 0) -> QkNorm:
+        return QkNorm(
+            strategy=strategy,
+            q_heads=self.config.num_attention_heads,
+            kv_heads=self.config.num_key_value_heads,
+            head_dim=self.config.head_dim,
+            rank=self.rank,
+            size=self.size,
+            eps=self.config.rms_norm_eps,
+            max_replicated_tokens=max_replicated_tokens,
+        )
+
+    def _share(self, count: int) -> slice:
+        return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
+
+    def _place(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        # Convert on the host, so that the device gets one dense copy and no pending work.
+        return weight.to(dtype or self.dtype, copy=True, memory_format=torch.contiguous_format).to(self.device)
+
+    def _vocab_rows(self, checkpoint: Checkpoint, name: str) -> Tensor:
+        start, stop, _ = self.vocab.indices(self.config.vocab_size)
+        held = checkpoint.read(name, slice(start, stop), ALL)
+        return self._place(pad(held, (0, 0, 0, self.vocab.stop - self.vocab.start - len(held))))
+
+    def _layer(self, checkpoint: Checkpoint, layer: int) -> LayerWeights:
+        def read(name: str, *index: slice) -> Tensor:
+            return self._place(checkpoint.read(f"model.layers.{layer}.{name}.weight", *index))
+
+        heads = self.qk_norm("fused")
+        q, kv = heads.q_channels, heads.k_channels
+        attention = AttentionWeights(
+            q=read("self_attn.q_proj", ALL if self.full_qk else q, ALL),
+            k=read("self_attn.k_proj", ALL if self.full_qk else kv, ALL),
+            v=read("self_attn.v_proj", kv, ALL),
+            o=read("self_attn.o_proj", ALL, q),
+            q_norm=read("self_attn.q_norm", q),
+            k_norm=read("self_attn.k_norm", kv),
+        )
+        moe = self._moe(checkpoint, layer)
+        return LayerWeights(read("input_layernorm"), attention, read("post_attention_layernorm"), moe)
+
+    def _moe(self, checkpoint: Checkpoint, layer: int) -> MoeWeights:
+        prefix = checkpoint.moe_prefix(layer)
+        experts = range(self.experts.start, self.experts.stop)
+        gate, up, down = zip(*(checkpoint.read_expert(layer, e, self._expert_channels) for e in experts), strict=True)
+        return MoeWeights(
+            router=self._place(checkpoint.read(f"{prefix}.gate.weight"), torch.float32),
+            router_bias=self._place(checkpoint.read(f"{prefix}.e_score_correction_bias"), torch.float32),
+            gate=self._place(torch.cat(gate)),
+            up=self._place(torch.cat(up)),
+            down=self._place(torch.cat(down, dim=1)),
+        )
