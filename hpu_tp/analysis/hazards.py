@@ -19,7 +19,7 @@ HAZARDS = {
     "others hang. Wait for it first.",
     "missing-wait": "H10: the result is used without a wait. The lazy group breaks the graph for you, so no launch "
     "is saved, and the other groups race. Wait first.",
-    "stale-read": "H11: the result is read through an older view before the wait, and gives the old values. Wait first.",
+    "stale-read": "H11: a read through an older view, before the wait, gives the old values. Wait first.",
     "write-before-wait": "H12: this write runs before the pending collective, not after it. Wait first.",
     "input-overwritten": "H15: the next launch may overwrite the input while the collective still reads it. "
     "Use the output first, or write to another tensor.",

@@ -1,0 +1,223 @@
+"""Gives each mark_step line a verdict, by rehearsing the program with the verdicts applied until they settle.
+
+A line runs many times and on every rank, and gets the most careful verdict that any of those runs needs.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from hpu_tp.analysis import events as ev
+from hpu_tp.analysis import wire
+from hpu_tp.analysis.isolation import Isolation
+from hpu_tp.analysis.memory import Access, access
+from hpu_tp.analysis.operands import judge_operand
+from hpu_tp.analysis.rules import CAUTION, Judgement, Verdict
+from hpu_tp.analysis.simulation import Simulation
+
+Line = tuple[str, int]
+
+_EXAMINED = ("all_reduce", "all_gather", "all_gather_list", "reduce_scatter", "all_to_all", "broadcast")
+_NO_WORK = (ev.Location, ev.Allocate, ev.Unseen, ev.View, ev.Free, ev.Release, ev.Step, ev.Mark)
+_LONGEST_OVERLAP = 512  # Events between an isolated collective and its wait. It keeps the analysis linear.
+
+
+class Ruling(NamedTuple):
+    judgement: Judgement
+    rank_index: int  # Whose locations the judgement refers to.
+
+
+class Advice(NamedTuple):
+    rulings: dict[Line, Ruling]
+    rehearsals: list[Simulation]
+
+
+def advise(traces: list[ev.Trace], recorded: list[Simulation], isolate_bytes: int) -> Advice:
+    rulings: dict[Line, Ruling] = {}
+    while True:
+        rehearsals = [
+            _Rehearsal(index, trace, recorded[index], rulings, isolate_bytes) for index, trace in enumerate(traces)
+        ]
+        for rehearsal in rehearsals:
+            rehearsal.run()
+        if all(rehearsal.followed_the_rulings() for rehearsal in rehearsals):
+            return Advice(rulings, [rehearsal.simulation for rehearsal in rehearsals])
+
+
+class _Rehearsal:
+    def __init__(
+        self, index: int, trace: ev.Trace, recorded: Simulation, rulings: dict[Line, Ruling], isolate_bytes: int
+    ) -> None:
+        self.simulation = Simulation(trace)
+        self._index = index
+        self._events = trace.events
+        self._lines = [(location.file, location.line) for location in trace.locations()]
+        self._known_hazards = recorded.hazards.found
+        self._rulings = rulings
+        self._isolate_bytes = isolate_bytes
+        self._graph = self.simulation.graph
+        self._isolation = Isolation(self._graph)
+        self._applied: set[tuple[Line, Verdict]] = set()
+        self._next_work = -1
+        self._guards: list[ev.Mark] = []  # Marks that wait for their collective to be judged.
+        self._last_removed: ev.Mark | None = None
+        self._removed_in_epoch = -1
+
+    def followed_the_rulings(self) -> bool:
+        return all(self._verdict(line) == verdict for line, verdict in self._applied)
+
+    def run(self) -> None:
+        hazards, apply, hazards_seen = self.simulation.hazards, self.simulation.apply, 0
+        for position, event in enumerate(self._events):
+            hazards.position = position
+            if type(event) is ev.Mark:
+                self._mark(position, event)
+            elif type(event) is ev.Collective:
+                self._collective(position, event)
+            else:
+                apply(event)
+                if type(event) is ev.Wait:
+                    self._apply_all(self._isolation.after_wait(event.work))
+            if len(hazards.found) > hazards_seen:
+                self._blame_new_hazards(len(hazards.found) - hazards_seen)
+                hazards_seen = len(hazards.found)
+
+    def _apply_all(self, events: Iterable[ev.Event]) -> None:
+        for event in events:
+            self.simulation.apply(event)
+
+    def _verdict(self, line: Line) -> Verdict:
+        return self._rulings[line].judgement.verdict if line in self._rulings else "drop"
+
+    def _rule(self, mark: ev.Mark, judgement: Judgement) -> Verdict:
+        line = self._lines[mark.at]
+        standing = self._rulings.get(line)
+        if (
+            standing is None
+            or standing.judgement.rule == "nothing-pending"
+            or CAUTION[judgement.verdict] > CAUTION[standing.judgement.verdict]
+        ):
+            self._rulings[line] = Ruling(judgement, self._index)
+        return self._verdict(line)
+
+    def _mark(self, position: int, mark: ev.Mark) -> None:
+        graph = self._graph
+        following = self._following_work(position)
+        if graph.stack.group in ("none", "eager"):
+            self._rule(mark, Judgement("not-lazy"))
+        elif graph.staged_by is not None:
+            self._rule(mark, Judgement("stage-submission", (graph.staged_by, Access("mark_step", mark.at))))
+        elif isinstance(following, ev.Collective) and following.on_device and following.kind in _EXAMINED:
+            self._guards.append(mark)
+            return
+        else:
+            self._rule(mark, self._judge_lone_mark(following))
+        if self._verdict(self._lines[mark.at]) == "keep":
+            self.simulation.apply(mark)
+
+    def _following_work(self, position: int) -> ev.Event | None:
+        self._next_work = max(self._next_work, position)
+        while self._next_work < len(self._events) and isinstance(self._events[self._next_work], _NO_WORK):
+            self._next_work += 1
+        return self._events[self._next_work] if self._next_work < len(self._events) else None
+
+    def _judge_lone_mark(self, following: ev.Event | None) -> Judgement:
+        graph = self._graph
+        if not graph.has_work():
+            return Judgement("nothing-pending")
+        earlier = graph.queued[0].event if graph.queued else graph.last_work
+        conflict = tuple(
+            access(event) for event in (earlier, following) if isinstance(event, ev.Compute | ev.Collective | ev.Sync)
+        )
+        if graph.queued:
+            return Judgement("flushes-collective", conflict)
+        guards = isinstance(following, ev.Collective) and following.on_device and following.kind != "barrier"
+        return Judgement("unexamined-collective" if guards else "not-a-guard", conflict)
+
+    def _collective(self, position: int, event: ev.Collective) -> None:
+        if not self._guards:
+            self._check_unguarded(event)
+            self.simulation.apply(event)
+            return
+        # Of several marks in a row, the last is the collective's own, and a line that is kept makes the rest empty.
+        marks, self._guards = self._guards, []
+        for mark in marks:
+            if self._verdict(self._lines[mark.at]) == "keep":
+                self.simulation.apply(mark)
+        guard = marks[0]
+        for mark in marks[1:]:
+            self._rule(mark, Judgement("nothing-pending"))
+        verdict = self._rule(guard, self._judge_guard(position, event))
+        if verdict == "isolate":
+            verdict = self._rule(
+                guard, self._judge_isolating(position, event, self._rulings[self._lines[guard.at]].judgement)
+            )
+        for mark in marks:
+            self._applied.add((self._lines[mark.at], self._verdict(self._lines[mark.at])))
+        if verdict == "keep":
+            self.simulation.apply(guard)
+        elif self._graph.has_work() or verdict == "isolate":
+            self._last_removed, self._removed_in_epoch = guard, self._graph.epoch
+        self._apply_all(self._isolation.issue(event) if verdict == "isolate" else (event,))
+
+    def _judge_guard(self, position: int, event: ev.Collective) -> Judgement:
+        graph = self._graph
+        if graph.stack.group == "direct":
+            return Judgement("direct-group")
+        writes_view = event.kind != "all_gather_list" and any(graph.tensors[tensor].parent for tensor in event.outputs)
+        if not graph.has_work() and not writes_view:
+            return Judgement("nothing-pending")
+        operands = {graph.tensors[tensor].buffer for tensor in event.inputs + event.outputs}
+        for queued in graph.queued:
+            if not operands.isdisjoint(queued.inputs + queued.outputs):
+                return Judgement("flushes-collective", (access(queued.event), access(event)))
+        return self._judge_operands(event) or Judgement("clean-operand")
+
+    def _judge_operands(self, event: ev.Collective) -> Judgement | None:
+        graph = self._graph
+        outputs = () if event.kind == "all_gather_list" else event.outputs
+        for tensor in event.inputs + outputs:
+            dirty = judge_operand(graph, graph.tensors[tensor], access(event), overwritten=tensor in outputs)
+            if dirty is not None:
+                return dirty
+        if wire.is_cast(event, graph.stack) or wire.is_padded(event):
+            return Judgement("converted-operand", (Access(event.dtype, event.at), access(event)))
+        return None
+
+    def _judge_isolating(self, position: int, event: ev.Collective, dirty: Judgement) -> Judgement:
+        """Isolating takes a copy, and hands the result over only at the wait."""
+        if event.nbytes > self._isolate_bytes:
+            writer = self._graph.tensors[event.inputs[0]].buffer.writer or event
+            return Judgement("too-large", (access(writer), access(event)))
+        tensors = self._graph.tensors
+        outputs = {tensors[tensor].buffer for tensor in event.outputs}
+        for later in self._events[position + 1 : position + _LONGEST_OVERLAP]:
+            if type(later) is ev.Wait and later.work == event.work:
+                return dirty
+            for tensor in _tensors_of(later):
+                if tensor in tensors and tensors[tensor].buffer in outputs:
+                    use = access(later) if isinstance(later, ev.Compute | ev.Collective | ev.Sync) else None
+                    return Judgement("used-before-wait", (access(event), use or Access("alias", event.at)))
+        return Judgement("used-before-wait", (access(event), Access("no wait nearby", event.at)))
+
+    def _check_unguarded(self, event: ev.Collective) -> None:
+        """A collective with no mark of its own may rely on one that was removed before an earlier, unwaited one."""
+        if self._last_removed is not None and self._removed_in_epoch == self._graph.epoch and event.on_device:
+            dirty = self._judge_operands(event)
+            if dirty is not None:
+                self._rule(self._last_removed, Judgement("exposes-hazard", dirty.conflict))
+
+    def _blame_new_hazards(self, count: int) -> None:
+        found = self.simulation.hazards.found
+        for key, _ in zip(reversed(found), range(count), strict=False):
+            if key not in self._known_hazards and self._last_removed is not None:
+                self._rule(self._last_removed, Judgement("exposes-hazard", found[key].conflict))
+
+
+def _tensors_of(event: ev.Event) -> tuple[ev.TensorId | None, ...]:
+    if isinstance(event, ev.Compute):
+        return event.reads + event.listed + event.writes
+    if isinstance(event, ev.Collective):
+        return event.inputs + event.outputs
+    if isinstance(event, ev.View):
+        return (event.parent,)
+    return (event.tensor,) if isinstance(event, ev.Sync | ev.Free) else ()

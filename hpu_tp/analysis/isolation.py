@@ -1,0 +1,61 @@
+"""The events that an isolated collective gives, in place of the recorded ones."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from hpu_tp.analysis import events as ev
+from hpu_tp.analysis import ops, wire
+from hpu_tp.analysis.lazy_graph import LazyGraph
+
+ISOLATE = "isolate"
+
+
+class Isolation:
+    def __init__(self, graph: LazyGraph) -> None:
+        self._graph = graph
+        self._unused_ids = itertools.count(-1, -1)  # Recorded ids are positive.
+        self._owed: dict[ev.WorkId, tuple[ev.Collective, dict[ev.TensorId, ev.TensorId]]] = {}
+
+    def issue(self, event: ev.Collective) -> Iterator[ev.Event]:
+        copies = {tensor: next(self._unused_ids) for tensor in event.inputs}
+        for tensor, copy in copies.items():
+            yield ev.Compute(ISOLATE, (tensor,), (), (), (copy,), event.at)
+            self._graph.tensors[copy].buffer.permuted_by = None
+        results = (
+            {}
+            if event.kind == "all_gather_list"
+            else {tensor: copies.get(tensor) or next(self._unused_ids) for tensor in event.outputs}
+        )
+        for tensor, result in results.items():
+            if tensor not in copies:
+                yield ev.Allocate(result)
+        count = math.prod(event.shape)
+        cast = wire.is_cast(event, self._graph.stack)
+        yield replace(
+            event,
+            inputs=tuple(copies.values()),
+            outputs=tuple(results.get(tensor, tensor) for tensor in event.outputs),
+            shape=(count,),
+            dtype="float32" if cast else event.dtype,
+            nbytes=wire.wire_bytes(event, self._graph.stack),
+        )
+        yield from (ev.Free(copy) for tensor, copy in copies.items() if tensor not in results)
+        self._owed[event.work] = (event, results)
+
+    def after_wait(self, work: ev.WorkId) -> Iterator[ev.Event]:
+        """The program goes on with the result. It is copied back only where an alias must see it too."""
+        if work not in self._owed:
+            return
+        event, results = self._owed.pop(work)
+        converted = wire.is_cast(event, self._graph.stack)
+        for tensor, result in results.items():
+            if self._graph.tensors[tensor].buffer.holders > 1:
+                yield ev.Compute("copy_", (result,), (), (tensor,), (), event.at)
+            else:
+                yield ev.Free(tensor)
+                cast_back = ev.Compute(ops.CAST, (result,), (), (), (tensor,), event.at)
+                yield cast_back if converted else ev.View(tensor, result, True, event.at)
+            yield ev.Free(result)

@@ -1,0 +1,113 @@
+"""What the analyzer found. This is also the layout of `analyze --json`."""
+
+from msgspec import Struct
+
+from hpu_tp.analysis.events import Stack
+from hpu_tp.analysis.rules import Grade, Verdict
+
+
+class Place(Struct, frozen=True):
+    """One access to a tensor: an op or a collective, and where it ran."""
+
+    what: str
+    file: str
+    line: int
+    module: str
+
+
+class Site(Struct, frozen=True):
+    """One explicit mark_step line. `conflict` holds the accesses on either side that decide the verdict."""
+
+    file: str
+    line: int
+    verdict: Verdict
+    rule: str
+    reason: str
+    grade: Grade
+    change: str
+    conflict: tuple[Place, ...]
+
+
+class BreakRow(Struct):
+    """The breaks with one cause at one line, identical layers folded. A replay repeats those of its capture."""
+
+    cause: str
+    file: str
+    line: int
+    module: str
+    per_step: int = 0
+    launches_per_step: int = 0
+    calls: int = 0  # In the whole run, replays aside.
+    launches: int = 0
+
+
+class Finding(Struct):
+    """A hazard that is already in the program, or a chance to save work."""
+
+    file: str
+    line: int
+    rule: str
+    reason: str
+    conflict: tuple[Place, ...]
+    ranks: list[int]
+
+
+class CollectiveRow(Struct):
+    """`wire_dtype` and `wire_bytes` include the bridge's hidden casts. Bytes are one rank's, in its largest call."""
+
+    kind: str
+    file: str
+    line: int
+    module: str
+    dtype: str
+    wire_dtype: str
+    wire_bytes: int = 0
+    calls: int = 0
+
+
+class Launch(Struct, frozen=True):
+    cause: str
+    file: str
+    line: int
+    ops: int
+    collectives: tuple[str, ...]
+
+
+class Layer(Struct, frozen=True):
+    """The launches of one repeated module, or of the start of a step if there is none."""
+
+    module: str
+    before: list[Launch]
+    after: list[Launch]
+
+
+class Launches(Struct, frozen=True):
+    """Predicted for a typical step of the busiest rank. The floor is one per dependent collective, and one to finish."""
+
+    now: int
+    advised: int
+    floor: int
+    whole_run: int
+
+
+class TimeSaved(Struct, frozen=True):
+    """Per step. It is always an estimate: launches saved times a cost per launch, whose origin `basis` gives."""
+
+    low_ms: float
+    high_ms: float
+    basis: str
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    stack: Stack
+    ranks: int
+    steps: int
+    unfinished_ranks: list[int]
+    launches: Launches
+    time_saved: TimeSaved
+    sites: list[Site]
+    breaks: list[BreakRow]
+    findings: list[Finding]
+    opportunities: list[Finding]
+    collectives: list[CollectiveRow]
+    layer: Layer
