@@ -1,0 +1,195 @@
+"""The bridge's handling of each collective call: its casts, its padding and the steps inside it."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hpu_tp.emulator import copies
+from hpu_tp.emulator.device import DEVICE
+from hpu_tp.emulator.exchanges import REDUCTIONS, Exchange, Finish
+from hpu_tp.emulator.handles import lazy_of, repoint
+from hpu_tp.emulator.issuing import issue_directly, issue_lazily
+from hpu_tp.emulator.memory import Geometry, LazyTensor, OnHost, allocate
+from hpu_tp.emulator.transport import BARRIERS, Transport
+
+_REDUCIBLE = (torch.float32, torch.bfloat16)
+_EXCHANGEABLE = (*_REDUCIBLE, torch.int32, torch.int64, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Collectives:
+    """`unfinished` collects what the Work of the current call must wait for."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.is_lazy = DEVICE.flags.lazy_collectives
+        self.unfinished: list[Finish] = []
+
+    def all_reduce(self, tensor: torch.Tensor, op: Any, kind: str = "all_reduce", root: int = 0) -> None:
+        lazy, reduction = lazy_of(tensor), _reduction(op)
+        self._store_sync()
+        wide = lazy if lazy.dtype in _REDUCIBLE else _cast(lazy, torch.float32)
+        self._issue(kind, wide, wide, reduction=reduction, peer=root)
+        _cast_back(lazy, wide)
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        lazy = lazy_of(tensor)
+        _pad(lazy)
+        self._store_sync()
+        self._issue("broadcast", lazy, lazy, peer=root)
+        if self.is_lazy:
+            DEVICE.step()
+
+    def all_gather(self, output: torch.Tensor, tensor: torch.Tensor) -> None:
+        source, target = lazy_of(tensor), lazy_of(output)
+        self._check_sizes("all_gather", whole=target, part=source)
+        padded = _pad(source)
+        if padded:
+            copies.step_for_resize(target)
+        self._store_sync()
+        self._issue("all_gather", source, target)
+        if padded:
+            DEVICE.step()
+            if self.transport.size > 1:  # The bridge copies the rows over their padding, in a launch of its own.
+                copies.copy(target, target)
+                DEVICE.step()
+
+    def all_gather_list(self, outputs: Sequence[torch.Tensor], tensor: torch.Tensor) -> None:
+        source, targets = lazy_of(tensor), [lazy_of(output) for output in outputs]
+        self._check_list("all_gather", targets, source)
+        for target in targets:
+            _pad(target)
+        padded = _pad(source)
+        flat = allocate((len(targets), source.numel), source.dtype)
+        self._store_sync()
+        self._issue("all_gather", source, flat)
+        DEVICE.guard(flat)
+        for index, target in enumerate(targets):
+            copies.copy(target, _row(flat, index, target))
+        if padded:
+            if self.is_lazy:  # The bridge never gives this input its size back.
+                with OnHost():
+                    repoint(tensor, copies.resized(source, (source.numel + 1,)))
+            DEVICE.step()
+
+    def reduce_scatter(self, output: torch.Tensor, tensor: torch.Tensor, op: Any) -> None:
+        source, target = lazy_of(tensor), lazy_of(output)
+        self._check_sizes("reduce_scatter", whole=source, part=target)
+        if not self.is_lazy:
+            self._reduce_scatter_with_cast(target, source, op)
+            return
+        undefined = source.dtype not in (*_REDUCIBLE, torch.float64)
+        if undefined:
+            _warn_undefined(f"reduce_scatter_tensor adds the bits of {source.dtype} as if they were fp32 or bf16")
+        self._issue("reduce_scatter", source, target, reduction=_reduction(op), undefined=undefined)
+
+    def reduce_scatter_list(self, output: torch.Tensor, tensors: Sequence[torch.Tensor], op: Any) -> None:
+        target, sources = lazy_of(output), [lazy_of(tensor) for tensor in tensors]
+        self._check_list("reduce_scatter", sources, target)
+        flat = allocate((len(sources), target.numel), target.dtype)
+        for index, source in enumerate(sources):
+            DEVICE.guard_without_parents(source)
+            copies.copy(_row(flat, index, source), source)
+        self._reduce_scatter_with_cast(target, flat, op)
+
+    def _reduce_scatter_with_cast(self, target: LazyTensor, source: LazyTensor, op: Any) -> None:
+        wide = target
+        if source.dtype not in _REDUCIBLE:
+            source, wide = _cast(source, torch.float32), allocate(target.shape, torch.float32)
+        self._issue("reduce_scatter", source, wide, reduction=_reduction(op))
+        _cast_back(target, wide)
+
+    def all_to_all(self, output: torch.Tensor, tensor: torch.Tensor, splits: Sequence[int]) -> None:
+        source, target, size = lazy_of(tensor), lazy_of(output), self.transport.size
+        rows = source.shape[0] if source.shape else 1
+        if (len(splits), sum(splits)) != (size, rows) if splits else rows % size:
+            raise RuntimeError(f"all_to_all cannot split {rows} rows among {size} ranks as {list(splits) or 'equals'}")
+        wide = target
+        if target.dtype not in _EXCHANGEABLE:
+            wide, source = _cast(target, torch.float32), _cast(source, torch.float32)
+        counts = [count * math.prod(source.shape[1:]) for count in splits] or [source.numel // size]
+        undefined = source.dtype.itemsize == 1 and any(count % 2 for count in counts)
+        if undefined:
+            _warn_undefined("all_to_all_single sends fp8 in pairs, and does not pad an odd count")
+        self._issue("all_to_all", source, wide, source_splits=tuple(splits), undefined=undefined)
+        _cast_back(target, wide)
+
+    def transfer(self, kind: str, tensor: torch.Tensor, peer: int, tag: int) -> None:
+        lazy = lazy_of(tensor)
+        padded = _pad(lazy)
+        if kind == "send" and lazy.root.node is not None:
+            DEVICE.step()
+        self._issue(kind, lazy, lazy, peer=peer, tag=tag)
+        if padded:
+            copies.step_for_resize(lazy)
+
+    def barrier(self) -> None:
+        self._meet_on_host()
+        if self.is_lazy:
+            DEVICE.step()
+
+    def _issue(self, kind: str, source: LazyTensor, target: LazyTensor, **options: Any) -> None:
+        exchange = Exchange(self.transport, kind, **options)
+        if self.is_lazy:
+            issue_lazily(exchange, source, target)
+        elif finish := issue_directly(exchange, source, target):
+            self.unfinished.append(finish)
+
+    def _store_sync(self) -> None:
+        if DEVICE.flags.store_sync:
+            self._meet_on_host()
+
+    def _meet_on_host(self) -> None:
+        with OnHost():
+            self.transport.swap("barrier", [b""] * self.transport.size, BARRIERS)
+
+    def _check_sizes(self, kind: str, whole: LazyTensor, part: LazyTensor) -> None:
+        if whole.dtype != part.dtype or whole.numel != part.numel * self.transport.size:
+            raise RuntimeError(
+                f"{kind} on {self.transport.size} ranks cannot pair {part.numel} x {part.dtype} "
+                f"with {whole.numel} x {whole.dtype}"
+            )
+
+    def _check_list(self, kind: str, parts: Sequence[LazyTensor], model: LazyTensor) -> None:
+        if [(part.numel, part.dtype) for part in parts] != [(model.numel, model.dtype)] * self.transport.size:
+            raise RuntimeError(f"{kind} needs a list of {self.transport.size} tensors of {model.numel} x {model.dtype}")
+
+
+def _reduction(op: Any) -> str:
+    for name in REDUCTIONS:
+        if op == getattr(dist.ReduceOp, name):
+            return name
+    raise RuntimeError(f"HCCL has no reduction {getattr(op, 'op', op)}: use one of {', '.join(REDUCTIONS)}")
+
+
+def _cast(lazy: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    DEVICE.guard(lazy)
+    result = copies.converted(lazy, dtype)
+    result.buffer.permuted = lazy.root.buffer.permuted and len(lazy.shape) >= 3
+    return result
+
+
+def _cast_back(target: LazyTensor, wide: LazyTensor) -> None:
+    if wide is not target:
+        DEVICE.guard(wide)
+        copies.copy(target, wide)
+
+
+def _pad(lazy: LazyTensor) -> bool:
+    """One-byte types travel in pairs, so the bridge resizes an odd tensor. Only the step that causes shows here."""
+    is_odd = lazy.dtype.itemsize == 1 and lazy.numel % 2 == 1
+    if is_odd:
+        copies.step_for_resize(lazy)
+    return is_odd
+
+
+def _row(flat: LazyTensor, index: int, like: LazyTensor) -> LazyTensor:
+    strides = tuple(math.prod(like.shape[axis + 1 :]) for axis in range(len(like.shape)))
+    return flat.view(Geometry(like.shape, strides, index * like.numel, flat.dtype))
+
+
+def _warn_undefined(reason: str) -> None:
+    warnings.warn(f"on a Gaudi, {reason}: the emulator poisons the result", RuntimeWarning, stacklevel=2)

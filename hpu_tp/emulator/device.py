@@ -1,0 +1,169 @@
+"""The lazy device: it collects nodes, and turns them into a launch at each step."""
+
+import itertools
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from hpu_tp.emulator.events import EventDispatcher, EventId
+from hpu_tp.emulator.flags import Flags
+from hpu_tp.emulator.inflight import InFlight
+from hpu_tp.emulator.launch import Launch
+from hpu_tp.emulator.memory import Buffer, LazyTensor, OnHost
+from hpu_tp.emulator.nodes import Node, post_order
+
+
+@dataclass
+class Capture:
+    dry_run: bool
+    launches: list[Launch] = field(default_factory=list)
+
+
+class Device:
+    def __init__(self) -> None:
+        self.capture: Capture | None = None
+        self.in_flight = InFlight()
+        self.generator = torch.Generator()
+        self.step_number = 0
+        self._pending: dict[int, weakref.ref[LazyTensor]] = {}
+        self._node_numbers = itertools.count()
+        self._compiled: set[int] = set()
+        self._nodes_since_step = self._ops_since_step = 0
+        self._staging = False
+        self.configure(Flags())
+
+    def configure(self, flags: Flags) -> None:
+        self.flags = flags
+        self._op_limit = flags.max_compound_ops
+
+    def add(
+        self,
+        node: Node,
+        operands: Sequence[LazyTensor],
+        overwritten: Sequence[LazyTensor] = (),
+        results: Sequence[LazyTensor] = (),
+    ) -> None:
+        """Makes `node` pending. What it overwrites must be among its operands."""
+        node.number = next(self._node_numbers)
+        for lazy in operands:
+            root = lazy.base or lazy
+            root.buffer.read = self.step_number
+            node.operands.append((root.buffer, lazy.geometry))
+            if root.node is not None:
+                node.after.append(root.node)
+        if overwritten:
+            node.overwrites = [lazy.root.buffer for lazy in overwritten]
+            for lazy in overwritten:
+                lazy.root.view_writes += lazy.base is not None
+                self._await(lazy.root, node)
+        if results:
+            node.results = [lazy.buffer for lazy in results]
+            for lazy in results:
+                lazy.buffer.born = self.step_number
+                self._await(lazy, node)
+        self._nodes_since_step += 1
+
+    def _await(self, lazy: LazyTensor, node: Node) -> None:
+        lazy.node = node
+        self._pending.pop(id(lazy), None)  # A tensor that is written again moves to the end.
+        self._pending[id(lazy)] = weakref.ref(lazy)
+
+    def guard(self, lazy: LazyTensor) -> None:
+        """The bridge's only protection for the result of a pending collective."""
+        if lazy.flagged or (lazy.parent is not None and lazy.has_flagged_ancestor()):
+            self.step()
+
+    def guard_without_parents(self, lazy: LazyTensor) -> None:
+        if lazy.flagged:
+            self.step()
+
+    def finish_op(self) -> None:
+        """Counts one top-level operation against the limits on the size of a graph."""
+        self._ops_since_step += 1
+        flags = self.flags
+        if (
+            flags.lazy_mode != 1
+            or self._ops_since_step >= self._op_limit
+            or self._nodes_since_step >= flags.max_accumulated_ops
+        ):
+            self.step()
+
+    def start_stage_submission(self) -> None:
+        if self.flags.stage_submission:
+            self._staging = True
+            self._op_limit = self.flags.first_stage_ops
+
+    def mark_step(self) -> None:
+        EventDispatcher.instance().publish(EventId.MARK_STEP, [])
+        self._staging = False
+        self._op_limit = self.flags.max_compound_ops
+        self.step()
+
+    def step(self) -> None:
+        if not (self._nodes_since_step or self._ops_since_step):
+            return
+        self._nodes_since_step = self._ops_since_step = 0
+        if self._staging:
+            self._op_limit = min(2 * self._op_limit, self.flags.max_compound_ops)
+        live = self._live()
+        nodes = self._needed_by(live)
+        self._pending.clear()
+        self.step_number += 1
+        if not live:
+            return
+        for lazy in live:
+            lazy.node = None
+            lazy.flagged = lazy.flagged and lazy.superseded
+        for node in nodes:
+            node.after = []
+        launch = Launch(nodes, self.flags.signal_from_graph)
+        if self.capture is not None:
+            launch.scratch = list(launch.results - {lazy.buffer for lazy in live})
+            self.capture.launches.append(launch)
+        self.submit(launch)
+
+    def submit(self, launch: Launch) -> None:
+        self.count_launch(launch.key, has_recipe=bool(launch.recipe))
+        if self.capture is not None and self.capture.dry_run:
+            return
+        with OnHost():
+            self.in_flight.before(launch)
+            launch.run()
+        if self.flags.asynchronous_streams:
+            self.in_flight.after(launch)
+
+    def count_launch(self, key: int, has_recipe: bool) -> None:
+        events = EventDispatcher.instance()
+        recipe_id = f"{key & 0xFFFF_FFFF_FFFF_FFFF:x}"
+        if key in self._compiled:
+            events.publish(EventId.CACHE_HIT, [("recipe_id", recipe_id)])
+            return
+        self._compiled.add(key)
+        events.publish(EventId.CACHE_MISS, [("recipe_id", recipe_id)])
+        if has_recipe:
+            events.publish(EventId.GRAPH_COMPILATION, [("duration", 0), ("recipe", recipe_id)])
+
+    def synchronize(self) -> None:
+        self.step()
+        self.in_flight.wait_for_all()
+
+    def spare_pending_readers(self, buffer: Buffer) -> None:
+        """Gives them a copy of `buffer`, which the host is about to overwrite."""
+        if buffer.read != self.step_number:
+            return
+        copy = Buffer(buffer.shape, buffer.dtype, buffer.contents().clone())
+        for node in self._needed_by(self._live()):
+            node.operands = [(copy if read is buffer else read, geometry) for read, geometry in node.operands]
+        buffer.read = -1
+
+    def _live(self) -> list[LazyTensor]:
+        return [lazy for reference in self._pending.values() if (lazy := reference()) is not None]
+
+    @staticmethod
+    def _needed_by(live: Iterable[LazyTensor]) -> list[Node]:
+        return post_order(lazy.node for lazy in live if lazy.node is not None)
+
+
+DEVICE = Device()

@@ -1,0 +1,7 @@
+"""Loaded for eager mode."""
+
+from hpu_tp.emulator.groups import ProcessGroupHCCL
+from hpu_tp.emulator.unsupported import missing_attributes
+
+__all__ = ["ProcessGroupHCCL"]
+__getattr__ = missing_attributes(__name__)

@@ -1,0 +1,8 @@
+"""Utilities."""
+
+from hpu_tp.emulator.unsupported import missing_attributes
+
+from . import debug, event_dispatcher, internal
+
+__all__ = ["debug", "event_dispatcher", "internal"]
+__getattr__ = missing_attributes(__name__)

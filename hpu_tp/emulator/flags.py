@@ -1,0 +1,80 @@
+"""The bridge's PT_HPU_* variables, parsed as the bridge parses them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hpu_tp.errors import InputError
+
+# Any other value of these changes where the bridge breaks or what it computes, in a way that is not emulated.
+_FIXED_SWITCHES = {
+    "PT_HPU_EMULATE_DISTRIBUTED": False,
+    "PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES": False,
+    "PT_HPU_GPU_MIGRATION": False,
+    "PT_HPU_LAZY_COLLECTIVES_HOLD_TENSORS": True,
+}
+_FIXED_NUMBERS = {"PT_HPU_LAZY_ACC_VIEW_OPS_MODE": 0, "PT_HPU_STAGE_SUBMISSION_MODE": 2}
+
+
+@dataclass(frozen=True)
+class Flags:
+    lazy_mode: int = 1
+    lazy_collectives: bool = False
+    signal_from_graph: bool = False
+    output_permute: bool = True
+    accumulation_thread: bool = True
+    asynchronous_streams: bool = True
+    store_sync: bool = False
+    cache_metrics: bool = False
+    int64: bool = False
+    stage_submission: bool = True
+    first_stage_ops: float = 10
+    max_compound_ops: float = math.inf
+    max_accumulated_ops: float = math.inf
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str]) -> "Flags":
+        _refuse_unemulated(env)
+        # Unlike its C++ side, the bridge's Python side takes anything it does not know for "off".
+        lazy_collectives = env.get("PT_HPU_ENABLE_LAZY_COLLECTIVES", "").lower() in ("1", "true")
+        switch(env, "PT_HPU_ENABLE_LAZY_COLLECTIVES", False)
+        lazy_mode = int(env.get("PT_HPU_LAZY_MODE", "1"))
+        return cls(
+            lazy_mode=lazy_mode,
+            lazy_collectives=lazy_collectives and lazy_mode != 0,
+            signal_from_graph=switch(env, "PT_HPU_ENABLE_SFG", False),
+            output_permute=switch(env, "PT_HPU_ENABLE_SYNAPSE_OUTPUT_PERMUTE", True),
+            accumulation_thread=lazy_mode == 1 and _number(env, "PT_HPU_LAZY_ACC_PAR_MODE", 1) != 0,
+            asynchronous_streams=switch(env, "PT_ENABLE_HABANA_STREAMASYNC", True),
+            store_sync=switch(env, "PT_HPU_USE_PT_STORE_SYNC", False),
+            cache_metrics=switch(env, "PT_HPU_ENABLE_CACHE_METRICS", False),
+            int64=switch(env, "PT_ENABLE_INT64_SUPPORT", False),
+            stage_submission=switch(env, "PT_HPU_ENABLE_STAGE_SUBMISSION", True),
+            first_stage_ops=_number(env, "PT_HPU_MAX_COMPOUND_OP_SIZE_SS", 10),
+            max_compound_ops=_number(env, "PT_HPU_MAX_COMPOUND_OP_SIZE", math.inf),
+            max_accumulated_ops=_number(env, "PT_HPU_MAX_ACCUM_SIZE", math.inf),
+        )
+
+
+def switch(env: Mapping[str, str], name: str, default: bool) -> bool:
+    value = env.get(name, "").lower()
+    if value not in ("", "0", "1", "true", "false"):
+        raise InputError(f"{name}={env[name]!r} is fatal in the Gaudi bridge: use 1, 0, true or false")
+    return value in ("1", "true") if value else default
+
+
+def _number(env: Mapping[str, str], name: str, default: float) -> float:
+    value = env.get(name, "")
+    try:
+        return int(value, 16 if value.lower().startswith("0x") else 10) if value else default
+    except ValueError:
+        raise InputError(f"{name}={value!r} is fatal in the Gaudi bridge: use a whole number") from None
+
+
+def _refuse_unemulated(env: Mapping[str, str]) -> None:
+    if env.get("PT_HPU_LAZY_MODE", "1") not in ("0", "1", "2"):
+        raise InputError(f"PT_HPU_LAZY_MODE={env['PT_HPU_LAZY_MODE']!r} is not emulated: use 0, 1 or 2")
+    changed = [name for name, value in _FIXED_SWITCHES.items() if switch(env, name, value) != value]
+    changed += [name for name, value in _FIXED_NUMBERS.items() if _number(env, name, value) != value]
+    if changed:
+        raise InputError(f"{changed[0]}={env[changed[0]]!r} is not emulated: unset it")

@@ -1,0 +1,133 @@
+"""Operators that the bridge writes by hand: allocation, copies, resizing and reading a scalar."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hpu_tp.emulator import copies
+from hpu_tp.emulator.device import DEVICE
+from hpu_tp.emulator.handles import handle_for, lazy_of, repoint
+from hpu_tp.emulator.memory import OnHost, allocate
+from hpu_tp.emulator.operators import dispatch
+from hpu_tp.emulator.unsupported import NotEmulatedError
+
+
+def _empty(
+    size: Sequence[int], strides: object = None, *, dtype: torch.dtype | None = None, **options: Any
+) -> torch.Tensor:
+    if any(extent < 0 for extent in size):
+        raise RuntimeError(f"Trying to create tensor with negative dimension: {list(size)}")
+    return handle_for(allocate(tuple(size), dtype or torch.get_default_dtype()))
+
+
+def _to_copy(
+    tensor: torch.Tensor, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **options: Any
+) -> torch.Tensor:
+    dtype = dtype or tensor.dtype
+    if tensor.is_meta:
+        raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    if tensor.is_cpu:
+        return handle_for(copies.from_host(tensor, dtype))
+    if device is None or device.type == "hpu":
+        return dispatch("aten::_to_copy", tensor, dtype=dtype)
+    result = torch.empty(tensor.shape, dtype=dtype, device=device)
+    return result if result.is_meta else _copy_(result, tensor)
+
+
+def _copy_(target: torch.Tensor, source: torch.Tensor | float, non_blocking: bool = False) -> torch.Tensor:
+    if not isinstance(source, torch.Tensor):
+        source = torch.tensor(source, dtype=target.dtype, device="cpu")
+    _check_broadcast(target.shape, source.shape)
+    if target.is_cpu:
+        data = copies.download(lazy_of(source))
+        with OnHost(), torch._C._AutoDispatchBelowADInplaceOrView():
+            target.copy_(data)
+    elif source.is_cpu:
+        copies.upload(lazy_of(target), source)
+    elif (written := lazy_of(target)) is not (read := lazy_of(source)):
+        if DEVICE.flags.accumulation_thread:
+            DEVICE.guard_without_parents(read)
+        else:
+            DEVICE.guard(read)
+            DEVICE.guard(written)
+        copies.copy(written, read)
+        DEVICE.finish_op()
+    return target
+
+
+def _check_broadcast(target: torch.Size, source: torch.Size) -> None:
+    trailing = zip(reversed(source), reversed(target), strict=False)
+    if len(source) > len(target) or any(extent not in (1, wanted) for extent, wanted in trailing):
+        raise RuntimeError(f"copy_ cannot broadcast a source of shape {list(source)} to {list(target)}")
+
+
+def _local_scalar_dense(tensor: torch.Tensor) -> Any:
+    DEVICE.step()
+    with OnHost():
+        return copies.peek(lazy_of(tensor)).item()
+
+
+def _resize_(tensor: torch.Tensor, size: Sequence[int], **options: Any) -> torch.Tensor:
+    lazy = lazy_of(tensor)
+    if lazy.shape != tuple(size):
+        copies.step_for_resize(lazy)
+        repoint(tensor, copies.resized(lazy, tuple(size)))
+        DEVICE.finish_op()
+    return tensor
+
+
+def _set_(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    repoint(tensor, lazy_of(source))
+    return tensor
+
+
+def _set_storage(*args: Any, **kwargs: Any) -> None:
+    raise NotEmulatedError("Tensor.set_ with a storage")
+
+
+def _matmul_backward(
+    grad: torch.Tensor, left: torch.Tensor, right: torch.Tensor, wanted: Sequence[bool]
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    rows = left if left.dim() > 1 else left.unsqueeze(0)
+    columns = right if right.dim() > 1 else right.unsqueeze(1)
+    grad = grad if right.dim() > 1 else grad.unsqueeze(-1)
+    grad = grad if left.dim() > 1 else grad.unsqueeze(-2)
+    return (
+        (grad @ columns.mT).sum_to_size(rows.shape).reshape(left.shape) if wanted[0] else None,
+        (rows.mT @ grad).sum_to_size(columns.shape).reshape(right.shape) if wanted[1] else None,
+    )
+
+
+def _linear_backward(
+    inputs: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor, wanted: Sequence[bool]
+) -> tuple[torch.Tensor | None, ...]:
+    rows = grad.reshape(-1, weight.shape[0])
+    return (
+        grad @ weight if wanted[0] else None,
+        rows.t() @ inputs.reshape(-1, weight.shape[1]) if wanted[1] else None,
+        rows.sum(0) if wanted[2] else None,
+    )
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "empty.memory_format": _empty,
+    "empty_strided": _empty,
+    "empty_permuted": _empty,
+    "_to_copy": _to_copy,
+    "copy_": _copy_,
+    "_local_scalar_dense": _local_scalar_dense,
+    "resize_": _resize_,
+    "resize_as_": lambda tensor, other, **options: _resize_(tensor, other.shape),
+    "set_": lambda tensor: _resize_(tensor, [0]),
+    "set_.source_Tensor": _set_,
+    "set_.source_Storage": _set_storage,
+    "set_.source_Storage_storage_offset": _set_storage,
+    "matmul_backward": _matmul_backward,
+    "linear_backward": _linear_backward,
+    "record_stream": lambda tensor, stream: None,
+    # Lets `Module.to` keep its Parameter objects, and with them tied weights, as it does on a Gaudi.
+    "_has_compatible_shallow_copy_type": lambda tensor, other: (
+        tensor.layout is other.layout and not (tensor.is_meta or other.is_meta)
+    ),
+}

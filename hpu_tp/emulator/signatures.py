@@ -1,0 +1,157 @@
+"""What a call returns, learnt once per signature by running the CPU kernel on placeholder values."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hpu_tp.emulator.memory import Geometry, LazyTensor, OnHost, Shape
+from hpu_tp.emulator.schemas import Operator
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_CPU = torch.device("cpu")
+
+
+class Slot(NamedTuple):
+    """Stands for one of the call's tensors."""
+
+    position: int
+
+
+class Fresh(NamedTuple):
+    """Stands for one of the call's new tensors."""
+
+    position: int
+
+
+class Signature:
+    """A call without its tensors. Calling it with CPU tensors runs the operator and gives the new tensors."""
+
+    def __init__(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], key: int) -> None:
+        self.operator = operator
+        self.key = key
+        self.owners: list[str] = []
+        names = operator.argument_names
+        self._args = [self._without_tensors(value, name) for name, value in zip(names, args, strict=False)]
+        self._kwargs = {name: self._without_tensors(value, name) for name, value in kwargs.items()}
+        self._slots = [position for position, value in enumerate(self._args) if isinstance(value, Slot)]
+        self._is_flat = len(self._slots) == len(self.owners)
+        self._widens_fp8 = False
+        training = dict(zip(names, args, strict=False)).get("training")
+        written = {*operator.written, *(operator.written_in_training if training else ())}
+        self.written = [position for position, name in enumerate(self.owners) if name in written]
+        self.returned: Any = None
+        self.results: list[Geometry] = []
+        self.resized: dict[int, Shape] = {}
+
+    def _without_tensors(self, value: Any, name: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            self.owners.append(name)
+            return Slot(len(self.owners) - 1)
+        if isinstance(value, (list, tuple)):
+            return [self._without_tensors(item, name) for item in value]
+        if isinstance(value, torch.Generator):
+            return None
+        return _CPU if isinstance(value, torch.device) else value
+
+    def __call__(self, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        returned = self.run(tensors)
+        if type(self.returned) is Fresh:
+            return (returned,)
+        return [leaf for leaf, role in zip(leaves(returned), leaves(self.returned), strict=True) if type(role) is Fresh]
+
+    def run(self, tensors: list[torch.Tensor]) -> Any:
+        if self._widens_fp8:
+            return self._run_widened(tensors)
+        if not self._is_flat:
+            return self._run_nested(tensors)
+        args = self._args.copy()
+        for position, tensor in zip(self._slots, tensors, strict=True):
+            args[position] = tensor
+        return self.operator.overload._op(*args, **self._kwargs)
+
+    def _run_nested(self, tensors: list[torch.Tensor]) -> Any:
+        kwargs = {name: fill(value, tensors) for name, value in self._kwargs.items()}
+        return self.operator.overload._op(*fill(self._args, tensors), **kwargs)
+
+    def _run_widened(self, tensors: list[torch.Tensor]) -> Any:
+        """CPUs lack most fp8 kernels."""
+        dtype = next(tensor.dtype for tensor in tensors if tensor.dtype in _FP8)
+        wide = [tensor.float() if tensor.dtype in _FP8 else tensor for tensor in tensors]
+        returned = self._run_nested(wide)
+        if self.written:
+            return [tensors[position].copy_(wide[position]) for position in self.written][0]  # noqa: RUF015
+        if isinstance(returned, torch.Tensor):
+            return returned.to(dtype) if returned.is_floating_point() else returned
+        return [result.to(dtype) if result.is_floating_point() else result for result in returned]
+
+    def infer(self, operands: Sequence[LazyTensor]) -> None:
+        with OnHost(), torch.random.fork_rng(devices=[], device_type="cpu", enabled=self.operator.is_random):
+            try:
+                tensors, returned = self._try_placeholders(operands)
+            except NotImplementedError as error:
+                if not any(lazy.dtype in _FP8 for lazy in operands):
+                    raise self.operator.refusal(f"with these arguments ({error})") from None
+                self._widens_fp8 = True
+                tensors, returned = self._try_placeholders(operands)
+            self.describe(returned, tensors)
+        if not self.operator.is_view:
+            shapes = {position: tuple(tensors[position].shape) for position in self.written}
+            self.resized = {position: shape for position, shape in shapes.items() if shape != operands[position].shape}
+
+    def _try_placeholders(self, operands: Sequence[LazyTensor]) -> tuple[list[torch.Tensor], Any]:
+        if self.operator.is_view:
+            tensors = [_unwritten(lazy) for lazy in operands]
+            return tensors, self.run(tensors)
+        try:  # Zero is a valid index, and one a valid divisor or weight.
+            tensors = [torch.zeros(lazy.shape, dtype=lazy.dtype) for lazy in operands]
+            return tensors, self.run(tensors)
+        except (RuntimeError, ZeroDivisionError):
+            tensors = [torch.ones(lazy.shape, dtype=lazy.dtype) for lazy in operands]
+            return tensors, self.run(tensors)
+
+    def describe(self, returned: Any, tensors: list[torch.Tensor]) -> None:
+        self.results = []
+        self.returned = self._described(returned, tensors)
+
+    def _described(self, value: Any, tensors: list[torch.Tensor]) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._described(item, tensors) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        if (
+            value.layout is not torch.strided
+            or value.is_quantized
+            or value.is_nested
+            or value.is_conj()
+            or value.is_neg()
+        ):
+            raise self.operator.refusal("with a sparse, quantized, nested or conjugate result")
+        if not self.operator.is_view:
+            for position in self.written:
+                if value is tensors[position]:
+                    return Slot(position)
+        self.results.append(Geometry.of(value))
+        return Fresh(len(self.results) - 1)
+
+
+def fill(template: Any, tensors: Sequence[torch.Tensor], fresh: Sequence[torch.Tensor] = ()) -> Any:
+    kind = type(template)
+    if kind is Fresh:
+        return fresh[template.position]
+    if kind is Slot:
+        return tensors[template.position]
+    return [fill(item, tensors, fresh) for item in template] if kind is list else template
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if type(value) in (list, tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def _unwritten(lazy: LazyTensor) -> torch.Tensor:
+    data = torch.empty(lazy.root.shape, dtype=lazy.root.dtype)
+    return data if lazy.geometry is None else lazy.geometry.within(data)
