@@ -28,6 +28,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     qk_norm: QkNorm = "fused"
     qk_norm_tokens: Count = 256
     isolate_bytes: Count = 4 * 2**20
+    probe: PathText | None = None
     trace: PathText | None = None
     watchdog: Seconds | None = None
     start_timeout: Seconds = 120.0
@@ -78,7 +79,7 @@ def _valid_values(kind: Any) -> str:
     first, *rest = get_args(kind)
     if isinstance(first, str):
         return "one of " + ", ".join((first, *rest))
-    return rest[0].description if isinstance(rest[0], Meta) else _valid_values(first)
+    return str(rest[0].description) if isinstance(rest[0], Meta) else _valid_values(first)
 
 
 def _unknown_name(name: str, known: list[str]) -> str:

@@ -10,7 +10,7 @@ At = int  # An index into the Location events of the same trace.
 Microseconds = int  # Host time since the epoch.
 
 
-class _Event(msgspec.Struct, array_like=True, tag=str.lower, frozen=True, gc=False):
+class _Event(msgspec.Struct, array_like=True, tag=str.lower, gc=False):
     pass
 
 

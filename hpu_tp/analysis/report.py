@@ -82,7 +82,7 @@ class Layer(Struct, frozen=True):
 
 
 class Launches(Struct, frozen=True):
-    """Predicted for a typical step of the busiest rank. The floor is one per dependent collective, and one to finish."""
+    """Predicted for the busiest rank's typical step. The floor is one per dependent collective, and one to finish."""
 
     now: int
     advised: int

@@ -63,7 +63,7 @@ def _install() -> None:
     bridge.when_loaded(_patch_groups)  # A backend may bring a subclass of its own.
 
 
-def _patch_groups(group_class: type = dist.ProcessGroup) -> None:
+def _patch_groups(group_class: Any = dist.ProcessGroup) -> None:
     for name in _METHODS.keys() & vars(group_class).keys():
         _groups.patch(group_class, name, functools.partial(_intercepted, *_METHODS[name]))
     for subclass in group_class.__subclasses__():
@@ -107,7 +107,7 @@ def _install_waits() -> None:
     bridge.when_loaded(_patch_works)
 
 
-def _patch_works(work_class: type = dist.Work) -> None:
+def _patch_works(work_class: Any = dist.Work) -> None:
     for name in {"wait", "synchronize"} & vars(work_class).keys():
         _waits.patch(work_class, name, _announced)
     for subclass in work_class.__subclasses__():
