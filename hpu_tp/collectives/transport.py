@@ -13,6 +13,8 @@ from hpu_tp.errors import InputError
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
+_UNKNOWN_TO_GLOO = frozenset({torch.int16, torch.float8_e4m3fn, torch.float8_e5m2})
+
 
 def resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     if group is None:
@@ -42,7 +44,7 @@ class Transport:
         if is_compiling():
             all_gather_single(output, x, group=self._group)
         else:
-            self._group._allgather_base(output, x, self._gather).wait()
+            self._group._allgather_base(_for_gloo(output), _for_gloo(x), self._gather).wait()
 
     def reduce_scatter(self, output: torch.Tensor, x: torch.Tensor) -> None:
         if is_compiling():
@@ -54,10 +56,15 @@ class Transport:
         if is_compiling():
             dist.all_to_all_single(output, x, group=self._group)
         else:
-            self._group.alltoall_base(output, x, [], [], self._exchange).wait()
+            self._group.alltoall_base(_for_gloo(output), _for_gloo(x), [], [], self._exchange).wait()
 
     def broadcast(self, x: torch.Tensor, src: int) -> None:
         if is_compiling():
             x.copy_(dist._functional_collectives.broadcast(x, src, self._group))
         else:
-            dist.broadcast(x, group=self._group, group_src=src)
+            dist.broadcast(_for_gloo(x), group=self._group, group_src=src)
+
+
+def _for_gloo(x: torch.Tensor) -> torch.Tensor:
+    """gloo refuses some dtypes even where it would only move their bytes."""
+    return x.view(-1).view(torch.uint8) if x.dtype in _UNKNOWN_TO_GLOO and x.is_cpu else x
