@@ -1,0 +1,35 @@
+"""The doctor's report."""
+
+import msgspec
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from hpu_tp.checks.doctor import Checkup
+from hpu_tp.settings import PREFIX
+
+
+def render(checkup: Checkup) -> Group:
+    stack = checkup.bridge
+    state = "does not load" if stack.error else stack.state.value + (" (the emulator)" if stack.emulated else "")
+    settings = msgspec.structs.asdict(checkup.settings)
+    rows = [
+        ("Bridge", state),
+        *((name, version or "not installed") for name, version in checkup.versions.items()),
+        *((PREFIX + name.upper(), str(value)) for name, value in settings.items() if value is not None),
+        *((name, value if value.isprintable() else repr(value)) for name, value in checkup.flags.items()),
+    ]
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(style="bold", overflow="fold")
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    findings = [
+        Text.assemble(
+            (f"\n{finding.severity}: ", "bold red" if finding.severity == "problem" else "bold"),
+            f"{finding.reason}\n  remedy: {finding.remedy}",
+        )
+        for finding in checkup.findings
+    ]
+    problems = sum(finding.severity == "problem" for finding in checkup.findings)
+    return Group(table, *findings, Text(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'} found."))

@@ -1,0 +1,183 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hpu_tp.bridge import State
+from hpu_tp.checks.doctor import examine
+from hpu_tp.checks.doctor_flags import conflicting_flags, late_flags, unreadable_flags
+from hpu_tp.checks.doctor_stack import Stack
+from hpu_tp.checks.doctor_vllm import vllm_findings
+from hpu_tp.errors import InputError
+from hpu_tp.settings import Settings
+
+MODE, COLLECTIVES, SFG = "PT_HPU_LAZY_MODE", "PT_HPU_ENABLE_LAZY_COLLECTIVES", "PT_HPU_ENABLE_SFG"
+
+
+def doctor(*args, **env):
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(("PT_", "HPU_TP_", "VLLM_"))}
+    command = [sys.executable, "-m", "hpu_tp", "doctor", *args]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, env=clean | env)
+
+
+def summary(findings):
+    return [(finding.severity, finding.rule) for finding in findings]
+
+
+def test_a_healthy_emulator(tmp_path):
+    result = doctor("--emulate", "--json", tmp_path / "report.json", HPU_TP_MODE=" Auto\r", PT_HPU_OTHER="[red]x[/]")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (result.returncode, report["ok"], report["findings"]) == (0, True, [])
+    assert (report["settings"]["mode"], report["bridge"]["state"]) == ("auto", "lazy with lazy collectives")
+    assert report["versions"]["torch"].startswith("2.")
+    assert "lazy with lazy collectives (the emulator)" in result.stdout
+    assert "[red]x[/]" in result.stdout
+
+
+def test_a_script_that_sets_a_flag_too_late_is_a_problem(tmp_path):
+    (tmp_path / "serve.py").write_text(f"import os, habana_frameworks.torch\nos.environ['{COLLECTIVES}'] = 'true'\n")
+    result = doctor("--emulate", tmp_path / "serve.py")
+    assert result.returncode == 1
+    assert f"serve.py:2 sets {COLLECTIVES}, but the import of habana_frameworks.torch on line 1" in result.stdout
+    assert "remedy: Move it above line 1, or export it." in result.stdout
+
+
+def test_no_bridge_is_only_a_note():
+    checkup = examine(emulate=False, environ={})
+    assert (checkup.ok, summary(checkup.findings)) == (True, [("note", "no-bridge")])
+
+
+def test_a_bridge_that_aborts_is_reported_with_the_flag_at_fault(tmp_path):
+    (tmp_path / "habana_frameworks").mkdir()
+    (tmp_path / "torch.py").write_text("import os; os.write(2, b'could not be converted'); os._exit(134)")
+    checkup = examine(emulate=False, environ={"PYTHONPATH": str(tmp_path), COLLECTIVES: "yes"})
+    assert summary(checkup.findings) == [("problem", "unreadable-flag"), ("problem", "bridge-broken")]
+    assert checkup.findings[1].reason.endswith("could not be converted")
+
+
+@pytest.mark.parametrize(("args", "env"), [((), {"HPU_TP_MOED": "off"}), (("--json", "."), {}), (("none.py",), {})])
+def test_bad_input_exits_2(args, env):
+    result = doctor(*args, **env)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        (MODE, ["0", "1"], ["", "00", "2", "true", "1\r", "1\n"]),
+        (COLLECTIVES, ["", "0", "TRUE", "False"], ["yes", "on", "true\r", " 1"]),
+        ("PT_HPU_MAX_ACCUM_SIZE", ["", "100", "0xFF"], ["many", "1e3"]),
+    ],
+)
+def test_values_are_judged_as_the_bridge_parses_them(name, good, bad):
+    assert [value for value in good + bad if list(unreadable_flags({name: value}))] == bad
+
+
+@pytest.mark.parametrize(
+    ("state", "env", "expected"),
+    [
+        (State.LAZY_COLLECTIVES, {COLLECTIVES: "1", SFG: "1"}, []),
+        (State.EAGER, {MODE: "0"}, []),
+        (State.EAGER, {MODE: "0", COLLECTIVES: "1", SFG: "1"}, []),
+        (State.EAGER, {COLLECTIVES: "true"}, [("problem", "lazy-collectives-in-eager-mode")]),
+        (State.EAGER, {SFG: "1"}, [("problem", "sfg-without-lazy-collectives")]),
+        (State.EAGER, {"HPU_TP_MODE": "auto"}, [("note", "nothing-to-drop")]),
+        (State.EAGER, {MODE: "1"}, [("problem", "flag-too-late")]),
+        (State.LAZY, {COLLECTIVES: "true"}, [("problem", "flag-too-late")]),
+        (State.LAZY, {}, [("problem", "lazy-collectives-off")]),
+        (State.LAZY, {COLLECTIVES: "0"}, [("note", "lazy-collectives-off")]),
+        (State.LAZY, {COLLECTIVES: "0", "HPU_TP_MODE": "auto"}, [("problem", "lazy-collectives-off")]),
+        (State.LAZY_COLLECTIVES, {"PT_HPU_EMULATE_DISTRIBUTED": "1"}, [("problem", "wrong-results")]),
+        (State.LAZY_COLLECTIVES, {"PT_HPU_MAX_COMPOUND_OP_SIZE": "30"}, [("note", "extra-breaks")]),
+        (State.LAZY_COLLECTIVES, {"PT_HPU_USE_PT_STORE_SYNC": "1"}, [("note", "host-barriers")]),
+        (State.LAZY_COLLECTIVES, {"HPU_TP_PLAN": "p.json", "HPU_TP_MODE": "safe"}, [("problem", "plan-ignored")]),
+    ],
+)
+def test_conflicts(state, env, expected):
+    assert summary(conflicting_flags(env, state, Settings.from_env(env), defaulted=False)) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "env", "by_torch", "late"),
+    [
+        (f"os.environ['{MODE}'] = '1'\nimport habana_frameworks.torch.core as c", {}, True, 0),
+        (f"import torch\nos.environ['{MODE}'] = '1'", {}, False, 0),
+        (f"import torch\nos.environ['{MODE}'] = '1'", {}, True, 1),
+        (f"import torch\nos.environ['{COLLECTIVES}'] = '1'", {COLLECTIVES: "true"}, True, 0),
+        (f"import torch\nos.environ['{MODE}'] = '0'", {MODE: "1"}, True, 1),
+        (f"from habana_frameworks import torch\ndef main():\n environ.setdefault('{MODE}', '1')", {}, False, 1),
+        (f"import torch\nos.environ.update({{'{MODE}': '1'}}, {COLLECTIVES}='1')", {}, True, 2),
+        ("import torch\nhpu_tp.enable_lazy_collectives()", {MODE: "1"}, True, 1),
+        (f"def main():\n import torch\nos.environ['{MODE}'] = '1'\nmain()", {}, True, 0),
+    ],
+)
+def test_late_flags(tmp_path, source, env, by_torch, late):
+    (tmp_path / "s.py").write_bytes(("\ufeff" + source.replace("\n", "\r\n")).encode())
+    assert len(list(late_flags(tmp_path / "s.py", env, Stack(loaded_by_torch=by_torch)))) == late
+
+
+@pytest.mark.parametrize("source", [b"def (", b"\0", b"#" * 2**22, b"(" * 10_000], ids=range(4))
+def test_an_unreadable_script_is_refused(tmp_path, source):
+    (tmp_path / "s.py").write_bytes(source)
+    with pytest.raises(InputError, match="cannot read the script"):
+        list(late_flags(tmp_path / "s.py", {}, Stack()))
+
+
+@pytest.fixture
+def findings_with_vllm(tmp_path, monkeypatch):
+    def find(version, env, norm_call="MiniMaxText01RMSNormTP.forward_qk(self.q_norm, self.k_norm, q, k)"):
+        files = {
+            "vllm-0.dist-info/METADATA": f"Name: vllm\nVersion: {version}\n",
+            "vllm_gaudi-0.dist-info/METADATA": "Name: vllm-gaudi\nVersion: 0.26.0\n",
+            "vllm_gaudi-0.dist-info/entry_points.txt": "[vllm.platform_plugins]\nhpu = vllm_gaudi:register\n"
+            "[vllm.general_plugins]\n02.hpu_custom_ops = vllm_gaudi:register_ops\n",
+            "vllm_gaudi/__init__.py": "raise SystemExit('the doctor imported vllm_gaudi')",
+            "vllm_gaudi/models/minimax_m2.py": norm_call,
+        }
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.syspath_prepend(tmp_path)
+        return list(vllm_findings(env, Settings.from_env(env)))
+
+    return find
+
+
+@pytest.mark.parametrize(
+    ("version", "env", "severity"),
+    [
+        ("0.24.0", {}, "problem"),
+        ("0.100.1rc2+empty", {"HPU_TP_MODE": "off"}, "problem"),
+        ("0.26.0", {"HPU_TP_MODE": "safe", "VLLM_PLUGINS": "hpu,02.hpu_custom_ops"}, "problem"),
+        ("0.26.0", {"HPU_TP_MODE": "safe"}, "note"),
+        ("0.26.0", {"HPU_TP_PLAN": "plan.json"}, "note"),
+    ],
+)
+def test_finds_the_minimax_fault(findings_with_vllm, version, env, severity):
+    finding = findings_with_vllm(version, env)[-1]
+    assert (finding.rule, finding.severity) == ("minimax-qk-norm", severity)
+    assert "HPU_TP_MODE=off keeps the fault" in finding.reason
+
+
+def test_no_minimax_fault_on_an_older_vllm(findings_with_vllm):
+    assert summary(findings_with_vllm("0.9.2", {})) == [("note", "plugin-inactive")]
+
+
+def test_no_minimax_fault_once_the_model_makes_another_call(findings_with_vllm):
+    assert findings_with_vllm("0.26.0", {"HPU_TP_MODE": "off"}, "MiniMaxText01RMSNormTP.forward_qkv(qkv)") == []
+
+
+@pytest.mark.parametrize(
+    ("allowed", "dropped"),
+    [
+        ("hpu_tp", "hpu, 02.hpu_custom_ops"),
+        ("", "hpu, 02.hpu_custom_ops, hpu_tp"),
+        ("hpu,02.hpu_custom_ops, hpu_tp", "hpu_tp"),
+    ],
+)
+def test_finds_plugins_that_the_allow_list_drops(findings_with_vllm, allowed, dropped):
+    (finding,) = findings_with_vllm("0.23.0", {"HPU_TP_MODE": "safe", "VLLM_PLUGINS": allowed})
+    assert finding.reason.endswith(f"leaves out {dropped}.")
+    assert findings_with_vllm("0.23.0", {"HPU_TP_MODE": "safe", "VLLM_PLUGINS": finding.remedy.split()[-1]}) == []
