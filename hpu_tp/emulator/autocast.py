@@ -29,5 +29,5 @@ def _run_cast(name: str, dtype: torch.dtype | None, /, *args: Any, **kwargs: Any
 
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))):
         return operator(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})

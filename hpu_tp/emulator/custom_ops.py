@@ -1,14 +1,14 @@
 """The bridge's own operators in `torch.ops.hpu`, as plain definitions."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 
 from hpu_tp.emulator.operators import dispatch
 
-_ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
+_ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
 _ROUTING = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
 _OPTIONS = "bool permuted_weights, str activation, int experts_min, int experts_max"
 

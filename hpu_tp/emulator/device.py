@@ -12,7 +12,7 @@ from hpu_tp.emulator.flags import Flags
 from hpu_tp.emulator.inflight import InFlight
 from hpu_tp.emulator.launch import Launch
 from hpu_tp.emulator.memory import Buffer, LazyTensor, OnHost
-from hpu_tp.emulator.nodes import Node, post_order
+from hpu_tp.emulator.nodes import Compute, Node, post_order
 
 
 @dataclass
@@ -150,12 +150,13 @@ class Device:
         self.in_flight.wait_for_all()
 
     def spare_pending_readers(self, buffer: Buffer) -> None:
-        """Gives them a copy of `buffer`, which the host is about to overwrite."""
+        """Gives compute a copy of `buffer`, which the host is about to overwrite. Collectives get none (H12)."""
         if buffer.read != self.step_number:
             return
         copy = Buffer(buffer.shape, buffer.dtype, buffer.contents().clone())
         for node in self._needed_by(self._live()):
-            node.operands = [(copy if read is buffer else read, geometry) for read, geometry in node.operands]
+            if isinstance(node, Compute):
+                node.operands = [(copy if read is buffer else read, geometry) for read, geometry in node.operands]
         buffer.read = -1
 
     def _live(self) -> list[LazyTensor]:

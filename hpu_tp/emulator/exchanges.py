@@ -13,7 +13,12 @@ from hpu_tp.emulator.transport import Transport, from_bytes, to_bytes
 from hpu_tp.errors import HpuTpError
 
 Finish = Callable[[], None]
-REDUCTIONS = {"SUM": torch.add, "PRODUCT": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum}
+REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "SUM": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+}
 
 
 @dataclass(frozen=True)

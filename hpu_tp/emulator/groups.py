@@ -74,7 +74,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     """torch lets a group written in Python stand for all devices, so this one also serves "cpu:gloo,hpu:hccl"."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store
         self._calls = Collectives(Transport(dist.PrefixStore("device", store), rank, size, timeout))
         self._host = dist.ProcessGroupGloo(dist.PrefixStore("host", store), rank, size, timeout)
@@ -174,7 +174,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
     all_to_all_single = alltoall_base
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         self._calls.barrier()
         return self._work([])
 
@@ -203,6 +203,10 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         has_host = "cpu:" in dist.get_backend_config(self)
         return [torch.device("cpu"), torch.device("hpu")] if has_host else [torch.device("hpu")]
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._calls.transport.timeout = timeout
+        self._host.set_timeout(timeout)
 
     def get_group_store(self) -> dist.Store:
         return self._store

@@ -53,7 +53,6 @@ class Launch:
             must_wait = any(
                 (node.number > collective.number and node.touches(source))
                 or (target is not source and node.touches(target))
-                or (node.number > collective.number and node.touches(target))
                 for node in self.recipe
             )
             if not writers or must_wait or collective.exchange.is_point_to_point:

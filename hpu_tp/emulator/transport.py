@@ -4,6 +4,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,8 +20,8 @@ COLLECTIVES, BARRIERS, _FIRST_USER_TAG = 0, 1, 2
 class Transport:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self.rank, self.size = rank, size
-        self._timeout = timeout
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self.timeout = timeout
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def swap(self, label: str, parts: Sequence[bytes], channel: int = COLLECTIVES) -> list[bytes]:
         """Sends `parts[r]` to each rank r, which must call this with the same label. Gives what each rank sent here."""
@@ -77,9 +78,9 @@ class Transport:
 
     def _wait(self, work: dist.Work, label: str, peer: int) -> None:
         try:
-            work.wait(self._timeout)
+            work.wait(self.timeout)
         except RuntimeError as error:
-            cause = f"did not answer within {self._timeout}" if "Timed out" in str(error) else "is gone"
+            cause = f"did not answer within {self.timeout}" if "Timed out" in str(error) else "is gone"
             raise HpuTpError(f"rank {self.rank} waited in {label} for rank {peer}, which {cause}") from error
 
 

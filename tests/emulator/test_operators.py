@@ -50,10 +50,24 @@ PROGRAMS = {
     "scatter": lambda x, y, ids: (x.gather(1, ids[None]), y.scatter_add_(1, ids[None], x), F.one_hot(ids, 5)),
     "sorting": lambda x, y, ids: (*x.topk(2), *x.sort(0), x.repeat_interleave(2, 0), ids.repeat_interleave(ids)),
     "joining": lambda x, y, ids: (torch.cat([x, y], 1), torch.stack([x, y]), F.pad(x, (1, 2)), x.repeat(2, 1)),
-    "layers": lambda x, y, ids: (F.embedding(ids, x), F.layer_norm(x, (6,)), F.rms_norm(x, (6,)), F.silu(x).softmax(-1)),
-    "attention": lambda x, y, ids: F.scaled_dot_product_attention(x[None, None], y[None, None], y[None, None], is_causal=True),
+    "layers": lambda x, y, ids: (
+        F.embedding(ids, x),
+        F.layer_norm(x, (6,)),
+        F.rms_norm(x, (6,)),
+        F.silu(x).softmax(-1),
+    ),
+    "attention": lambda x, y, ids: F.scaled_dot_product_attention(
+        x[None, None], y[None, None], y[None, None], is_causal=True
+    ),
     "convolution": lambda x, y, ids: F.max_pool2d(F.conv2d(x[None, None], y.view(6, 1, 2, 2)), 2),
-    "casts": lambda x, y, ids: (x.half() * 2, x.bfloat16() + 1, x.to(FP8).float(), x.int(), x.bool(), ids.to(torch.uint8)),
+    "casts": lambda x, y, ids: (
+        x.half() * 2,
+        x.bfloat16() + 1,
+        x.to(FP8).float(),
+        x.int(),
+        x.bool(),
+        ids.to(torch.uint8),
+    ),
     "out": lambda x, y, ids: (torch.add(x, y, out=x.new_empty(0)), torch.mul(x, 2, out=y)),
     "like": lambda x, y, ids: (torch.zeros_like(x.t()), x.new_ones(3), torch.full_like(ids, 3), x.new_tensor([1, 2])),
     "factories": lambda x, y, ids: (
@@ -65,7 +79,7 @@ PROGRAMS = {
     ),
     "empty and 0-dim": lambda x, y, ids: (x[:0] + 1, x[:0].sum(), x[0, 0] * 2, torch.cat([x[:0], y])),
     "foreach": lambda x, y, ids: (*torch._foreach_add([x, y], 1.0), *torch._foreach_norm([x, y])),
-}  # fmt: skip
+}
 
 
 @cases.each({name: (program,) for name, program in PROGRAMS.items()})
@@ -187,9 +201,9 @@ def mistakes_fail_at_the_call():
         ready(3) + ready(4)
     with pytest.raises(RuntimeError, match="cannot broadcast"):
         ready(3).copy_(ready(4))
-    with pytest.raises(NotImplementedError, match="to_sparse.* not emulated"):
+    with pytest.raises(NotImplementedError, match=r"to_sparse.* not emulated"):
         ready(3).to_sparse()
-    with pytest.raises(AttributeError, match="hpu.enable_quantization is not emulated"):
+    with pytest.raises(AttributeError, match=r"hpu\.enable_quantization is not emulated"):
         torch.hpu.enable_quantization()
 
 

@@ -1,0 +1,127 @@
+import gc
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.emulator.support import Cases, launches_of, mark_step, pending, ready, same, total, values
+
+cases = Cases(2)
+direct = Cases(PT_HPU_ENABLE_LAZY_COLLECTIVES="false")
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.cache = ready(4) * 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.capturing = torch.hpu.is_current_stream_capturing()
+        self.cache.add_(x)
+        for _ in range(2):
+            x = x * 2
+            mark_step()
+            dist.all_reduce(x)
+        self.unreturned = x + 5
+        return x + 1
+
+
+@cases.each(
+    {
+        "cached": ({}, 5, 6),  # The copy into the captured input is a launch.
+        "dry run": ({"dry_run": True}, 10, 6),
+        "no tensor cache": ({"disable_tensor_cache": True}, 10, 5),
+    }
+)
+def replays_run_no_python_and_pay_for_each_break(options, at_capture, at_replay):
+    model = torch.hpu.wrap_in_hpu_graph(Layers(), **options)
+    for scale, expected in enumerate([at_capture, at_replay, at_replay], start=1):
+        x, outputs = ready(4) * scale, []
+        mark_step()
+        assert launches_of(lambda: outputs.append(model(x))) == expected  # noqa: B023
+        assert same(outputs[0], total(4) * scale * 8 + 1)
+    assert (model.calls, model.capturing) == (1, False)
+    assert same(model.cache, values(dist.get_rank(), 4) * 6)
+    assert model.unreturned.isnan().all().item() == ("disable_tensor_cache" in options)
+
+
+@cases.add
+def each_shape_and_view_has_its_own_graph():
+    calls = []
+    double = torch.hpu.wrap_in_hpu_graph_func(lambda x, by: calls.append(by) or x * by, disable_tensor_cache=True)
+    for _ in range(2):
+        for x, by in [(pending(4), 2), (pending(5), 2), (pending(8)[4:], 2), (pending(4), 3)]:
+            assert same(double(x, by=by), x.cpu() * by)
+    assert len(calls) == 4
+
+
+@cases.add
+def warmup_bypass_and_limits():
+    model = torch.hpu.wrap_in_hpu_graph(Layers(), max_graphs=1)
+    model(ready(4), warmup_mode=True)
+    assert launches_of(lambda: model(ready(4), warmup_mode=True)) == 0
+    model(ready(4), bypass_hpu_graphs=True)
+    model(ready(1))
+    model(ready(1))
+    assert model.calls == 4
+    model.clear_cache()
+    model(ready(4))
+    assert model.calls == 5
+
+
+@cases.add
+def a_graph_reads_its_inputs_at_replay():
+    x, graph = ready(4), torch.hpu.HPUGraph()
+    with torch.hpu.graph(graph):
+        assert torch.hpu.is_current_stream_capturing()
+        y, noise = x[1:] * 2, torch.rand(8, device="hpu")
+        dist.all_reduce(y.view(-1))
+    first_noise = noise.cpu()
+    x.copy_(torch.arange(4.0))
+    assert launches_of(graph.replay) == 3
+    assert y.tolist() == [4, 8, 12] and not same(noise, first_noise)
+    graph.replayV2([x], [torch.ones(4, device="hpu")])
+    assert y.tolist() == [4, 4, 4]
+
+
+@cases.add
+def values_read_in_a_dry_run_are_poison():
+    read = []
+    torch.hpu.wrap_in_hpu_graph_func(lambda x: read.append(x.sum().item()), dry_run=True)(ready(4))
+    assert read[0] != read[0]
+
+
+@cases.add
+def a_failed_capture_ends():
+    with pytest.raises(ZeroDivisionError):
+        torch.hpu.wrap_in_hpu_graph_func(lambda: 1 / 0)()
+    assert torch.hpu.wrap_in_hpu_graph_func(lambda: torch.ones(1, device="hpu"))().item() == 1
+
+
+@cases.add
+def steps_and_replays_leave_no_objects_behind():
+    def objects_after(steps):
+        for _ in range(steps):
+            model(pending(4))
+            dist.all_gather_into_tensor(torch.empty(8, device="hpu"), pending(4))
+        torch.hpu.synchronize()
+        return len(gc.get_objects())
+
+    model = torch.hpu.wrap_in_hpu_graph(Layers())
+    settled = objects_after(5)
+    assert objects_after(60) - settled < 50
+
+
+@direct.add
+def the_direct_group_cannot_be_captured():
+    with pytest.raises(RuntimeError, match="PT_HPU_ENABLE_LAZY_COLLECTIVES"):
+        torch.hpu.wrap_in_hpu_graph(Layers())(ready(4))
+
+
+@pytest.mark.parametrize(("group", "name"), [(group, name) for group in (cases, direct) for name in group])
+def test_on_ranks(group, name):
+    group.check(sys.modules[__name__], name)
