@@ -1,0 +1,24 @@
+"""The vLLM plugin. vLLM imports this file in every process, asked for or not, so it loads nothing heavy."""
+
+import logging
+import os
+
+from hpu_tp.settings import PREFIX, Settings, given_values
+
+# A child of vLLM's logger, so that it shares vLLM's handler and level.
+logger = logging.getLogger("vllm.hpu_tp")
+
+_SWITCHES = (f"{PREFIX}MODE", f"{PREFIX}PLAN")
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point. Without HPU_TP_MODE or HPU_TP_PLAN, or with `off`, it changes nothing."""
+    ours = {name.upper(): text for name, text in os.environ.items() if name.upper().startswith(PREFIX) and text.strip()}
+    switches = given_values({name: text for name, text in ours.items() if name in _SWITCHES})
+    if not switches:
+        if ours:
+            logger.warning("hpu_tp ignores %s: set HPU_TP_MODE=safe to turn it on", ", ".join(sorted(ours)))
+    elif switches.get("mode") != "off":
+        from hpu_tp.integrations.vllm.plugin import install
+
+        install(Settings.from_env())
