@@ -116,11 +116,18 @@ def _patch_works(work_class: Any = dist.Work) -> None:
 
 def _announced(method: Callable[..., Any]) -> Callable[..., Any]:
     def announce_then_wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
+        if id(work) in _being_awaited:  # `wait` may call `synchronize`.
+            return method(work, *args, **kwargs)
         for listener in _waits.listeners:
             listener(work)
-        return method(work, *args, **kwargs)
+        _being_awaited.add(id(work))
+        try:
+            return method(work, *args, **kwargs)
+        finally:
+            _being_awaited.discard(id(work))
 
     return announce_then_wait
 
 
+_being_awaited: set[int] = set()
 _waits: Interception[Callable[[dist.Work], None]] = Interception(_install_waits)
