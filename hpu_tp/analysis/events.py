@@ -15,9 +15,12 @@ class _Event(msgspec.Struct, array_like=True, tag=str.lower, gc=False):
 
 
 class Location(_Event):
+    """With `in_hpu_tp`, the line calls one of hpu_tp's collectives, and the event comes from inside that."""
+
     file: str
     line: int
     module: str
+    in_hpu_tp: bool = False
 
 
 class Allocate(_Event):
@@ -61,9 +64,9 @@ class Mark(_Event):
 
 
 class Sync(_Event):
-    """The host needs the device. "download" and "upload" break the graph only if `tensor` is pending."""
+    """The host needs the device. Downloads and uploads break the graph only if `tensor` is pending."""
 
-    cause: Literal["item", "download", "upload", "synchronize", "event", "stream"]
+    cause: Literal["item", "download", "strided download", "upload", "synchronize", "event", "stream"]
     tensor: TensorId | None
     at: At
     time: Microseconds
@@ -116,6 +119,7 @@ class End(_Event):
     """The program reached its end. A trace without this comes from a rank that was killed or hung."""
 
 
+HOST_READS = ("item", "download", "strided download")
 EXPLICIT_STEP = "hpu_tp.step"
 
 Event = (

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import msgspec
+
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import report, wire
 from hpu_tp.analysis.advice import Advice, advise
@@ -22,6 +24,11 @@ from hpu_tp.errors import InputError
 _LAYER = re.compile(r"(?:^|.*?\.)\d+(?=\.|$)")
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _LAUNCHES_SHOWN = 24
+_OWN_MARK_CHANGES = {
+    "drop": "hpu_tp makes this break: set HPU_TP_MODE=auto to remove it.",
+    "isolate": "hpu_tp makes this break: set HPU_TP_MODE=auto to remove it.",
+    "keep": "hpu_tp makes this break: leave it.",
+}
 
 
 class LaunchCost(NamedTuple):
@@ -30,7 +37,7 @@ class LaunchCost(NamedTuple):
     basis: str
 
 
-PUBLISHED_COST = LaunchCost(10, 155, "10 to 155 µs per launch, from HabanaAI/vllm-fork pull requests 1738 and 1113")
+PUBLISHED_COST = LaunchCost(10, 155, "10 to 155 us per launch (HabanaAI/vllm-fork pull requests 1738 and 1113)")
 
 
 class Rank(NamedTuple):
@@ -49,6 +56,10 @@ class Explanation(NamedTuple):
 
 
 def explain(traces: list[ev.Trace], isolate_bytes: int, cost: LaunchCost = PUBLISHED_COST) -> Explanation:
+    """No traces at all come from a program that never used the device."""
+    if not traces:
+        idle = explain([ev.Trace(stack=ev.Stack(group="none"), events=[ev.End()])], isolate_bytes, cost)
+        return Explanation(msgspec.structs.replace(idle.report, ranks=0), [])
     with _no_garbage_collection():
         ranks = [_replayed(trace) for trace in traces]
         advice = advise(traces, [rank.recorded for rank in ranks], isolate_bytes)
@@ -88,6 +99,7 @@ def _report(ranks: list[Rank], advice: Advice, cost: LaunchCost) -> report.Repor
     return report.Report(
         stack=busiest.trace.stack,
         ranks=len(ranks),
+        world_size=busiest.trace.world_size,
         steps=len(busiest.recorded.steps) - 1,
         unfinished_ranks=[rank.trace.rank for rank in ranks if ev.End() not in rank.trace.events[-1:]],
         launches=report.Launches(now, advised, min(advised, now, chain + 1), sum(counts[index])),
@@ -104,10 +116,12 @@ def _report(ranks: list[Rank], advice: Advice, cost: LaunchCost) -> report.Repor
 
 def _sites(ranks: list[Rank], advice: Advice) -> list[report.Site]:
     sites = []
+    own_marks = {(where.file, where.line) for rank in ranks for where in rank.locations if where.in_hpu_tp}
     for (file, line), (judgement, index) in sorted(advice.rulings.items()):
         verdict, grade, reason = RULES[judgement.rule]
         conflict = ranks[index].places(judgement.conflict)
-        sites.append(report.Site(file, line, verdict, judgement.rule, reason, grade, CHANGES[verdict], conflict))
+        change = _OWN_MARK_CHANGES[verdict] if (file, line) in own_marks else CHANGES[verdict]
+        sites.append(report.Site(file, line, verdict, judgement.rule, reason, grade, change, conflict))
     return sites
 
 
@@ -196,4 +210,5 @@ def _layer(rank: Rank, before: list[Break], after: list[Break]) -> report.Layer:
     launches_before, launches_after = by_layer(before), by_layer(after)
     layers = [layer for layer in launches_before if layer]
     layer = layers[len(layers) // 2] if layers else ""
-    return report.Layer(layer, launches_before[layer][:_LAUNCHES_SHOWN], launches_after[layer][:_LAUNCHES_SHOWN])
+    now, advised = launches_before[layer], launches_after[layer]
+    return report.Layer(layer, len(now), len(advised), now[:_LAUNCHES_SHOWN], advised[:_LAUNCHES_SHOWN])

@@ -74,9 +74,11 @@ class Launch(Struct, frozen=True):
 
 
 class Layer(Struct, frozen=True):
-    """The launches of one repeated module, or of the start of a step if there is none."""
+    """The launches of one repeated module, or of the start of a step if there is none. The lists may be cut short."""
 
     module: str
+    launches_before: int
+    launches_after: int
     before: list[Launch]
     after: list[Launch]
 
@@ -88,6 +90,7 @@ class Launches(Struct, frozen=True):
     advised: int
     floor: int
     whole_run: int
+    source: str = "predicted from the trace"
 
 
 class TimeSaved(Struct, frozen=True):
@@ -99,8 +102,11 @@ class TimeSaved(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True, kw_only=True):
+    """`ranks` counts those that left a trace. `diagnosis` says how the program hung or died, if it did."""
+
     stack: Stack
     ranks: int
+    world_size: int
     steps: int
     unfinished_ranks: list[int]
     launches: Launches
@@ -111,3 +117,4 @@ class Report(Struct, frozen=True, kw_only=True):
     opportunities: list[Finding]
     collectives: list[CollectiveRow]
     layer: Layer
+    diagnosis: str = ""

@@ -1,8 +1,12 @@
 """Traces on disk: one file of JSON lines per rank. docs/traces.md describes the format."""
 
 import codecs
+import contextlib
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated, BinaryIO
 
 import msgspec
 
@@ -14,6 +18,8 @@ VERSION = 1
 MAX_EVENTS = 5_000_000
 MAX_BYTES = 2**30
 _HEADER_BYTES = 512
+_FILE_NAME = re.compile(r"(rank|process)-\d+\.jsonl")
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class _Signature(msgspec.Struct):
@@ -26,10 +32,11 @@ class Header(_Signature, kw_only=True):
 
     format: str = FORMAT
     version: int = VERSION
-    rank: int
-    world_size: int
+    rank: Annotated[int, msgspec.Meta(ge=0)]
+    world_size: Annotated[int, msgspec.Meta(ge=1)]
     stack: ev.Stack
     from_start: bool
+    started: ev.Microseconds = 0
     events: int = 0
 
 
@@ -37,16 +44,22 @@ class TraceWriter:
     """Leaves a readable file after every `append`, since a rank that hangs will be killed."""
 
     def __init__(self, path: Path, header: Header) -> None:
+        self.path = path
         self._header = header
         self._encoder = msgspec.json.Encoder()
-        self._file = path.open("wb", buffering=0)
+        self._file = path.open("wb")
         self._write_header()
 
     def append(self, events: list[ev.Event]) -> None:
-        self._file.seek(0, 2)
+        self._file.seek(0, os.SEEK_END)
         self._file.write(self._encoder.encode_lines(events))
         self._header.events += len(events)
         self._write_header()
+
+    def give_rank(self, rank: int, world_size: int) -> None:
+        self._header.rank, self._header.world_size = rank, world_size
+        self._write_header()
+        self.path = self.path.replace(self.path.with_name(f"rank-{rank}.jsonl"))
 
     def close(self) -> None:
         self._file.close()
@@ -54,62 +67,103 @@ class TraceWriter:
     def _write_header(self) -> None:
         self._file.seek(0)
         self._file.write(self._encoder.encode(self._header).ljust(_HEADER_BYTES - 1) + b"\n")
+        self._file.flush()
 
 
-def file_name(rank: int) -> str:
-    return f"rank-{rank}.jsonl"
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot keep traces in {folder} ({error.strerror}): name another folder") from None
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"cannot keep traces in {folder} (it is not writable): name another folder")
 
 
-def save_trace(trace: ev.Trace, folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    header = Header(rank=trace.rank, world_size=trace.world_size, stack=trace.stack, from_start=trace.from_start)
-    writer = TraceWriter(folder / file_name(trace.rank), header)
-    writer.append(trace.events)
-    writer.close()
-    return folder / file_name(trace.rank)
+def save_trace(trace: ev.Trace, folder: Path, started: ev.Microseconds = 0) -> Path:
+    make_folder(folder)
+    path = folder / f"rank-{trace.rank}.jsonl"
+    header = Header(
+        rank=trace.rank, world_size=trace.world_size, stack=trace.stack, from_start=trace.from_start, started=started
+    )
+    try:
+        with contextlib.closing(TraceWriter(path, header)) as writer:
+            writer.append(trace.events)
+    except OSError as error:
+        raise InputError(f"cannot write {path} ({error.strerror}): name another folder") from None
+    return path
+
+
+def trace_files(folder: Path) -> list[Path]:
+    with _reading(folder):
+        return sorted(file for file in folder.iterdir() if _FILE_NAME.fullmatch(file.name))
 
 
 def load_traces(path: Path) -> list[ev.Trace]:
     """One trace file, or the ranks of the last run that wrote to a folder."""
-    if not path.is_dir():
-        return [load_trace(path)]
-    files = [file for file in path.iterdir() if re.fullmatch(r"rank-\d+\.jsonl", file.name)]
-    files = sorted(files or path.glob("process-*.jsonl"), key=lambda file: (len(file.name), file.name))
-    if not files:
-        raise InputError(f"{path} holds no trace: run a program that uses the hpu device with HPU_TP_TRACE={path}")
-    first = load_trace(files[0])
-    traces = [first, *map(load_trace, files[1 : first.world_size])]
-    for file, trace in zip(files, traces, strict=False):
-        if (trace.world_size, trace.stack) != (first.world_size, first.stack):
-            raise InputError(f"{file} and {files[0]} come from different runs: record again, into an empty folder")
-    return traces
+    return [load_trace(file) for file in (_last_run(path) if path.is_dir() else [path])]
+
+
+def _last_run(folder: Path) -> list[Path]:
+    headers = {}
+    for path in trace_files(folder):
+        with _reading(path), path.open("rb") as file:
+            headers[path] = _read_header(path, file)
+    if not headers:
+        raise InputError(f"{folder} holds no trace: run a program that uses the hpu device with HPU_TP_TRACE={folder}")
+    # A process that starts ranks is older than they are, so it loses to them here.
+    newest = max(headers, key=lambda path: (headers[path].started, -headers[path].rank))
+    if newest.name.startswith("process"):
+        return [newest]
+    last = headers[newest]
+    ranks = [path for path, header in headers.items() if path.name.startswith("rank") and header.rank < last.world_size]
+    for path in ranks:
+        if (headers[path].world_size, headers[path].stack) != (last.world_size, last.stack):
+            raise InputError(f"{path} and {newest} come from different runs: record again, into an empty folder")
+    return sorted(ranks, key=lambda path: headers[path].rank)
 
 
 def load_trace(path: Path) -> ev.Trace:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB for a trace: record fewer steps")
-        with path.open("rb") as file:
-            header = _read_header(path, file.readline(4 * _HEADER_BYTES).removeprefix(codecs.BOM_UTF8))
-            events = msgspec.json.Decoder(ev.Event).decode_lines(file.read())
-    except OSError as error:
-        raise InputError(f"cannot read the trace {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"the trace {path} is damaged ({error}): copy or record it again") from None
+    with _reading(path), path.open("rb") as file:
+        header = _read_header(path, file)
+        _check_size(path, path.stat().st_size, header.events)
+        lines = file.read()
+        whole_lines = lines.count(b"\n")
+        _check_size(path, len(lines), whole_lines)
+        # A rank that was killed may have left part of a line after those that its header counts.
+        end = lines.rfind(b"\n") + 1 if whole_lines >= header.events else len(lines)
+        events = msgspec.json.Decoder(ev.Event).decode_lines(memoryview(lines)[:end])
     if len(events) < header.events:
         raise InputError(f"the trace {path} is cut short, at {len(events)} of {header.events} events: copy it again")
     locations = sum(type(event) is ev.Location for event in events)
-    if not locations or not all(0 <= getattr(event, "at", 0) < locations for event in events):
+    if not all(0 <= getattr(event, "at", 0) < locations for event in events):
         raise InputError(f"the trace {path} is damaged (it lacks source locations): copy or record it again")
     return ev.Trace(
         rank=header.rank, world_size=header.world_size, stack=header.stack, from_start=header.from_start, events=events
     )
 
 
-def _read_header(path: Path, line: bytes) -> Header:
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read the trace {path} ({error.strerror}): check the path") from None
+    except _UNREADABLE as error:
+        raise InputError(f"the trace {path} is damaged ({error}): copy or record it again") from None
+
+
+def _check_size(path: Path, size: int, events: int) -> None:
+    if size > MAX_BYTES or events > MAX_EVENTS:
+        raise InputError(
+            f"{path} is over the limit of {MAX_EVENTS:,} events or {MAX_BYTES >> 30} GiB: record fewer steps"
+        )
+
+
+def _read_header(path: Path, file: BinaryIO) -> Header:
+    line = file.readline(4 * _HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
     try:
         signature = msgspec.json.decode(line, type=_Signature)
-    except msgspec.DecodeError:
+    except _UNREADABLE:
         signature = None
     if signature is None or signature.format != FORMAT:
         raise InputError(

@@ -11,7 +11,7 @@ from hpu_tp.analysis.report import Report
 from hpu_tp.analysis.trace_file import save_trace
 from hpu_tp.errors import HpuTpError
 from hpu_tp.settings import Settings
-from hpu_tp.tracing.recorder import current_stack
+from hpu_tp.tracing.recorder import current_stack, now
 from hpu_tp.tracing.session import Session
 
 
@@ -25,6 +25,7 @@ class Analysis:
         self.trace = ev.Trace(rank=rank, world_size=size, stack=current_stack(), from_start=nothing_pending, events=[])
 
     def __enter__(self) -> "Analysis":
+        self._started = now()
         self._session = Session(self.trace.events.append)
         return self
 
@@ -38,7 +39,7 @@ class Analysis:
 
     def save(self, folder: str | Path) -> Path:
         """Writes this rank's file, for `hpu-tp analyze FOLDER`."""
-        return save_trace(self.trace, Path(folder))
+        return save_trace(self.trace, Path(folder), self._started)
 
 
 def analyze(nothing_pending: bool = False) -> Analysis:

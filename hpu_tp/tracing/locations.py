@@ -5,30 +5,34 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
+from typing import Literal
 from weakref import WeakKeyDictionary
 
 import torch
 
 from hpu_tp.analysis import events as ev
 
-_LIBRARIES = ("torch", "habana_frameworks", "contextlib", "functools")
-_OWN_PLUMBING = ("hpu_tp.bridge", "hpu_tp.hooks", "hpu_tp.tracing", "hpu_tp.collectives", "hpu_tp.integrations")
-_PLUMBING = tuple(f"{package}." for package in _LIBRARIES + _OWN_PLUMBING)
-_plumbing_code: dict[CodeType, bool] = {}
+_PLUMBING = ("torch.", "habana_frameworks.", "contextlib.", "functools.", "hpu_tp.")
+_OWN_PROGRAMS = ("hpu_tp.models.", "hpu_tp.checks.")
+_OWN_COLLECTIVES = tuple(f"hpu_tp.collectives.{name}." for name in ("communicator", "stock"))
 
 
-def user_frame() -> FrameType:
-    """The innermost frame outside torch, the bridge and hpu_tp's wrappers."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None:
-        code = frame.f_code
-        if code not in _plumbing_code:
-            _plumbing_code[code] = f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING)
-        if not _plumbing_code[code]:
-            break
+@functools.cache
+def _role(module: str | None) -> Literal["program", "own collective", "plumbing"]:
+    name = f"{module}."
+    if name.startswith(_OWN_COLLECTIVES):
+        return "own collective"
+    return "plumbing" if name.startswith(_PLUMBING) and not name.startswith(_OWN_PROGRAMS) else "program"
+
+
+def _user_frame() -> tuple[FrameType, bool]:
+    """The innermost frame outside torch, the bridge and hpu_tp's wrappers, and whether it calls our collectives."""
+    frame, in_hpu_tp = sys._getframe(1), False
+    while frame.f_back is not None and (role := _role(frame.f_globals.get("__name__"))) != "program":
+        in_hpu_tp = in_hpu_tp or role == "own collective"
         frame = frame.f_back
-    return frame
+    return frame, in_hpu_tp
 
 
 class Locations:
@@ -36,12 +40,12 @@ class Locations:
 
     def __init__(self, sink: Callable[[ev.Event], None]) -> None:
         self._sink = sink
-        self._numbers: dict[tuple[str, int, str], ev.At] = {}
+        self._numbers: dict[tuple[str, int, str, bool], ev.At] = {}
         self._running: list[str] = []
         self._paths: WeakKeyDictionary[torch.nn.Module, str] = WeakKeyDictionary()
         self._roots: WeakKeyDictionary[torch.nn.Module, str] = WeakKeyDictionary()
         self._thread = threading.get_ident()
-        self._number("", 0, "")
+        self._number("", 0, "", False)
         self._handles = [
             torch.nn.modules.module.register_module_forward_pre_hook(self._enter),
             torch.nn.modules.module.register_module_forward_hook(self._leave, always_call=True),
@@ -55,14 +59,15 @@ class Locations:
         return bool(self._running)
 
     def here(self) -> ev.At:
-        frame = user_frame()
-        return self._number(frame.f_code.co_filename, frame.f_lineno or 0, self._running[-1] if self._running else "")
+        frame, in_hpu_tp = _user_frame()
+        module = self._running[-1] if self._running else ""
+        return self._number(frame.f_code.co_filename, frame.f_lineno or 0, module, in_hpu_tp)
 
-    def _number(self, file: str, line: int, module: str) -> ev.At:
-        place = (file, line, module)
+    def _number(self, file: str, line: int, module: str, in_hpu_tp: bool) -> ev.At:
+        place = (file, line, module, in_hpu_tp)
         if place not in self._numbers:
             self._numbers[place] = len(self._numbers)
-            self._sink(ev.Location(_absolute(file), line, module))
+            self._sink(ev.Location(_absolute(file), line, module, in_hpu_tp))
         return self._numbers[place]
 
     def _enter(self, module: torch.nn.Module, args: object) -> None:
@@ -83,4 +88,5 @@ class Locations:
 
 @functools.cache
 def _absolute(file: str) -> str:
-    return str(Path(file).absolute()) if Path(file).is_file() else file
+    path = str(Path(file).absolute()) if Path(file).is_file() else file
+    return path.encode(errors="replace").decode()  # A file's name need not be valid Unicode, but JSON must be.

@@ -4,14 +4,18 @@ import atexit
 import logging
 import os
 import sys
+import time
 from pathlib import Path
 
-from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import trace_file
-from hpu_tp.errors import InputError
+from hpu_tp.hooks import when_imported
 
-_MAY_BLOCK = (ev.Collective, ev.Wait, ev.Mark, ev.Sync, ev.Graph, ev.Release, ev.End)
+# The bridge imports torch before its own parts, so we may be called while it is half loaded. This part comes late.
+_BRIDGE_IS_READY = "habana_frameworks.torch.distributed.hccl"
+_MAY_BLOCK = (ev.Collective, ev.Wait, ev.Mark, ev.Sync, ev.Graph, ev.Release)
+_NEEDS_NO_DEVICE = (ev.Location, ev.Step)
+_MOST_UNWRITTEN = 10_000
 
 _log = logging.getLogger("hpu_tp")
 _recording: "_Recording | None" = None
@@ -22,60 +26,79 @@ def record_program(folder: str | Path) -> None:
     global _recording
     if _recording is None:
         _recording = _Recording(Path(folder).absolute())
-        bridge.when_loaded(_recording.start)
+        when_imported(_BRIDGE_IS_READY, _recording.start)
 
 
 class _Recording:
+    """It writes before anything that may block, so that a rank that is killed leaves what led to its hang."""
+
     def __init__(self, folder: Path) -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"HPU_TP_TRACE={folder} cannot be a folder ({error.strerror}): name another") from None
+        trace_file.make_folder(folder)
         self._folder = folder
-        self._from_start = bridge.state() is bridge.State.ABSENT or not _is_distributed()
+        self._from_start = _BRIDGE_IS_READY not in sys.modules or not _is_distributed()
+        self._started = time.time_ns() // 1000
         self._unwritten: list[ev.Event] = []
         self._count = 0
         self._writer: trace_file.TraceWriter | None = None
+        self._has_rank = False
+        self._stopped = False
 
     def start(self) -> None:
         from hpu_tp.tracing.session import Session
 
-        self._process = os.getpid()
         self._session = Session(self._collect)
         atexit.register(self._finish)
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        """A worker forked before its parent used the device gets a trace of its own. Any other child gets none."""
+        self._stopped = self._writer is not None
 
     def _finish(self) -> None:
         self._session.close()
-        if self._count > 1:  # A process that never used the device leaves no file.
-            self._collect(ev.End())
+        if self._writer is not None and not self._stopped:
+            self._unwritten.append(ev.End())
+            self._write()
 
     def _collect(self, event: ev.Event) -> None:
-        self._count += 1
-        if self._count > trace_file.MAX_EVENTS or os.getpid() != self._process:
-            if self._count == trace_file.MAX_EVENTS + 1:
-                _log.warning("the trace stops here, at its limit of %d events", trace_file.MAX_EVENTS)
+        if self._stopped:
             return
         self._unwritten.append(event)
-        if isinstance(event, _MAY_BLOCK):
-            if self._writer is None and (_is_distributed() or isinstance(event, ev.End) or "RANK" in os.environ):
-                self._writer = self._open()
-            if self._writer is not None:
-                self._writer.append(self._unwritten)
-                self._unwritten.clear()
+        self._count += 1
+        if self._count == trace_file.MAX_EVENTS:
+            self._write()
+            self._stop(f"it has reached its limit of {trace_file.MAX_EVENTS} events")
+        elif self._writer is None:
+            if not isinstance(event, _NEEDS_NO_DEVICE):  # A process that never uses the device leaves no file.
+                self._write()
+        elif isinstance(event, _MAY_BLOCK) or len(self._unwritten) > _MOST_UNWRITTEN:
+            self._write()
 
-    def _open(self) -> trace_file.TraceWriter:
-        import torch.distributed as dist
+    def _write(self) -> None:
+        try:
+            self._named_writer().append(self._unwritten)
+        except OSError as error:
+            self._stop(f"{self._folder} cannot be written ({error.strerror})")
+        self._unwritten.clear()
 
-        from hpu_tp.tracing.recorder import current_stack
+    def _stop(self, reason: str) -> None:
+        self._stopped = True
+        _log.warning("the program goes on, but its trace stops here: %s", reason)
 
-        if _is_distributed():
-            rank, world_size = dist.get_rank(), dist.get_world_size()
-        else:
-            rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        is_rank = _is_distributed() or "RANK" in os.environ
-        name = trace_file.file_name(rank) if is_rank else f"process-{self._process}.jsonl"
-        header = trace_file.Header(rank=rank, world_size=world_size, stack=current_stack(), from_start=self._from_start)
-        return trace_file.TraceWriter(self._folder / name, header)
+    def _named_writer(self) -> trace_file.TraceWriter:
+        """The file is named after the process until that joins a group, and then after its rank."""
+        if self._writer is None:
+            from hpu_tp.tracing.recorder import current_stack
+
+            header = trace_file.Header(
+                rank=0, world_size=1, stack=current_stack(), from_start=self._from_start, started=self._started
+            )
+            self._writer = trace_file.TraceWriter(self._folder / f"process-{os.getpid()}.jsonl", header)
+        if not self._has_rank and _is_distributed():
+            dist = sys.modules["torch.distributed"]
+            self._writer.give_rank(dist.get_rank(), dist.get_world_size())
+            self._has_rank = True
+        return self._writer
 
 
 def _is_distributed() -> bool:

@@ -1,0 +1,105 @@
+"""hpu-tp analyze"""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+
+from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.settings import Settings
+
+CONTEXT = {"allow_interspersed_args": False}
+
+
+def analyze(
+    context: typer.Context,
+    script: Annotated[
+        Path, typer.Argument(metavar="SCRIPT", help="A Python script, which needs no change, or a saved trace.")
+    ],
+    args: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to the script.")] = None,
+    emulate: Annotated[bool, typer.Option("--emulate", help="Run on the emulator instead of a Gaudi.")] = False,
+    nproc: Annotated[int, typer.Option(metavar="N", help="The number of ranks.")] = 1,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as JSON.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one web page.")] = None,
+    perfetto: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a timeline for ui.perfetto.dev.")
+    ] = None,
+    max_launches: Annotated[
+        int | None, typer.Option(metavar="N", help="Exit with status 1 if a step takes more launches.")
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="S",
+            help="End the run after S seconds without progress, start-up aside. "
+            "Default: 15 on the emulator, and otherwise as for `hpu-tp run`.",
+        ),
+    ] = None,
+    save_trace: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the ranks' traces here.")] = None,
+) -> None:
+    """Explain every graph break of a script or a saved trace, and find the hazards in it."""
+    from hpu_tp.analysis.explain import explain
+    from hpu_tp.analysis.trace_file import load_traces, trace_files
+    from hpu_tp.checks.analyze import Recording, failures, is_script, record_script
+    from hpu_tp.reports import analysis_html, analysis_perfetto, analysis_terminal
+
+    runs_script = is_script(script)
+    if args and not runs_script:
+        # A trace takes no arguments of its own, so these are our options, typed after it.
+        given = {name: value for name, value in context.params.items() if name not in ("script", "args")}
+        with context.command.make_context(
+            context.info_name, [*args, "--", str(script)], context.parent, default_map=given
+        ) as reordered:
+            if Path(reordered.params["script"]) != script or reordered.params["args"]:
+                raise InputError(f"unexpected argument {args[0]!r}: give one trace file, or the folder with them all")
+            context.command.invoke(reordered)
+        return
+    if save_trace and not runs_script:
+        raise InputError(f"{script} is a saved trace already: leave out --save-trace")
+    if max_launches is not None and max_launches < 0:
+        raise InputError(f"--max-launches {max_launches} is not valid: use 0 or more")
+    inputs = trace_files(script) if script.is_dir() else [script]
+    _check_outputs({"--json": json, "--html": html, "--perfetto": perfetto}, inputs)
+    settings = Settings.from_env()
+
+    if runs_script:
+        keep_in = save_trace or (Path(settings.trace) if settings.trace else None)
+        command = [str(script), *(args or [])]
+        recording = record_script(command, nproc=nproc, emulate=emulate, timeout=timeout, keep_in=keep_in)
+    else:
+        recording = Recording(load_traces(script))
+    explanation = explain(recording.traces, settings.isolate_bytes)
+    report = msgspec.structs.replace(explanation.report, diagnosis=recording.diagnosis)
+
+    analysis_terminal.show(report, Console())
+    if json:
+        _write(json, msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    if html:
+        _write(html, analysis_html.render(report, script.absolute().name).encode(errors="replace"))
+    if perfetto:
+        _write(perfetto, analysis_perfetto.render(explanation.ranks))
+    if reasons := failures(report, max_launches):
+        raise HpuTpError("; ".join(reasons))
+
+
+def _check_outputs(outputs: dict[str, Path | None], inputs: list[Path]) -> None:
+    taken = {path.resolve() for path in inputs}
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        writable = os.access(path if path.exists() else path.parent, os.W_OK)
+        if path.is_dir() or not path.parent.is_dir() or not writable:
+            raise InputError(f"cannot write {path}: give {option} a file in a writable folder that exists")
+        if path.resolve() in taken:
+            raise InputError(f"{path} is already the input or another output: give {option} a file of its own")
+        taken.add(path.resolve())
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"cannot write {path} ({error.strerror}): name another file") from None
