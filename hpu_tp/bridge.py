@@ -58,6 +58,7 @@ def when_loaded(callback: Callable[[], None]) -> None:
     when_imported(_PACKAGE, callback)
 
 
+@functools.cache
 def version() -> str | None:
     try:
         return importlib.metadata.version("habana-torch-plugin")

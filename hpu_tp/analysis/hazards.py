@@ -125,7 +125,7 @@ class Hazards:
             self._in_flight_inputs.update(dict.fromkeys(queued.inputs, queued))
 
     def before_sync(self, event: ev.Sync) -> None:
-        if self._capturing and event.cause in ("item", "download"):
+        if self._capturing and event.cause in ev.HOST_READS:
             self._report("host-read-in-capture", event.at, access(event))
         if event.cause == "upload" and event.tensor is not None:
             buffer = self._graph.tensors[event.tensor].buffer

@@ -43,6 +43,7 @@ class LazyGraph:
         self._on_break = on_break
         self._works: dict[ev.WorkId, list[Buffer]] = {}
         self._ops = 0
+        self._staged_ops = 0
         self._stage_limit = 0
         self._time = 0
         self._deepest = 0
@@ -77,14 +78,15 @@ class LazyGraph:
     def _break(self, cause: str, at: ev.At) -> None:
         if self._on_break is not None:
             self._on_break(Break(cause, at, self._time, self.has_work(), self._ops, tuple(self.queued)))
+        if self.staged_by is not None and (self._staged_ops or self.queued):
+            self._stage_limit *= 2
         for queued in self.queued:
             for buffer in queued.outputs:
                 buffer.flagged = False
         self.queued.clear()
         self.pending.clear()
         self._unseen_work = False
-        self._ops = 0
-        self._stage_limit *= 2
+        self._ops = self._staged_ops = 0
         self.epoch += 1
 
     def _allocate(self, event: ev.Allocate | ev.Unseen) -> None:
@@ -103,6 +105,8 @@ class LazyGraph:
             self._break("use of a collective's result", event.at)
         parent.buffer.holders += 1
         self.tensors[event.tensor] = Tensor(parent.buffer, parent, event.whole and parent.whole)
+        if self.staged_by is not None:
+            self._count_staged_op(event.at)
 
     def _free(self, event: ev.Free) -> None:
         self._let_go(self.tensors.pop(event.tensor).buffer)
@@ -154,8 +158,13 @@ class LazyGraph:
         if kind is OpKind.DATA_DEPENDENT:
             self._break("data-dependent shape", event.at)
             self.staged_by, self._stage_limit = access(event), _FIRST_STAGE_OPS
-        elif self.staged_by is not None and self._ops >= self._stage_limit:
-            self._break("stage submission", event.at)
+        elif self.staged_by is not None:
+            self._count_staged_op(event.at)
+
+    def _count_staged_op(self, at: ev.At) -> None:
+        self._staged_ops += 1
+        if self._staged_ops >= self._stage_limit:
+            self._break("stage submission", at)
 
     def _write(self, tensor: Tensor, event: Toucher) -> Buffer:
         buffer = tensor.buffer
@@ -174,11 +183,19 @@ class LazyGraph:
         if event.cause == "stream":
             self.staged_by = None
         tensor = None if event.tensor is None else self.tensors[event.tensor]
+        if tensor is not None and tensor.parent is not None and event.cause == "upload":
+            if tensor.is_flagged():
+                self._break("use of a collective's result", event.at)
+            self._write(tensor, event)
+            return
         if tensor is None or event.cause == "item" or tensor.stuck or tensor.buffer in self.pending:
             self._break(event.cause, event.at)
+        if event.cause == "strided download" and self.stack.group != "eager" and self._on_break is not None:
+            # The view is gathered in a launch of its own, which leaves other work pending.
+            self._on_break(Break("gathering a view", event.at, event.time, True, 1, ()))
         if tensor is not None and event.cause == "upload":
             tensor.buffer.writer = event
-        elif event.cause in ("item", "download", "synchronize"):
+        elif event.cause == "synchronize" or event.cause in ev.HOST_READS:
             self.start_new_chain()
 
     def _wait(self, event: ev.Wait) -> None:

@@ -135,7 +135,7 @@ class Recorder(TorchDispatchMode):
         if _on_device(source) == bool(results):
             return False
         if not results:
-            self._record_sync("download", source)
+            self._record_sync("download" if source.is_contiguous() else "strided download", source)
         elif op == "copy_":
             self._record_sync("upload", args[0])
         else:

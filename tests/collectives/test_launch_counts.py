@@ -49,7 +49,8 @@ def count_all():
     for mode, graphed in [("off", True), ("safe", True), ("auto", False), ("auto", True)]:
         comm = hpu_tp.Communicator(settings=hpu_tp.Settings(mode=mode, isolate_bytes=ISOLATE_BYTES))
         for name, (method, make, _) in CASES.items():
-            model = hpu_tp.optimize(Call(lambda x, method=getattr(comm, method), make=make: method(make(x))))
+            collective = getattr(comm, method)
+            model = hpu_tp.optimize(Call(lambda x, collective=collective, make=make: collective(make(x))))
             counts[name].append(
                 launches_of(bridge.wrap_in_hpu_graph(model, disable_tensor_cache=True) if graphed else model, x)
             )

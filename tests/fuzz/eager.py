@@ -1,0 +1,57 @@
+"""What a program must compute: eager PyTorch on the CPU, with both ranks in step and each collective done by hand."""
+
+import functools
+
+import torch
+
+from tests.fuzz.programs import CALLS, NAMES, SHAPE
+
+
+@functools.cache
+def inputs(rank):
+    generator = torch.Generator().manual_seed(rank)
+    values = {name: torch.randint(-4, 5, SHAPE, generator=generator).float() for name in NAMES}
+    weight = torch.tensor([[1.0, -1.0], [rank, 1.0]])
+    return {**values, "weight": weight, "kernel": weight.T.reshape(2, 2, 1, 1), "mask": values["a"] > 1}
+
+
+@functools.cache
+def _compiled(text):
+    return compile(text, "<statement>", "exec")
+
+
+def run_eagerly(program):
+    """Each rank's final variables, and the (step, collective) pairs whose target has an alias."""
+    shared = {"torch": torch, "F": torch.nn.functional, "SHAPE": SHAPE, "device": "cpu"}
+    ranks = [{**shared, **{name: value.clone() for name, value in inputs(rank).items()}} for rank in range(2)]
+    aliased = set()
+    for step in range(program.steps):
+        for index, statement in enumerate(program.statements):
+            if statement.kind in CALLS:
+                if _has_alias(ranks[0], statement.target):
+                    aliased.add((step, index))
+                results = _collective(statement.kind, [variables[statement.source].clone() for variables in ranks])
+                for variables, result in zip(ranks, results, strict=True):
+                    variables[statement.target].copy_(result)
+            elif statement.kind == "code" and statement.only_in_step in (None, step):
+                for variables in ranks:
+                    exec(_compiled(statement.text), variables)
+    return [[variables[name].tolist() for name in NAMES] for variables in ranks], aliased
+
+
+def _has_alias(variables, name):
+    address = variables[name].untyped_storage().data_ptr()
+    return any(other != name and variables[other].untyped_storage().data_ptr() == address for other in NAMES)
+
+
+def _collective(kind, sources):
+    first, second = sources
+    if kind == "all_reduce":
+        return [first + second] * 2
+    if kind == "all_gather":
+        return [torch.cat(sources)] * 2
+    if kind == "reduce_scatter":
+        return (first + second).chunk(2)
+    if kind == "all_to_all":
+        return [torch.cat([source.chunk(2)[rank] for source in sources]) for rank in range(2)]
+    return [second] * 2

@@ -1,0 +1,129 @@
+"""Runs a program's source on two emulated ranks. Rank 0 leads, and rank 1 runs whatever it is sent.
+
+The ranks' bytes go over a pipe in place of gloo, so that a deadlock is known at once and not by a timeout.
+"""
+
+import contextlib
+import warnings
+from multiprocessing.connection import Client, Listener
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import hpu_tp
+from hpu_tp import bridge
+from hpu_tp.analysis.events import Trace
+from hpu_tp.emulator.transport import Transport
+from tests.fuzz.eager import inputs
+from tests.fuzz.programs import NAMES, SHAPE
+
+FILE = "<program>"
+_DEADLINE = 600
+
+
+class DeadlockError(Exception):
+    pass
+
+
+class Job(NamedTuple):
+    source: str
+    steps: int
+    inference: bool
+    aliased: set
+    traced: bool = False
+    captured: bool = False
+
+
+class Result(NamedTuple):
+    """`values` is None after a deadlock."""
+
+    values: list | None
+    launches: int
+    trace: Trace | None
+
+
+class Pair:
+    def __init__(self, socket_path):
+        self.rank = dist.get_rank()
+        self._comm = hpu_tp.Communicator(settings=hpu_tp.Settings(mode="auto"))
+        listener = Listener(socket_path) if self.rank == 0 else None
+        dist.barrier()
+        self._pipe = listener.accept() if listener else Client(socket_path)
+        self._peer_ended = False
+        Transport.swap = lambda _, *arguments: self._swap(*arguments)
+        warnings.simplefilter("ignore", FutureWarning)
+
+    def run(self, job):
+        self._pipe.send(job)
+        return [self._run_here(job), self._receive()]
+
+    def follow(self):
+        while (job := self._receive()) is not None:
+            self._pipe.send(self._run_here(job))
+
+    def dismiss(self):
+        self._pipe.send(None)
+
+    def _receive(self):
+        if not self._pipe.poll(_DEADLINE):
+            raise TimeoutError("the other rank is silent")
+        return self._pipe.recv()
+
+    def _swap(self, label, parts, channel=0):
+        self._pipe.send((label, channel, parts[1 - self.rank]))
+        message = None if self._peer_ended else self._receive()
+        self._peer_ended = message is None
+        if message is None or message[:2] != (label, channel):
+            raise DeadlockError
+        return [parts[0], message[2]] if self.rank == 0 else [message[2], parts[1]]
+
+    def _run_here(self, job):
+        import habana_frameworks.torch.core as htcore
+
+        htcore.mark_step()
+        self._peer_ended = False
+        before = bridge.launches()
+        analysis = hpu_tp.analyze(nothing_pending=True) if job.traced else contextlib.nullcontext()
+        try:
+            with torch.inference_mode(job.inference), analysis:
+                values = self._execute(job, htcore)
+        except DeadlockError:
+            values = None
+        launches = bridge.launches() - before if values else 0
+        self._pipe.send(None)
+        while not self._peer_ended:
+            self._peer_ended = self._receive() is None
+        return Result(values, launches, analysis.trace if job.traced else None)
+
+    def _execute(self, job, htcore):
+        def deliver(target, result, index):
+            result = result if result.shape == target.shape else result.view(target.shape)
+            result = result.to(target.dtype)
+            return target.copy_(result) if (step, index) in job.aliased and result is not target else result
+
+        def isolate(x):
+            flat = self._comm._breaks.isolated(x)
+            return flat if x.dtype in (torch.float32, torch.bfloat16) else flat.float()
+
+        variables = {name: value.to("hpu") for name, value in inputs(self.rank).items()}
+        variables.update(torch=torch, F=torch.nn.functional, dist=dist, htcore=htcore, comm=self._comm, SHAPE=SHAPE)
+        variables.update(device="hpu", rank=self.rank, deliver=deliver, isolate=isolate)
+        code = compile(job.source, FILE, "exec")
+        try:
+            for step in range(job.steps):
+                variables["step"] = step
+                with _capture() if job.captured else contextlib.nullcontext():
+                    exec(code, variables)
+            return [variables[name].cpu().tolist() for name in NAMES]
+        finally:
+            variables.clear()
+
+
+@contextlib.contextmanager
+def _capture():
+    graph = torch.hpu.HPUGraph()
+    graph.capture_begin()
+    with hpu_tp.step():
+        yield
+    graph.capture_end()
