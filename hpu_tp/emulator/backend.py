@@ -65,5 +65,5 @@ def _copy_and_pickle_by_value() -> None:
         state = (tensor.detach().cpu(), tensor.dtype, str(tensor.device), tensor.requires_grad)
         return torch._utils._rebuild_device_tensor_from_cpu_tensor, state
 
-    torch.Tensor.__deepcopy__ = deepcopy_by_value  # type: ignore[assignment]
-    torch.Tensor._reduce_ex_internal = reduce_by_value  # type: ignore[assignment]
+    torch.Tensor.__deepcopy__ = deepcopy_by_value  # type: ignore[method-assign]
+    torch.Tensor._reduce_ex_internal = reduce_by_value  # type: ignore[method-assign]

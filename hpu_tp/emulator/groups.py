@@ -13,7 +13,7 @@ from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.exchanges import Finish
 from hpu_tp.emulator.memory import OnHost
 from hpu_tp.emulator.signatures import leaves
-from hpu_tp.emulator.transport import Transport
+from hpu_tp.emulator.transport import Transport, connect
 from hpu_tp.emulator.unsupported import NotEmulatedError
 
 Tensors = Sequence[torch.Tensor]
@@ -77,7 +77,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store
         self._calls = Collectives(Transport(dist.PrefixStore("device", store), rank, size, timeout))
-        self._host = dist.ProcessGroupGloo(dist.PrefixStore("host", store), rank, size, timeout)
+        self._host = connect(dist.PrefixStore("host", store), rank, size, timeout)
         self._coalesced: list[Work] | None = None
         self._name = self._description = ""
 

@@ -86,6 +86,12 @@ def _set_storage(*args: Any, **kwargs: Any) -> None:
     raise NotEmulatedError("Tensor.set_ with a storage")
 
 
+def _histc(tensor: torch.Tensor, *args: Any) -> torch.Tensor:
+    """Expert routers count integers with it on accelerators, which the CPU kernel cannot."""
+    counts = dispatch("aten::histc", tensor if tensor.is_floating_point() else tensor.double(), *args)
+    return counts.to(tensor.dtype)
+
+
 def _matmul_backward(
     grad: torch.Tensor, left: torch.Tensor, right: torch.Tensor, wanted: Sequence[bool]
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -123,6 +129,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "set_.source_Tensor": _set_,
     "set_.source_Storage": _set_storage,
     "set_.source_Storage_storage_offset": _set_storage,
+    "histc": _histc,
     "matmul_backward": _matmul_backward,
     "linear_backward": _linear_backward,
     "record_stream": lambda tensor, stream: None,

@@ -146,6 +146,8 @@ def _record(signature: Signature, call: Call) -> Any:
     DEVICE.add(
         Compute(signature.key, kernel), operands, [operands[position] for position in signature.written], results
     )
+    if operator.ends_in_step:
+        DEVICE.step()
     if type(signature.returned) is Fresh:
         return handle_for(results[0])
     return _as_returned(signature, call, results)

@@ -1,8 +1,11 @@
 """The wire between ranks: bytes over gloo."""
 
+import contextlib
 import ctypes
+import os
 import struct
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -17,11 +20,26 @@ _INLINE_BYTES = 16384
 COLLECTIVES, BARRIERS, _FIRST_USER_TAG = 0, 1, 2
 
 
+def connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+    """A gloo backend whose threads never preempt the program's.
+
+    When ranks outnumber cores, gloo's socket thread otherwise spins on a lock held by the thread it just preempted.
+    """
+
+    def in_batch_thread() -> dist.ProcessGroupGloo:
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has the policy. New threads inherit it.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(in_batch_thread).result()
+
+
 class Transport:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self.rank, self.size = rank, size
         self.timeout = timeout
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._gloo: Any = connect(store, rank, size, timeout)
 
     def swap(self, label: str, parts: Sequence[bytes], channel: int = COLLECTIVES) -> list[bytes]:
         """Sends `parts[r]` to each rank r, which must call this with the same label. Gives what each rank sent here."""

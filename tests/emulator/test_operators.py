@@ -100,6 +100,11 @@ def fp8_arithmetic_goes_through_fp32():
 
 
 @cases.add
+def histc_counts_integers():
+    assert same(torch.tensor([0, 2, 2], device="hpu").histc(3, 0, 2), torch.tensor([1, 0, 2]))
+
+
+@cases.add
 def the_host_reads_values():
     x = ready(2, 3) + 1
     expected = values(0, 2, 3) + 1

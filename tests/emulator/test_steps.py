@@ -47,6 +47,7 @@ ACTIONS = {
     "out of the right shape": (lambda done, x: torch.add(x, 1, out=done), 0),
     "out of the wrong shape": (lambda done, x: torch.add(x, 1, out=done.new_empty(0)), 1),
     "resize": (lambda done, x: x.resize_(7), 1),
+    "rrelu": (lambda done, x: torch.rrelu(done), 1),
     "nonzero": (lambda done, x: x.nonzero(), 1),
     "index_put by mask": (lambda done, x: x.index_put_((done > 1,), done[0, 0]), 2),
     "index_put by position": (lambda done, x: x.index_put_((done[0, :1].long() * 0,), done[0]), 0),
