@@ -189,10 +189,9 @@ class MiniMaxM2(nn.Module):
         return hidden.view(-1, hidden.shape[-1]).index_select(0, selected)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Includes the columns that pad the vocabulary."""
         logits = functional.linear(hidden, self.shard.lm_head)
-        if self.comm.size > 1:
-            logits = self.comm.all_gather(logits, dim=-1)
-        return logits[:, : self.shard.config.vocab_size]
+        return self.comm.all_gather(logits, dim=-1) if self.comm.size > 1 else logits
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self.comm.size == 1:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hpu_tp import bridge
-from hpu_tp.collectives.steps import optimize, step
+from hpu_tp.collectives.steps import step
 from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.minimax_m2 import Collectives, MiniMaxM2, ModelOptions
@@ -39,7 +39,7 @@ class Runner:
                 "HPU graphs need the hpu device, PT_HPU_LAZY_MODE=1 and PT_HPU_ENABLE_LAZY_COLLECTIVES=true"
             )
         self.graphs = can_capture if graphs is None else graphs
-        self.model = optimize(MiniMaxM2(shard, comm, self.options))
+        self.model = MiniMaxM2(shard, comm, self.options)
         if self.graphs:
             bridge.wrap_in_hpu_graph(self.model, disable_tensor_cache=True)
         self._lengths: list[int] = []
@@ -107,11 +107,12 @@ class Runner:
         selected = torch.tensor([index * width + len(row) - 1 for index, row in enumerate(rows)])
         inputs = (tokens, positions.flatten(), cache_slots.flatten(), selected)
 
-        hidden = self.model(*(tensor.to(self.shard.device) for tensor in inputs))
         with step():
+            hidden = self.model(*(tensor.to(self.shard.device) for tensor in inputs))
             logits = self.model.logits(hidden)
         self._lengths = [start + len(row) for start, row in zip(starts, rows, strict=True)]
-        return logits.cpu().float()
+        # Trimmed on the host: copying a strided view there would cost the device another launch.
+        return logits.cpu()[:, : self.shard.config.vocab_size].float()
 
 
 def _options_of(comm: Collectives) -> ModelOptions:

@@ -56,9 +56,7 @@ def _notes(result: DemoResult) -> list[str]:
         notes.append(f"The replicated and adaptive norms take {extra:,.1f} MiB more on each rank.")
     if result.dtype != "float32":
         worst = max(variant.relative_rms_error for variant in result.variants.values())
-        notes.append(
-            f"Rounding can change tokens in {result.dtype}. The check is on the RMS error: {worst:.1%} at most."
-        )
+        notes.append(f"Rounding can change tokens, so the check is on the RMS error: {worst:.1%} at most.")
     return notes
 
 
