@@ -3,15 +3,18 @@
 import torch
 
 from hpu_tp import bridge
+from hpu_tp.analysis.plan_sightings import UNTRACED
 from hpu_tp.analysis.rules import Verdict
 from hpu_tp.collectives import steps
+from hpu_tp.collectives.sites import SiteGate, current_site
 from hpu_tp.settings import Settings
 
 
 class Breaks:
     """For a bridge with lazy collectives. No choice made here changes which collectives run, so ranks may differ."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, gate: SiteGate | None = None) -> None:
+        self._gate = gate
         self._auto = settings.mode == "auto"
         self._isolate_bytes = settings.isolate_bytes
         self._ones: dict[torch.dtype, torch.Tensor] = {}
@@ -40,7 +43,7 @@ class Breaks:
 
         It is never `x`'s own memory, which may be permuted, and which the next launch may overwrite too soon (H15).
         """
-        if self._auto and self._verdict(x) != "keep":
+        if self._auto and self._verdict(x, may_drop=False) != "keep":
             return self.isolated(x)
         flat = x.reshape(-1)
         bridge.mark_step()
@@ -51,8 +54,20 @@ class Breaks:
         # and `where` has no fp8 kernel.
         return x.reshape(-1) * self._one(x.dtype)
 
-    def _verdict(self, x: torch.Tensor) -> Verdict:
-        verdict = steps.traced_verdict(x) or "isolate"
+    def _verdict(self, x: torch.Tensor, may_drop: bool = True) -> Verdict:
+        judgement = steps.traced_judgement(x)
+        verdict = judgement.verdict if judgement else "isolate"
+        if verdict == "drop" and not may_drop:
+            verdict = "isolate"
+        if self._gate is None:
+            return self._affordable(verdict, x)
+        site = current_site()
+        allowed = self._gate.limit(site, verdict)
+        final = self._affordable(allowed, x)
+        rule = "too-large" if final != allowed else judgement.rule if judgement else UNTRACED
+        return self._gate.settle(site, final, rule)
+
+    def _affordable(self, verdict: Verdict, x: torch.Tensor) -> Verdict:
         return "keep" if verdict == "isolate" and x.nbytes > self._isolate_bytes else verdict
 
     def _one(self, dtype: torch.dtype) -> torch.Tensor:

@@ -2,15 +2,34 @@
 
 import os
 
+import msgspec
 import torch.distributed as dist
 
 from hpu_tp import bridge
-from hpu_tp.errors import HpuTpError
+from hpu_tp.analysis import plan_sightings as seen
+from hpu_tp.analysis.plan import (
+    Plan,
+    PlanStack,
+    describe_group,
+    group_misfit,
+    model_misfit,
+    relevant_flags,
+    stack_misfit,
+)
+from hpu_tp.analysis.plan_file import digest, load_plan
+from hpu_tp.collectives import steps
+from hpu_tp.collectives.agreement import Statement, agree, shared_facts, world_ranks
+from hpu_tp.collectives.sites import SiteGate
+from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
 
+_gates: dict[str | None, SiteGate] = {}
 
-def start_up(group: dist.ProcessGroup, settings: Settings) -> None:
+
+def start_up(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings, SiteGate | None]:
+    """The settings to run with, which are `safe` if the plan does not fit, and the gate if sites need names."""
     _refuse_late_flag()
+    settings, gate = _settle_plan(group, settings)
     if settings.trace:
         from hpu_tp.tracing.program import record_program
 
@@ -19,6 +38,52 @@ def start_up(group: dist.ProcessGroup, settings: Settings) -> None:
         from hpu_tp.tracing import watchdog
 
         watchdog.start(settings.watchdog)
+    return settings, gate
+
+
+def _settle_plan(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings, SiteGate | None]:
+    plan = refusal = None
+    if settings.plan and settings.mode == "auto":
+        try:
+            plan = load_plan(settings.plan)
+        except InputError as error:
+            refusal = str(error)  # Raised below, once the other ranks know.
+    plan_digest = digest(plan) if plan else None
+    facts = shared_facts(settings, plan_digest)
+    if plan is None and not os.environ.get(seen.FOLDER_VARIABLE):
+        agree(group, Statement(facts, refusal), settings.start_timeout)
+        return settings, None
+
+    rank, world_size = (
+        (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (group.rank(), group.size())
+    )
+    gate = _gates.setdefault(plan_digest, SiteGate(plan, settings.plan, rank))
+    joined = seen.Joined(_current_stack(settings, world_size), describe_group(world_ranks(group)), settings.mode)
+    gate.report(joined)
+    own_misfit = gate.misfit or _misfit(plan, joined) if plan else None
+    if misfit := agree(group, Statement(facts, refusal, own_misfit), settings.start_timeout):
+        gate.fall_back(misfit)
+        return msgspec.structs.replace(settings, mode="safe", plan=None), None
+    return settings, gate
+
+
+def _misfit(plan: Plan, joined: seen.Joined) -> str | None:
+    return (
+        stack_misfit(plan.stack, joined.stack)
+        or group_misfit(plan, joined.group)
+        or model_misfit(plan, steps.optimized_models)
+    )
+
+
+def _current_stack(settings: Settings, world_size: int) -> PlanStack:
+    return PlanStack(
+        bridge=bridge.version(),
+        bridge_mode=bridge.state().value,
+        flags=relevant_flags(os.environ),
+        world_size=world_size,
+        qk_norm=settings.qk_norm,
+        qk_norm_tokens=settings.qk_norm_tokens,
+    )
 
 
 def _refuse_late_flag() -> None:

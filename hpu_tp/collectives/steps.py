@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import threading
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import torch
 from torch.compiler import is_compiling
 
 from hpu_tp import bridge
-from hpu_tp.analysis.rules import Verdict
+from hpu_tp.analysis.rules import Judgement
 from hpu_tp.tracing.live import LiveAnalysis
 from hpu_tp.tracing.session import open_sessions
 
@@ -22,6 +23,7 @@ class _ThreadState(threading.local):
     depth = 0
     capturing = False
     analysis: LiveAnalysis | None = None
+    occurrences: dict[str, int]
 
     def update_tracing(self) -> None:
         wanted = self.depth > 0 and self.capturing
@@ -34,11 +36,14 @@ class _ThreadState(threading.local):
 
 _state = _ThreadState()
 _process_hooks = contextlib.ExitStack()
+optimized_models: list[str] = []
+"""The identity of each model given to `optimize`, for plans to be bound to."""
 
 
 class _Step:
     def __enter__(self) -> None:
         if _state.depth == 0:
+            _state.occurrences = {}
             for session in open_sessions:
                 session.begin_step()
         _state.depth += 1
@@ -56,6 +61,8 @@ def step() -> contextlib.AbstractContextManager[None]:
 
 def optimize(model: Model) -> Model:
     """Makes each call of `model.forward` a step, and returns the same module."""
+    if (identity := _identity(model)) not in optimized_models:
+        optimized_models.append(identity)
     forward = model.forward
 
     @functools.wraps(forward)
@@ -65,6 +72,23 @@ def optimize(model: Model) -> Model:
 
     model.forward = forward_as_step
     return model
+
+
+def _identity(model: torch.nn.Module) -> str:
+    """Its class, and a digest of its structure. The values of its weights do not count."""
+    parts = [model.extra_repr(), *(f"{name} {type(module).__name__}" for name, module in model.named_modules())]
+    for name, parameter in model.named_parameters():
+        if not torch.nn.parameter.is_lazy(parameter):
+            parts.append(f"{name} {tuple(parameter.shape)} {parameter.dtype}")
+    return f"{type(model).__name__} {hashlib.sha256(repr(parts).encode()).hexdigest()[:12]}"
+
+
+def count_occurrence(line: str) -> int:
+    """How often this step has now reached `line`, or 0 outside a step."""
+    if _state.depth == 0:
+        return 0
+    count = _state.occurrences[line] = _state.occurrences.get(line, 0) + 1
+    return count
 
 
 @functools.cache
@@ -79,6 +103,6 @@ def _follow_capture(action: str, graph: object) -> None:
         _state.update_tracing()
 
 
-def traced_verdict(x: torch.Tensor) -> Verdict | None:
+def traced_judgement(x: torch.Tensor) -> Judgement | None:
     """The verdict on a break before a blocking collective on `x`, or None if this step is not being traced."""
-    return None if _state.analysis is None else _state.analysis.judge(x).verdict
+    return None if _state.analysis is None else _state.analysis.judge(x)
