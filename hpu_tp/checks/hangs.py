@@ -110,7 +110,7 @@ class Supervisor:
 
     def _patience(self, ranks: Sequence[Rank], busy: bool) -> float:
         """How long these ranks may go without progress. CPU use only extends that, since a stuck rank may spin."""
-        if any(rank.stopped for rank in ranks) or find_mismatch(ranks):
+        if any(rank.stopped for rank in ranks) or (_are_comparable(ranks) and find_mismatch(ranks)):
             return self._seconds
         seconds = self._seconds
         if not ranks or any(rank.alive and not rank.record.entries for rank in ranks):
@@ -118,19 +118,22 @@ class Supervisor:
         return max(BUSY_FACTOR * seconds, LEAST_EXTENDED_SECONDS) if busy else seconds
 
 
+def _are_comparable(ranks: Sequence[Rank]) -> bool:
+    """Ranks that captured different graphs have different journals even when their devices agree."""
+    return len({rank.record.captures for rank in ranks}) == 1
+
+
 def _someone_waits(ranks: Sequence[Rank], unmoved: set[int]) -> bool:
     """Whether a job that makes no progress is stuck rather than idle."""
     if any(rank.stopped for rank in ranks):
         return True
-    # Ranks that captured different graphs have different counts even when their devices agree.
-    comparable = len({rank.record.captures for rank in ranks}) == 1
     waiting = [
         rank
         for rank in ranks
         if rank.alive
         and (
             rank.in_collective
-            or (comparable and unmatched(rank, ranks))
+            or (_are_comparable(ranks) and unmatched(rank, ranks))
             or (rank.rank in unmoved and (rank.waits_for_device or rank.holds_gil))
         )
     ]

@@ -196,10 +196,11 @@ def _behind(ranks: Sequence[Rank]) -> Finding | None:
         group = waiter.group_of(entry)
         ahead = [rank.rank for rank in ranks if rank.count(group) >= entry.number]
         end = "" if culprit.alive and not culprit.error else f", and {describe_end(culprit)}"
+        held_up = "waiting for its device" if culprit.waits_for_device else "before this one"
         lines += [
             f"rank {culprit.rank} has not issued collective {entry.number} of {describe_group(group)}{end}:",
             f"  {name_ranks(ahead)}: {describe_call(entry)}",
-            f"  rank {culprit.rank}: nothing; it skipped a collective, or is held up before this one",
+            f"  rank {culprit.rank}: nothing; it skipped a collective, or is held up {held_up}",
         ]
     if not culprits:
         return None

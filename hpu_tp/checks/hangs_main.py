@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import signal
 import sys
 import time
 from pathlib import Path
@@ -26,6 +27,7 @@ def watch(folder: Path, seconds: float) -> None:
 
 def main() -> None:
     folder, seconds, owns_folder = sys.argv[1:]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         with contextlib.suppress(FileNotFoundError):  # A launcher that owns the folder has ended the job.
             watch(Path(folder), float(seconds))

@@ -1,6 +1,7 @@
 """What can be learnt about a rank from outside its process."""
 
 import contextlib
+import ctypes
 import linecache
 import os
 import re
@@ -16,9 +17,10 @@ import psutil
 from hpu_tp.tracing.watchdog import END_OF_STACKS, STACK_SIGNAL
 from hpu_tp.tracing.watchdog_journal import Entry, Group, Record, Stage
 
-_ANSWER_SECONDS = 2.0
+_ANSWER_SECONDS = 1.0
 _THREAD = re.compile(r"hread 0x([0-9a-f]+).*\n((?:  .*\n)*)")
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_OWN_FRAME = re.compile(r"/hpu_tp/(emulator/|tracing/|checks/rank_main)|/torch/distributed/c10d_logger|<frozen runpy>")
 _READS_DEVICE = re.compile(r"\.(item|cpu|tolist|numpy|replay)\(|\.to\(.cpu|(synchronize|mark_step)\(")
 _INSIDE_DEVICE_CALL = re.compile(r"/habana_frameworks/|/torch/_tensor(_str)?\.py|__torch_(dispatch|function)__")
 
@@ -57,6 +59,10 @@ class Rank:
         return self.record.groups[entry.group]
 
     @property
+    def program_stack(self) -> Stack:
+        return tuple(frame for frame in self.stack if not _OWN_FRAME.search(frame.file))
+
+    @property
     def in_collective(self) -> bool:
         return any(entry.stage in (Stage.CALLED, Stage.WAITING) for entry in self.record.entries)
 
@@ -64,7 +70,8 @@ class Rank:
     def waits_for_device(self) -> bool:
         """A lazy wait() never blocks: the rank sticks later, where it next needs a value."""
         inside = any(_INSIDE_DEVICE_CALL.search(f"{frame.file} {frame.function}") for frame in self.stack)
-        return inside or any(_READS_DEVICE.search(frame.source) for frame in self.stack[-1:])
+        callers = [frame for frame in self.program_stack if "/torch/" not in frame.file]
+        return inside or any(_READS_DEVICE.search(frame.source) for frame in callers[-1:])
 
 
 def process_state(process: psutil.Process | None) -> str:
@@ -101,7 +108,8 @@ def force_stack(folder: Path, rank: Rank, process: psutil.Process) -> None:
     """Takes the stack in a signal handler, which needs no GIL. A stopped rank runs for that moment."""
     os.truncate(_stack_file(folder, rank), 0)
     with contextlib.suppress(psutil.Error):
-        process.send_signal(STACK_SIGNAL)
+        # A stopped rank's main thread must take it before it moves on. Otherwise spare the thread in the driver.
+        _signal_thread(process, process.pid if rank.stopped else int((folder / f"{rank.rank}.thread").read_text()))
         if rank.stopped:
             process.send_signal(signal.SIGCONT)
         _wait_until(lambda: bool(_read_stack(folder, rank)))
@@ -109,6 +117,13 @@ def force_stack(folder: Path, rank: Rank, process: psutil.Process) -> None:
         if rank.stopped:
             process.send_signal(signal.SIGSTOP)
     rank.stack = _read_stack(folder, rank)
+
+
+def _signal_thread(process: psutil.Process, thread: int) -> None:
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+        tgkill(process.pid, thread, STACK_SIGNAL)
+    else:
+        process.send_signal(STACK_SIGNAL)
 
 
 def _stack_file(folder: Path, rank: Rank) -> Path:

@@ -1,6 +1,5 @@
 """The dump of a stalled or broken job, as plain text: it goes to server logs as well as to terminals."""
 
-import re
 from collections.abc import Sequence
 
 from hpu_tp.checks.hangs_diagnosis import describe_call, describe_end, diagnose, name_ranks
@@ -9,7 +8,6 @@ from hpu_tp.tracing.watchdog_journal import Entry, Stage
 
 _SHOWN_ENTRIES = 4
 _SHOWN_FRAMES = 12
-_OWN_FRAME = re.compile(r"/hpu_tp/(emulator/|tracing/|checks/rank_main)|/torch/distributed/c10d_logger|<frozen runpy>")
 _STAGES = {
     Stage.CALLED: "in the call",
     Stage.RETURNED: "not waited for",
@@ -39,7 +37,7 @@ def _describe_rank(rank: Rank) -> list[str]:
     if rank.record.entries:
         lines.append("  last collectives:")
         lines += [f"    {_describe_entry(rank, entry)}" for entry in rank.record.entries[-_SHOWN_ENTRIES:]]
-    if frames := [frame for frame in rank.stack if not _OWN_FRAME.search(frame.file)][-_SHOWN_FRAMES:]:
+    if frames := rank.program_stack[-_SHOWN_FRAMES:]:
         lines.append("  stack, innermost last:")
         lines += [f"    {f.file}:{f.line} in {f.function}: {f.source}".removesuffix(": ") for f in frames]
     return lines

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
+from typing import Protocol
 
 from hpu_tp import emulator
 from hpu_tp.checks.hangs import DEFAULT_SECONDS, Supervisor
@@ -68,18 +69,14 @@ def launch(
     ):
         folder = Path(name)
         variables = _rank_environment(emulator.environment(variables) if emulate else variables, nproc, rendezvous.port)
-        supervisor = Supervisor(folder, timeout or DEFAULT_SECONDS, allow_idle=timeout is None)
+
+        def attend() -> None:
+            rendezvous.serve_if_called()
+            if on_poll:
+                on_poll()
+
         with contextlib.closing(_Ranks(command, nproc, variables, folder, capture)) as ranks:
-            hung = False
-            while None in ranks.statuses and not (hung or any(ranks.statuses) or any(folder.glob("*.error"))):
-                ranks.poll(_POLL_SECONDS)
-                _raise_refusal(folder)
-                rendezvous.serve_if_called()
-                if on_poll:
-                    on_poll()
-                hung = None in ranks.statuses and supervisor.is_hung()
-            diagnosis = _explain(ranks, supervisor, hung) if set(ranks.statuses) != {0} else ""
-            _raise_refusal(folder)
+            hung, diagnosis = supervise(ranks, folder, timeout, attend)
         stdout, stderr = (
             tuple(_read(folder / f"{rank}.{stream}") for rank in range(nproc) if capture)
             for stream in ("stdout", "stderr")
@@ -87,12 +84,35 @@ def launch(
         return Outcome(tuple(ranks.statuses), hung, diagnosis, stdout, stderr)
 
 
+class RankProcesses(Protocol):
+    statuses: list[int | None]
+
+    def poll(self, seconds: float) -> None:
+        """Collects exit statuses for up to `seconds`, or until all ranks have ended."""
+
+
+def supervise(
+    ranks: RankProcesses, folder: Path, timeout: float | None, on_poll: Callable[[], None]
+) -> tuple[bool, str]:
+    """Watches until the ranks finish, one dies or they hang. Returns whether they hung, and the diagnosis, if any."""
+    supervisor = Supervisor(folder, timeout or DEFAULT_SECONDS, allow_idle=timeout is None)
+    hung = False
+    while None in ranks.statuses and not (hung or any(ranks.statuses) or any(folder.glob("*.error"))):
+        ranks.poll(_POLL_SECONDS)
+        _raise_refusal(folder)
+        on_poll()
+        hung = None in ranks.statuses and supervisor.is_hung()
+    diagnosis = _explain(ranks, supervisor, hung) if set(ranks.statuses) != {0} else ""
+    _raise_refusal(folder)
+    return hung, diagnosis
+
+
 def _raise_refusal(folder: Path) -> None:
     for refusal in sorted(folder.glob("*.refusal")):
         raise InputError(_read(refusal))
 
 
-def _explain(ranks: "_Ranks", supervisor: Supervisor, hung: bool) -> str:
+def _explain(ranks: RankProcesses, supervisor: Supervisor, hung: bool) -> str:
     if hung:
         event = f"no progress for {supervisor.quiet_seconds():.0f} s"
     else:
@@ -188,10 +208,11 @@ class _Ranks:
             )
 
     def poll(self, seconds: float) -> None:
-        """Collects exit statuses for up to `seconds`, or until all ranks have ended."""
         deadline = time.monotonic() + seconds
         while None in self.statuses and select.select([self._socket], [], [], max(0, deadline - time.monotonic()))[0]:
             if not (received := self._socket.recv(4096)):
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self._keeper.pid, signal.SIGKILL)
                 raise HpuTpError("the process that holds the ranks ended unexpectedly, and the ranks with it")
             *lines, self._unread = (self._unread + received).split(b"\n")
             for line in lines:

@@ -5,6 +5,7 @@ import runpy
 import sys
 import time
 import types
+from collections.abc import Callable
 from pathlib import Path
 
 from hpu_tp.errors import InputError
@@ -14,22 +15,17 @@ from hpu_tp.tracing import watchdog
 _SECONDS_TO_BE_ENDED = 30
 
 
-def main() -> None:
-    folder, *command = sys.argv[1:]
-    rank = int(os.environ["RANK"])
-    watchdog.report_to(Path(folder), rank)
+def run_supervised(folder: Path, rank: int, program: Callable[[], None]) -> None:
+    """Runs `program`, leaving in `folder` what the launcher needs to explain its end."""
+    watchdog.report_to(folder, rank)
     try:
-        if directory := Settings.from_env().trace:
-            from hpu_tp.tracing.program import record_program
-
-            record_program(directory)
-        _run(command)
+        program()
     except InputError as error:
-        _leave_note(Path(folder, f"{rank}.refusal"), str(error))
+        _leave_note(folder / f"{rank}.refusal", str(error))
         time.sleep(_SECONDS_TO_BE_ENDED)  # Leaving first would bury the message under the peers' connection errors.
         sys.exit(2)
     except Exception as error:
-        _leave_note(Path(folder, f"{rank}.error"), f"{type(error).__name__}: {error}")
+        _leave_note(folder / f"{rank}.error", f"{type(error).__name__}: {error}")
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
@@ -44,6 +40,10 @@ def _leave_note(path: Path, text: str) -> None:
 
 
 def _run(command: list[str]) -> None:
+    if directory := Settings.from_env().trace:
+        from hpu_tp.tracing.program import record_program
+
+        record_program(directory)
     if command[0] == "-m":
         sys.argv = command[1:]
         sys.path.insert(0, str(Path.cwd()))
@@ -60,4 +60,4 @@ def _run(command: list[str]) -> None:
 
 if __name__ == "__main__":
     sys.path[:] = [entry for entry in sys.path if entry != str(Path(__file__).resolve().parent)]
-    main()
+    run_supervised(Path(sys.argv[1]), int(os.environ["RANK"]), lambda: _run(sys.argv[2:]))

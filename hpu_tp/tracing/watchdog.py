@@ -112,4 +112,6 @@ def _offer_stacks(folder: Path, rank: int) -> None:
             os.write(stacks, END_OF_STACKS)
 
     faulthandler.register(STACK_SIGNAL, stacks, chain=True)
-    threading.Thread(target=answer, name="hpu_tp watchdog", daemon=True).start()
+    thread = threading.Thread(target=answer, name="hpu_tp watchdog", daemon=True)
+    thread.start()
+    (folder / f"{rank}.thread").write_text(str(thread.native_id))
