@@ -6,18 +6,29 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hpu_tp.bridge import enable_lazy_collectives
     from hpu_tp.collectives.communicator import Communicator
+    from hpu_tp.collectives.parameters import ParameterBroadcast
     from hpu_tp.collectives.steps import optimize, step
     from hpu_tp.errors import HpuTpError
     from hpu_tp.settings import Settings
     from hpu_tp.tracing.block import analyze
 
 __version__ = "0.1.0"
-__all__ = ["Communicator", "HpuTpError", "Settings", "analyze", "enable_lazy_collectives", "optimize", "step"]
+__all__ = [
+    "Communicator",
+    "HpuTpError",
+    "ParameterBroadcast",
+    "Settings",
+    "analyze",
+    "enable_lazy_collectives",
+    "optimize",
+    "step",
+]
 
 # Loaded on first use: importing torch can load Intel's bridge, after which its flags are fixed.
 _HOMES = {
     "Communicator": "collectives.communicator",
     "HpuTpError": "errors",
+    "ParameterBroadcast": "collectives.parameters",
     "Settings": "settings",
     "analyze": "tracing.block",
     "enable_lazy_collectives": "bridge",

@@ -15,6 +15,8 @@ _A_YEAR = 365 * 24 * 3600
 
 Mode = Literal["off", "safe", "auto"]
 QkNorm = Literal["split", "fused", "replicated", "adaptive"]
+BroadcastRoute = Literal["auto", "device", "gloo", "queue"]
+Wire = Literal["native", "bf16"]
 Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
 Seconds = Annotated[float, Meta(gt=0, le=_A_YEAR, description="a number of seconds above 0")]
 PathText = Annotated[str, Meta(description="a path")]
@@ -28,15 +30,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     qk_norm: QkNorm = "fused"
     qk_norm_tokens: Count = 256
     isolate_bytes: Count = 4 * 2**20
+    broadcast: BroadcastRoute | None = None
+    broadcast_timeout: Seconds = 1800.0
+    wire: Wire = "native"
+    chunk_bytes: Count = 4 * 2**20
+    bucket_bytes: Count = 16 * 2**20
     probe: PathText | None = None
     trace: PathText | None = None
     watchdog: Seconds | None = None
     start_timeout: Seconds = 120.0
 
     def __post_init__(self) -> None:
-        for name, kind in (("mode", Mode), ("qk_norm", QkNorm)):
+        for name, kind in (("mode", Mode), ("qk_norm", QkNorm), ("wire", Wire)):
             if getattr(self, name) not in get_args(kind):
                 raise InputError(f"{name}={getattr(self, name)!r} is not valid: use {_valid_values(kind)}")
+        if self.broadcast not in (None, *get_args(BroadcastRoute)):
+            raise InputError(f"broadcast={self.broadcast!r} is not valid: use {_valid_values(BroadcastRoute)}")
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ) -> "Settings":

@@ -8,6 +8,7 @@ _GLOO_SUMS = frozenset(
     {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64}
 )
 _HCCL_SUMS = frozenset({torch.bfloat16, torch.float32})
+_HCCL_EXCHANGES = _HCCL_SUMS | {torch.int32, torch.int64, torch.float8_e4m3fn, torch.float8_e5m2}
 
 
 class Sums:
@@ -24,6 +25,16 @@ class Sums:
 def fits_fp32(dtype: torch.dtype) -> bool:
     """Whether sums may go through fp32. The bridge sends all of them that way, and rounds integers above 2^24."""
     return dtype.itemsize <= 2 and (dtype.is_floating_point or dtype is torch.bool)
+
+
+def is_exchanged_natively(x: torch.Tensor) -> bool:
+    """The bridge sends other dtypes through fp32 in an all-to-all."""
+    return x.is_cpu or x.dtype in _HCCL_EXCHANGES
+
+
+def evened(x: torch.Tensor) -> torch.Tensor:
+    """`x`, or else flat and one longer if it needs padding."""
+    return padded(x.reshape(-1)) if needs_padding(x, x.numel()) else x
 
 
 def padded(rows: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Blocking collectives on flat tensors, with as little Python as will do.
+"""Collectives on flat tensors, with as little Python as will do. The `start_` forms give a Work to wait for.
 
 Calling the group directly halves the host time of torch.distributed's functions. Dynamo traces only the latter.
 """
@@ -29,6 +29,7 @@ def resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 class Transport:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
+        self.size = group.size()
         self._sum = dist.AllreduceOptions()
         self._gather = dist.distributed_c10d.AllgatherOptions()
         self._scatter = dist.ReduceScatterOptions()
@@ -63,6 +64,20 @@ class Transport:
             x.copy_(dist._functional_collectives.broadcast(x, src, self._group))
         else:
             dist.broadcast(_for_gloo(x), group=self._group, group_src=src)
+
+    def start_all_reduce(self, x: torch.Tensor) -> dist.Work:
+        return self._group.allreduce([x], self._sum)
+
+    def start_all_gather(self, output: torch.Tensor, x: torch.Tensor) -> dist.Work:
+        return self._group._allgather_base(_for_gloo(output), _for_gloo(x), self._gather)
+
+    def start_all_to_all(self, output: torch.Tensor, x: torch.Tensor) -> dist.Work:
+        return self._group.alltoall_base(_for_gloo(output), _for_gloo(x), [], [], self._exchange)
+
+    def start_broadcast(self, x: torch.Tensor, src: int) -> dist.Work:
+        options = dist.BroadcastOptions()
+        options.rootRank = src
+        return self._group.broadcast([_for_gloo(x)], options)
 
 
 def _for_gloo(x: torch.Tensor) -> torch.Tensor:

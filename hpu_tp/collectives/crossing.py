@@ -1,0 +1,91 @@
+"""An all-to-all on one group, overlapped with an all-gather of its result on a group that crosses it.
+
+Both collectives treat every column of the input, seen as one row for each peer, alike. So the columns can be cut into
+chunks anywhere, and the result has the same bits.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hpu_tp.collectives import dtypes
+from hpu_tp.collectives.operands import Operands, concatenated, joined
+from hpu_tp.collectives.transport import Transport
+
+MAX_DEFAULT_CHUNKS = 8
+
+
+class _Started(NamedTuple):
+    output: Tensor
+    work: dist.Work
+
+    def result(self) -> Tensor:
+        self.work.wait()
+        return self.output
+
+
+def default_chunks(x: Tensor, chunk_bytes: int) -> int:
+    return max(1, min(x.nbytes // chunk_bytes, MAX_DEFAULT_CHUNKS)) if chunk_bytes else 1
+
+
+class Crossing:
+    """Both groups have several ranks, and the tensors have elements."""
+
+    def __init__(self, exchange: Transport, gather: Transport, operands: Operands) -> None:
+        self._exchange, self._gather, self._operands = exchange, gather, operands
+
+    def run(self, x: Tensor, dim: int, chunks: int) -> Tensor:
+        peers = self._exchange.size
+        count = x.numel() // peers
+        rows = self._operands.after_break([x])[0].view(peers, count)
+        if dtypes.needs_padding(x, count):
+            rows = dtypes.padded(rows)
+        pieces = [rows[:, start:stop] for start, stop in _bounds(rows.shape[1], chunks)]
+        gathers = self._one_ahead(pieces) if x.is_cpu else self._all_at_once(pieces)
+        gathered = joined([gather.result().view(self._gather.size, peers, -1) for gather in gathers], dim=2)
+        return concatenated(gathered if gathered.shape[2] == count else gathered[..., :count], x.shape, dim)
+
+    def _all_at_once(self, pieces: list[Tensor]) -> list[_Started]:
+        operands = [self._operand(piece) for piece in pieces]
+        exchanges = [self._start_exchange(operand) for operand in operands]
+        if self._operands.are_deferred(pieces[0]):
+            # A wait only ends the launch, so this makes two in all. The device still starts each gather as soon as
+            # its own chunk has arrived, because it orders collectives by address.
+            for exchange in exchanges:
+                exchange.work.wait()
+            return [self._start_gather(exchange.output, pieces[0].dtype) for exchange in exchanges]
+        return [self._start_gather(exchange.result(), pieces[0].dtype) for exchange in exchanges]
+
+    def _one_ahead(self, pieces: list[Tensor]) -> list[_Started]:
+        """gloo would run several exchanges at once, and the first would arrive no sooner than the rest."""
+        gathers = []
+        exchange = self._start_exchange(self._operand(pieces[0]))
+        for following in pieces[1:]:
+            operand = self._operand(following)
+            received = exchange.result()
+            exchange = self._start_exchange(operand)
+            gathers.append(self._start_gather(received, following.dtype))
+        return [*gathers, self._start_gather(exchange.result(), pieces[0].dtype)]
+
+    def _operand(self, piece: Tensor) -> Tensor:
+        # Where the bridge would cast, we do: its cast back ends a launch for each chunk.
+        return self._operands.isolated(piece if dtypes.is_exchanged_natively(piece) else piece.to(torch.float32))
+
+    def _start_exchange(self, operand: Tensor) -> _Started:
+        output = operand.new_empty(operand.shape)
+        return _Started(output, self._exchange.start_all_to_all(output, operand))
+
+    def _start_gather(self, received: Tensor, dtype: torch.dtype) -> _Started:
+        operand = received.to(dtype)
+        output = operand.new_empty(self._gather.size * operand.numel())
+        return _Started(output, self._gather.start_all_gather(output, operand))
+
+
+def _bounds(count: int, chunks: int) -> list[tuple[int, int]]:
+    """At most `chunks` spans, none empty. They start at even columns, because HCCL moves 1-byte values in pairs."""
+    pairs = -(-count // 2)
+    chunks = min(chunks, pairs)
+    return list(itertools.pairwise(min(count, 2 * (index * pairs // chunks)) for index in range(chunks + 1)))

@@ -1,0 +1,117 @@
+"""`broadcast_dict`: one message for everything on the host, then one broadcast for each dtype on the device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from hpu_tp.collectives import dtypes
+from hpu_tp.collectives.metadata_format import Flattener, Message, ObjectCodec, Pack, rebuild
+from hpu_tp.collectives.operands import Operands, joined
+from hpu_tp.collectives.routes import Route, Routes
+from hpu_tp.collectives.transport import Transport
+from hpu_tp.errors import InputError
+
+_decode = msgspec.msgpack.Decoder(Message).decode
+
+
+class Metadata:
+    """Without `packed` it is the plain form: a broadcast for each tensor."""
+
+    def __init__(self, transport: Transport, operands: Operands, routes: Routes, packed: bool) -> None:
+        self._transport, self._operands, self.routes, self._packed = transport, operands, routes, packed
+
+    def send(
+        self, values: dict[Any, Any] | None, src: int, objects: ObjectCodec | None, route: Route | None
+    ) -> dict[Any, Any]:
+        if self._transport.size == 1:
+            return _checked(values)
+        route = route or self.routes.chosen
+        try:
+            encoded, apart = self._encode(values, objects)
+        except Exception as error:  # Whatever it is, the other ranks are waiting to hear.
+            refusal = f"rank {src} cannot broadcast its dict: {error}"
+            route.send(msgspec.msgpack.encode(Message(refusal=refusal.encode(errors="replace").decode())), src)
+            raise InputError(refusal) from error
+        route.send(encoded, src)
+        for operand in self._operands_of(apart):
+            self._broadcast(operand, src)
+        return _checked(values)
+
+    def receive(self, src: int, objects: ObjectCodec | None, route: Route | None) -> dict[Any, Any]:
+        message = _decode((route or self.routes.chosen).receive(src))
+        if message.refusal:
+            raise InputError(message.refusal)
+        # All arrive before any is cut up, so that the cutting shares one launch.
+        flats = [self._receive_pack(pack, src) for pack in message.packs]
+        tensors = [_unpacked(flat, pack.shapes) for flat, pack in zip(flats, message.packs, strict=True)]
+        return rebuild(message.tree, tensors, objects)
+
+    def _encode(self, values: dict[Any, Any] | None, objects: ObjectCodec | None) -> tuple[bytes, list[list[Tensor]]]:
+        """The message, and the tensors of each pack that travels apart from it."""
+        flattener = Flattener(self._packed, objects)
+        tree = flattener.flatten(dict(_checked(values)))
+        apart = []
+        for pack, tensors in zip(flattener.packs, flattener.tensors, strict=True):
+            if filled := [x.detach() for x in tensors if x.numel()]:
+                if self._packed and pack.device == "cpu":
+                    pack.data = _bytes_of(filled)
+                else:
+                    apart.append(filled)
+        return msgspec.msgpack.encode(Message(tree, flattener.packs)), apart
+
+    def _operands_of(self, packs: list[list[Tensor]]) -> list[Tensor]:
+        if not self._packed:
+            return [x.contiguous() for (x,) in packs]
+        flats = iter(self._operands.after_break([x for pack in packs for x in pack]) if packs else ())
+        operands = []
+        for pack in packs:
+            operands.append(self._operands.isolated(dtypes.evened(joined([next(flats) for _ in pack]))))
+        return operands
+
+    def _receive_pack(self, pack: Pack, src: int) -> Tensor:
+        dtype = getattr(torch, pack.dtype)
+        if pack.data is not None:
+            return torch.frombuffer(pack.data, dtype=dtype)
+        count = sum(map(math.prod, pack.shapes))
+        if not self._packed:
+            buffer = torch.empty(tuple(pack.shapes[0]), dtype=dtype, device=pack.device)
+        else:
+            buffer = torch.empty(count + (count % 2 if dtype.itemsize == 1 else 0), dtype=dtype, device=pack.device)
+        if count:
+            self._broadcast(buffer, src)
+        return buffer
+
+    def _broadcast(self, buffer: Tensor, src: int) -> None:
+        if buffer.is_cpu:
+            self.routes.gloo.broadcast(buffer.view(-1).view(torch.uint8), src)
+        else:
+            self._transport.broadcast(buffer, src)
+
+
+def _checked(values: dict[Any, Any] | None) -> dict[Any, Any]:
+    if not isinstance(values, dict):
+        raise InputError(f"the source rank passed {type(values).__name__}: pass a dict there")
+    return values
+
+
+def _bytes_of(tensors: Sequence[Tensor]) -> bytearray:
+    data = bytearray(sum(x.nbytes for x in tensors))
+    torch.frombuffer(data, dtype=tensors[0].dtype).copy_(joined([x.reshape(-1) for x in tensors]))
+    return data
+
+
+def _unpacked(flat: Tensor, shapes: list[Sequence[int]]) -> list[Tensor]:
+    if [list(flat.shape)] == shapes:
+        return [flat]
+    tensors, start = [], 0
+    for shape in shapes:
+        count = math.prod(shape)
+        part = flat[start : start + count].view(tuple(shape)) if count else flat.new_empty(tuple(shape))
+        # An HPU graph is cached under its inputs' offsets if they are views, and would be captured again for each.
+        tensors.append(part if flat.is_cpu or not count else part.clone())
+        start += count
+    return tensors

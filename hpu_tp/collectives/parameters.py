@@ -1,0 +1,179 @@
+"""Broadcasts a model's parameters in the background, and waits for each bucket where it is first used."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from hpu_tp import bridge
+from hpu_tp.collectives import dtypes, first_use
+from hpu_tp.collectives.communicator import Communicator
+from hpu_tp.collectives.operands import joined
+from hpu_tp.errors import InputError
+
+_LESSONS = 4  # An order that keeps changing is fixed after this many, because new buckets mean new compilations.
+
+
+@dataclass(eq=False)
+class _Bucket:
+    """Parameters with one owner, dtype and device.
+
+    `values` reach their memory without counting as a use. A receiver gets them in `staged`, unless a lone one is
+    written directly.
+    """
+
+    owner: int
+    parameters: list[Tensor] = field(default_factory=list)
+    values: list[Tensor] = field(default_factory=list)
+    nbytes: int = 0
+    staged: Tensor | None = None
+    work: dist.Work | None = None
+
+
+class ParameterBroadcast:
+    """Sends each parameter from its owner to the group's other ranks, which must hold replicas and not TP shards.
+
+    `owners` is one rank of the group, or a rank for each parameter that is to be sent. Make it on all ranks.
+    """
+
+    def __init__(self, model: nn.Module, comm: Communicator, owners: int | Mapping[Tensor, int] = 0) -> None:
+        self._comm = comm
+        known = dict.fromkeys(model.parameters(), owners)
+        given: Mapping[Any, Any] = known if isinstance(owners, int) else owners
+        if any(parameter not in known for parameter in given):
+            raise InputError("`owners` names a tensor that is not a parameter of the model: pass the model that has it")
+        if strangers := {owner for owner in given.values() if owner not in range(comm.size)}:
+            raise InputError(f"owner {strangers.pop()} is not a rank of this group: use 0 to {comm.size - 1}")
+        self._owners = {parameter: given[parameter] for parameter in known if parameter in given and parameter.numel()}
+        self._overlaps = comm.settings.mode != "off" and comm.size > 1
+        self._buckets: list[_Bucket] = []
+        self._in_flight: dict[_Bucket, None] = {}
+        self._order: list[int] = []
+        self._used: dict[int, None] = {}
+        self._lessons_left = _LESSONS
+        self._graph_hook = contextlib.ExitStack()
+        if self._overlaps:
+            self._watch_all()
+            weakref.finalize(self, _wait_for_all, self._in_flight)  # Peers may still need this rank as it ends.
+
+    @classmethod
+    def after_steps_of(cls, optimizer: Any, model: nn.Module) -> "ParameterBroadcast":
+        """Makes a ZeroRedundancyOptimizer's `step` start this broadcast in place of its blocking one."""
+        if not all(hasattr(optimizer, name) for name in ("_sync_params", "_param_to_rank", "process_group")):
+            raise InputError(
+                f"a {type(optimizer).__name__} is not a ZeroRedundancyOptimizer that hpu_tp knows: "
+                "make a ParameterBroadcast with `owners`, and call start() after each step"
+            )
+        if optimizer.parameters_as_bucket_view or optimizer._overlap_with_ddp:
+            raise InputError("turn off the optimizer's parameters_as_bucket_view and overlap_with_ddp")
+        broadcast = cls(model, Communicator(optimizer.process_group), dict(optimizer._param_to_rank))
+
+        def start_unless_regrouped() -> None:
+            if sum(parameter.numel() > 0 for parameter in optimizer._param_to_rank) != len(broadcast._owners):
+                raise InputError("the optimizer has gained parameters: call after_steps_of again after add_param_group")
+            broadcast.start()
+
+        optimizer._sync_params = start_unless_regrouped
+        optimizer.register_step_pre_hook(lambda *arguments: broadcast.wait())
+        return broadcast
+
+    def start(self) -> None:
+        """Call it on all ranks, once the owners hold the new values. Any later use of a parameter sees those."""
+        self.wait()
+        if not self._overlaps:
+            for parameter, owner in self._owners.items():
+                self._comm.broadcast(parameter.detach(), owner)
+            return
+        if self._lessons_left:
+            self._agree_on_order()
+        bridge.mark_step()  # The optimizer wrote in place, and a lone parameter is sent from where it lies (H5).
+        for bucket in self._buckets:
+            self._send(bucket)
+        self._watch_all()
+        # A replay runs no Python, and a wait inside a capture would be repeated by every replay.
+        if self._in_flight:
+            self._graph_hook.enter_context(bridge.intercept_graphs(lambda action, graph: self.wait()))
+
+    def wait(self) -> None:
+        """Finishes every bucket. Only code that reads parameters behind torch's back, or older views, needs it."""
+        for bucket in list(self._in_flight):
+            self._finish(bucket)
+        for parameter in self._owners:
+            first_use.unwatch(parameter, self)
+
+    def _watch_all(self) -> None:
+        bucket_of = {parameter: bucket for bucket in self._in_flight for parameter in bucket.parameters}
+        for number, parameter in enumerate(self._owners):
+            first_use.watch(parameter, self, functools.partial(self._on_use, number, bucket_of.get(parameter)))
+
+    def _on_use(self, number: int, bucket: _Bucket | None) -> None:
+        self._used[number] = None
+        if bucket is not None and bucket in self._in_flight:
+            self._finish(bucket)
+
+    def _agree_on_order(self) -> None:
+        """Rank 0's order holds for all: other ranks may have taken other branches, or not yet run the model."""
+        used = self._comm.broadcast_dict({"used": list(self._used)})["used"]
+        self._used.clear()
+        if used:
+            self._lessons_left = 0 if used == self._order else self._lessons_left - 1
+            self._order = used
+        parameters = list(self._owners)
+        self._buckets = self._bucketed([parameters[n] for n in dict.fromkeys([*self._order, *range(len(parameters))])])
+
+    def _bucketed(self, parameters: list[Tensor]) -> list[_Bucket]:
+        buckets: list[_Bucket] = []
+        latest: dict[object, _Bucket] = {}
+        for parameter in parameters:
+            key = self._owners[parameter], parameter.dtype, parameter.device
+            if key not in latest or latest[key].nbytes + parameter.nbytes > self._comm.settings.bucket_bytes:
+                latest[key] = _Bucket(self._owners[parameter])
+                buckets.append(latest[key])
+            latest[key].parameters.append(parameter)
+            latest[key].nbytes += parameter.nbytes
+        return buckets
+
+    def _send(self, bucket: _Bucket) -> None:
+        values = bucket.values = [parameter.detach() for parameter in bucket.parameters]
+        first, count = values[0], sum(value.numel() for value in values)
+        pads = dtypes.needs_padding(first, count)
+        if len(values) == 1 and not pads and self._can_travel_itself(first):
+            operand = first
+        elif bucket.owner == self._comm.rank:
+            operand = self._comm.operands.isolated(dtypes.evened(joined([value.reshape(-1) for value in values])))
+        else:
+            with torch.inference_mode(False):
+                operand = bucket.staged = first.new_empty(count + pads)
+        bucket.work = self._comm.transport.start_broadcast(operand, bucket.owner)
+        self._in_flight[bucket] = None
+
+    def _can_travel_itself(self, value: Tensor) -> bool:
+        if not self._comm.operands.are_deferred(value):
+            return value.is_contiguous()
+        return value.dim() <= 2 and not bridge.is_view(value)  # Larger ranks may be stored permuted (H6).
+
+    def _finish(self, bucket: _Bucket) -> None:
+        if bucket.work is not None:
+            bucket.work.wait()
+        if bucket.staged is not None:
+            start = 0
+            for value in bucket.values:
+                value.copy_(bucket.staged[start : start + value.numel()].view(value.shape))
+                start += value.numel()
+        bucket.work, bucket.staged, bucket.values = None, None, []
+        del self._in_flight[bucket]
+        if not self._in_flight:
+            self._graph_hook.close()
+
+
+def _wait_for_all(buckets: dict[_Bucket, None]) -> None:
+    for bucket in buckets:
+        if bucket.work is not None:
+            with contextlib.suppress(RuntimeError):
+                bucket.work.wait()
