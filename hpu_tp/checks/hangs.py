@@ -33,6 +33,13 @@ class Supervisor:
         self._processes: dict[int, psutil.Process] = {}
         self._restart_clock()
 
+    def _restart_clock(self) -> None:
+        self._quiet_since = time.monotonic()
+        self._next_look = self._quiet_since + self._seconds / 2
+        self._cpu_samples: list[tuple[float, dict[int, float]]] = []
+        self._last_stacks: dict[int, Stack] = {}
+        self._seen_stacks: dict[int, set[Stack]] = defaultdict(set)
+
     def quiet_seconds(self) -> float:
         """The time since any rank last made progress."""
         pulses = read_pulses(self._folder)
@@ -79,13 +86,6 @@ class Supervisor:
         for number, status in (statuses or {}).items():
             ranks.setdefault(number, Rank(number, alive=status is None)).status = status
         return [ranks[number] for number in sorted(ranks)]
-
-    def _restart_clock(self) -> None:
-        self._quiet_since = time.monotonic()
-        self._next_look = self._quiet_since + self._seconds / 2
-        self._cpu_samples: list[tuple[float, dict[int, float]]] = []
-        self._last_stacks: dict[int, Stack] = {}
-        self._seen_stacks: dict[int, set[Stack]] = defaultdict(set)
 
     def _look(self) -> list[Rank]:
         ranks = []
