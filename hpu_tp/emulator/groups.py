@@ -73,6 +73,9 @@ def _collective(method: Callable[..., None]) -> Any:
 class ProcessGroupHCCL(dist.ProcessGroup):
     """torch lets a group written in Python stand for all devices, so this one also serves "cpu:gloo,hpu:hccl"."""
 
+    # What torch asks of a backend, which this group is to itself.
+    supports_coalescing = supports_splitting = False
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store
@@ -193,6 +196,9 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self._host_backend() if device.type == "cpu" else self
 
     def _host_backend(self) -> Any:
         if torch.device("cpu") not in self._device_types:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from hpu_tp.emulator.exchanges import Finish
+from hpu_tp.emulator.faults import inject_faults
 from hpu_tp.emulator.memory import Buffer, resolve
 from hpu_tp.emulator.nodes import Collective, Compute, Node
 
@@ -17,6 +18,7 @@ class Launch:
         self.key = _structure([*self.recipe, *self.collectives])
         self.scratch: list[Buffer] = []
         self._early = self._signalled() if signal_from_graph else []
+        inject_faults(self.recipe, self.collectives)
 
     @functools.cached_property
     def operands(self) -> set[Buffer]:
