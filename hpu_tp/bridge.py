@@ -196,8 +196,10 @@ def _patch_marks() -> None:
     }
     # Programs and the bridge itself bind these functions under their own names, so find every binding.
     for module in list(sys.modules.values()):
-        for name, (function, cause) in watched.items():
-            if getattr(module, "__dict__", {}).get(name) is function:
+        names = getattr(module, "__dict__", {})
+        for name in names.keys() & watched.keys():
+            function, cause = watched[name]
+            if names[name] is function:
                 _marks.patch(module, name, functools.partial(announcing, cause))
     _marks.patch(hpu.Event, "record", functools.partial(announcing, "event"))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import wire
 from hpu_tp.analysis.isolation import Isolation
-from hpu_tp.analysis.memory import Access, access
+from hpu_tp.analysis.memory import Access, Toucher, access
 from hpu_tp.analysis.operands import judge_operand
 from hpu_tp.analysis.rules import CAUTION, Judgement, Verdict
 from hpu_tp.analysis.simulation import Simulation
@@ -55,7 +55,7 @@ class _Rehearsal:
         self._rulings = rulings
         self._isolate_bytes = isolate_bytes
         self._graph = self.simulation.graph
-        self._isolation = Isolation(self._graph)
+        self._isolation = Isolation(self._graph, trace.events)
         self._applied: set[tuple[Line, Verdict]] = set()
         self._next_work = -1
         self._guards: list[ev.Mark] = []  # Marks that wait for their collective to be judged.
@@ -76,7 +76,7 @@ class _Rehearsal:
             else:
                 apply(event)
                 if type(event) is ev.Wait:
-                    self._apply_all(self._isolation.after_wait(event.work))
+                    self._apply_all(self._isolation.after_wait(event.work, position))
             if len(hazards.found) > hazards_seen:
                 self._blame_new_hazards(len(hazards.found) - hazards_seen)
                 hazards_seen = len(hazards.found)
@@ -125,9 +125,7 @@ class _Rehearsal:
         if not graph.has_work():
             return Judgement("nothing-pending")
         earlier = graph.queued[0].event if graph.queued else graph.last_work
-        conflict = tuple(
-            access(event) for event in (earlier, following) if isinstance(event, ev.Compute | ev.Collective | ev.Sync)
-        )
+        conflict = tuple(access(event) for event in (earlier, following) if isinstance(event, Toucher))
         if graph.queued:
             return Judgement("flushes-collective", conflict)
         guards = isinstance(following, ev.Collective) and following.on_device and following.kind != "barrier"
@@ -138,26 +136,26 @@ class _Rehearsal:
             self._check_unguarded(event)
             self.simulation.apply(event)
             return
-        # Of several marks in a row, the last is the collective's own, and a line that is kept makes the rest empty.
         marks, self._guards = self._guards, []
-        for mark in marks:
-            if self._verdict(self._lines[mark.at]) == "keep":
+        lines = [self._lines[mark.at] for mark in marks]
+        for mark, line in zip(marks, lines, strict=True):
+            if self._verdict(line) == "keep":
                 self.simulation.apply(mark)
+        # Of several marks in a row, the first does the work.
         guard = marks[0]
-        for mark in marks[1:]:
-            self._rule(mark, Judgement("nothing-pending"))
-        verdict = self._rule(guard, self._judge_guard(position, event))
-        if verdict == "isolate":
-            verdict = self._rule(
-                guard, self._judge_isolating(position, event, self._rulings[self._lines[guard.at]].judgement)
-            )
-        for mark in marks:
-            self._applied.add((self._lines[mark.at], self._verdict(self._lines[mark.at])))
-        if verdict == "keep":
-            self.simulation.apply(guard)
-        elif self._graph.has_work() or verdict == "isolate":
-            self._last_removed, self._removed_in_epoch = guard, self._graph.epoch
-        self._apply_all(self._isolation.issue(event) if verdict == "isolate" else (event,))
+        if self._verdict(lines[0]) != "keep":
+            self._rule(guard, self._judge_guard(position, event))
+        for mark, line in zip(marks, lines, strict=True):
+            if self._rule(mark, Judgement("nothing-pending")) == "isolate":
+                self._rule(mark, self._obstacle_to_isolating(position, event) or self._rulings[line].judgement)
+        verdicts = [self._verdict(line) for line in lines]
+        self._applied.update(zip(lines, verdicts, strict=True))
+        if "keep" in verdicts and self._graph.has_work():
+            self.simulation.apply(marks[verdicts.index("keep")])
+        if self._graph.has_work() or "isolate" in verdicts:
+            self._last_removed = marks[verdicts.index("isolate")] if "isolate" in verdicts else guard
+            self._removed_in_epoch = self._graph.epoch
+        self._apply_all(self._isolation.issue(event) if "isolate" in verdicts else (event,))
 
     def _judge_guard(self, position: int, event: ev.Collective) -> Judgement:
         graph = self._graph
@@ -169,34 +167,47 @@ class _Rehearsal:
         operands = {graph.tensors[tensor].buffer for tensor in event.inputs + event.outputs}
         for queued in graph.queued:
             if not operands.isdisjoint(queued.inputs + queued.outputs):
-                return Judgement("flushes-collective", (access(queued.event), access(event)))
-        return self._judge_operands(event) or Judgement("clean-operand")
+                conflict = (access(queued.event), access(event))
+                return (
+                    Judgement("same-break")
+                    if graph.cause_of_break_before(event)
+                    else Judgement("flushes-collective", conflict)
+                )
+        dirty = self._judge_operands(event)
+        if dirty is None:
+            return Judgement("clean-operand")
+        obstacle = self._obstacle_to_isolating(position, event)
+        if obstacle is not None and obstacle.rule == "used-before-wait":
+            if graph.cause_of_break_before(event) is not None:
+                return Judgement("same-break")
+            if not graph.stack.signal_from_graph and self._judge_operands(event, readers_matter=False) is None:
+                return Judgement("ordered-reader")
+        return obstacle or dirty
 
-    def _judge_operands(self, event: ev.Collective) -> Judgement | None:
+    def _judge_operands(self, event: ev.Collective, readers_matter: bool = True) -> Judgement | None:
         graph = self._graph
         outputs = () if event.kind == "all_gather_list" else event.outputs
         for tensor in event.inputs + outputs:
-            dirty = judge_operand(graph, graph.tensors[tensor], access(event), overwritten=tensor in outputs)
+            dirty = judge_operand(graph, graph.tensors[tensor], access(event), readers_matter and tensor in outputs)
             if dirty is not None:
                 return dirty
         if wire.is_cast(event, graph.stack) or wire.is_padded(event):
             return Judgement("converted-operand", (Access(event.dtype, event.at), access(event)))
         return None
 
-    def _judge_isolating(self, position: int, event: ev.Collective, dirty: Judgement) -> Judgement:
+    def _obstacle_to_isolating(self, position: int, event: ev.Collective) -> Judgement | None:
         """Isolating takes a copy, and hands the result over only at the wait."""
-        if event.nbytes > self._isolate_bytes:
-            writer = self._graph.tensors[event.inputs[0]].buffer.writer or event
-            return Judgement("too-large", (access(writer), access(event)))
         tensors = self._graph.tensors
+        if event.nbytes > self._isolate_bytes:
+            return Judgement("too-large", (access(tensors[event.inputs[0]].buffer.writer or event), access(event)))
         outputs = {tensors[tensor].buffer for tensor in event.outputs}
-        for later in self._events[position + 1 : position + _LONGEST_OVERLAP]:
+        for index in range(position + 1, min(position + _LONGEST_OVERLAP, len(self._events))):
+            later = self._events[index]
             if type(later) is ev.Wait and later.work == event.work:
-                return dirty
-            for tensor in _tensors_of(later):
-                if tensor in tensors and tensors[tensor].buffer in outputs:
-                    use = access(later) if isinstance(later, ev.Compute | ev.Collective | ev.Sync) else None
-                    return Judgement("used-before-wait", (access(event), use or Access("alias", event.at)))
+                return None
+            if any(tensor in tensors and tensors[tensor].buffer in outputs for tensor in ev.tensors_used(later)):
+                use = access(later) if isinstance(later, Toucher) else Access("view", event.at)
+                return Judgement("used-before-wait", (access(event), use))
         return Judgement("used-before-wait", (access(event), Access("no wait nearby", event.at)))
 
     def _check_unguarded(self, event: ev.Collective) -> None:
@@ -211,13 +222,3 @@ class _Rehearsal:
         for key, _ in zip(reversed(found), range(count), strict=False):
             if key not in self._known_hazards and self._last_removed is not None:
                 self._rule(self._last_removed, Judgement("exposes-hazard", found[key].conflict))
-
-
-def _tensors_of(event: ev.Event) -> tuple[ev.TensorId | None, ...]:
-    if isinstance(event, ev.Compute):
-        return event.reads + event.listed + event.writes
-    if isinstance(event, ev.Collective):
-        return event.inputs + event.outputs
-    if isinstance(event, ev.View):
-        return (event.parent,)
-    return (event.tensor,) if isinstance(event, ev.Sync | ev.Free) else ()

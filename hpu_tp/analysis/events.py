@@ -140,6 +140,16 @@ Event = (
 )
 
 
+def tensors_used(event: Event) -> tuple[TensorId, ...]:
+    if isinstance(event, Compute):
+        return event.reads + event.listed + event.writes
+    if isinstance(event, Collective):
+        return event.inputs + event.outputs
+    if isinstance(event, View):
+        return (event.parent,)
+    return (event.tensor,) if isinstance(event, Sync) and event.tensor is not None else ()
+
+
 class Stack(msgspec.Struct, frozen=True, kw_only=True):
     """The facts about the bridge that decide where it breaks the graph."""
 

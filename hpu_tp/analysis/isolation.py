@@ -1,5 +1,6 @@
 """The events that an isolated collective gives, in place of the recorded ones."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -14,8 +15,9 @@ ISOLATE = "isolate"
 
 
 class Isolation:
-    def __init__(self, graph: LazyGraph) -> None:
+    def __init__(self, graph: LazyGraph, events: list[ev.Event]) -> None:
         self._graph = graph
+        self._events = events
         self._unused_ids = itertools.count(-1, -1)  # Recorded ids are positive.
         self._owed: dict[ev.WorkId, tuple[ev.Collective, dict[ev.TensorId, ev.TensorId]]] = {}
 
@@ -45,17 +47,32 @@ class Isolation:
         yield from (ev.Free(copy) for tensor, copy in copies.items() if tensor not in results)
         self._owed[event.work] = (event, results)
 
-    def after_wait(self, work: ev.WorkId) -> Iterator[ev.Event]:
+    def after_wait(self, work: ev.WorkId, position: int) -> Iterator[ev.Event]:
         """The program goes on with the result. It is copied back only where an alias must see it too."""
         if work not in self._owed:
             return
         event, results = self._owed.pop(work)
         converted = wire.is_cast(event, self._graph.stack)
         for tensor, result in results.items():
-            if self._graph.tensors[tensor].buffer.holders > 1:
+            if tensor not in self._graph.tensors:
+                pass  # The program dropped it before the wait.
+            elif event.kind == "broadcast" or self._has_alias_in_use(tensor, position):
                 yield ev.Compute("copy_", (result,), (), (tensor,), (), event.at)
             else:
                 yield ev.Free(tensor)
                 cast_back = ev.Compute(ops.CAST, (result,), (), (), (tensor,), event.at)
                 yield cast_back if converted else ev.View(tensor, result, True, event.at)
             yield ev.Free(result)
+
+    def _has_alias_in_use(self, number: ev.TensorId, position: int) -> bool:
+        """torch keeps a view's base alive, which makes it no alias to care about unless the program uses it again."""
+        tensor = self._graph.tensors[number]
+        others, ancestor = tensor.buffer.holders - 1, tensor.parent
+        while others and ancestor is not None:
+            others -= ancestor.number in self._graph.tensors and self._last_use.get(ancestor.number, 0) < position
+            ancestor = ancestor.parent
+        return others > 0
+
+    @functools.cached_property
+    def _last_use(self) -> dict[ev.TensorId, int]:
+        return {tensor: position for position, event in enumerate(self._events) for tensor in ev.tensors_used(event)}

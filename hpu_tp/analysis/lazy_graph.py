@@ -9,6 +9,8 @@ from hpu_tp.analysis.memory import Access, Buffer, Tensor, Toucher, access
 from hpu_tp.analysis.ops import OpKind, kind_of
 
 _FIRST_STAGE_OPS = 10
+_RESULT_USED = "use of a collective's result"
+_PADDED = ("broadcast", "all_gather", "all_gather_list", "send", "recv")
 _BREAKS_AFTER_ITSELF = ("broadcast", "gather", "scatter", "all_to_all_list")
 
 
@@ -90,7 +92,7 @@ class LazyGraph:
         self.epoch += 1
 
     def _allocate(self, event: ev.Allocate | ev.Unseen) -> None:
-        self.tensors[event.tensor] = Tensor(Buffer())
+        self.tensors[event.tensor] = Tensor(event.tensor, Buffer())
 
     def _adopt(self, event: ev.Unseen) -> None:
         self._allocate(event)
@@ -102,9 +104,9 @@ class LazyGraph:
     def _view(self, event: ev.View) -> None:
         parent = self.tensors[event.parent]
         if parent.is_flagged_through_parents():
-            self._break("use of a collective's result", event.at)
+            self._break(_RESULT_USED, event.at)
         parent.buffer.holders += 1
-        self.tensors[event.tensor] = Tensor(parent.buffer, parent, event.whole and parent.whole)
+        self.tensors[event.tensor] = Tensor(event.tensor, parent.buffer, parent, event.whole and parent.whole)
         if self.staged_by is not None:
             self._count_staged_op(event.at)
 
@@ -132,7 +134,7 @@ class LazyGraph:
 
     def _compute(self, event: ev.Compute) -> None:
         if self.is_guarded(event):
-            self._break("use of a collective's result", event.at)
+            self._break(_RESULT_USED, event.at)
         kind = kind_of(event.op)
         permuted_by, depth = None, 0
         for tensor in event.reads + event.listed + event.writes:
@@ -148,7 +150,7 @@ class LazyGraph:
         for tensor in event.results:
             buffer = Buffer()
             buffer.writer, buffer.permuted_by, buffer.depth = event, permuted_by, depth
-            self.tensors[tensor] = Tensor(buffer)
+            self.tensors[tensor] = Tensor(tensor, buffer)
             self.pending.add(buffer)
         for tensor in event.writes:
             buffer = self._write(self.tensors[tensor], event)
@@ -185,7 +187,7 @@ class LazyGraph:
         tensor = None if event.tensor is None else self.tensors[event.tensor]
         if tensor is not None and tensor.parent is not None and event.cause == "upload":
             if tensor.is_flagged():
-                self._break("use of a collective's result", event.at)
+                self._break(_RESULT_USED, event.at)
             self._write(tensor, event)
             return
         if tensor is None or event.cause == "item" or tensor.stuck or tensor.buffer in self.pending:
@@ -237,7 +239,8 @@ class LazyGraph:
     def _queue(self, event: ev.Collective, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         cast = wire.is_cast(event, self.stack)
         through_temporary = cast or event.kind == "all_gather_list"
-        self._break_before(event, inputs, outputs, cast)
+        if cause := self.cause_of_break_before(event):
+            self._break(cause, event.at)
         depth = 1 + max([self._depth_floor, *(tensor.buffer.depth for tensor in inputs)])
         self._deepest = max(self._deepest, depth)
         direct = [] if through_temporary else [tensor for tensor in outputs or inputs if tensor.parent is None]
@@ -257,17 +260,29 @@ class LazyGraph:
             for tensor in copied:
                 self._write(tensor, event).depth = depth
                 tensor.stuck = tensor.stuck or not through_temporary
-        if event.kind in _BREAKS_AFTER_ITSELF or (wire.is_padded(event) and event.kind.startswith("all_gather")):
+        if event.kind in _BREAKS_AFTER_ITSELF:
             self._break(event.kind, event.at)
+        elif wire.is_padded(event) and event.kind in _PADDED:
+            self._break("padding", event.at)
+            if event.kind == "all_gather" and len(event.ranks) > 1:  # The rows are then moved over their padding.
+                self._write(outputs[0], event)
+                self._break("padding", event.at)
 
-    def _break_before(self, event: ev.Collective, inputs: list[Tensor], outputs: list[Tensor], cast: bool) -> None:
+    def cause_of_break_before(self, event: ev.Collective) -> str | None:
+        """Why the lazy group would break the graph by itself before it queues this collective, if it would."""
+        cast = wire.is_cast(event, self.stack)
+        inputs = [self.tensors[tensor] for tensor in event.inputs]
+        outputs = [self.tensors[tensor] for tensor in event.outputs]
         checked = outputs if event.kind == "reduce_scatter" else inputs + outputs
         if any(tensor.is_flagged_through_parents() if cast else tensor.is_flagged() for tensor in checked):
-            self._break("use of a collective's result", event.at)
-        elif event.kind == "send" and inputs[0].buffer in self.pending:
-            self._break("send", event.at)
-        elif not cast and not event.kind.startswith("reduce_scatter") and any(tensor.parent for tensor in inputs):
-            self._break("view operand", event.at)
+            return _RESULT_USED
+        if event.kind == "send" and inputs[0].buffer in self.pending:
+            return "send"
+        if wire.is_padded(event) and event.kind in _PADDED and (inputs or outputs)[0].buffer in self.pending:
+            return "padding"
+        if not cast and not event.kind.startswith("reduce_scatter") and any(tensor.parent for tensor in inputs):
+            return "view operand"
+        return None
 
 
 def _ignore(event: ev.Event) -> None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hpu_tp.analysis.events import At, Collective, Compute, Sync
+from hpu_tp.analysis.events import At, Collective, Compute, Sync, TensorId
 
 Toucher = Compute | Collective | Sync
 
@@ -48,9 +48,10 @@ class Buffer:
 
 
 class Tensor:
-    __slots__ = ("buffer", "parent", "stuck", "whole")
+    __slots__ = ("buffer", "number", "parent", "stuck", "whole")
 
-    def __init__(self, buffer: Buffer, parent: "Tensor | None" = None, whole: bool = True) -> None:
+    def __init__(self, number: TensorId, buffer: Buffer, parent: "Tensor | None" = None, whole: bool = True) -> None:
+        self.number = number
         self.buffer = buffer
         self.parent = parent
         self.whole = whole

@@ -10,7 +10,7 @@ CAUTION: dict[Verdict, int] = {"drop": 0, "isolate": 1, "keep": 2}
 
 CHANGES: dict[Verdict, str] = {
     "drop": "Delete this mark_step.",
-    "isolate": "Replace this mark_step and its collective with a call to hpu_tp.Communicator in auto mode.",
+    "isolate": "Replace this mark_step and its collective with hpu_tp.Communicator in auto mode, and use its result.",
     "keep": "Leave this mark_step.",
 }
 
@@ -25,6 +25,10 @@ RULES: dict[str, Rule] = {
     "not-lazy": Rule("drop", "read", "Outside lazy mode mark_step does nothing."),
     "nothing-pending": Rule("drop", "read", "Nothing is pending, so this break launches nothing."),
     "direct-group": Rule("drop", "read", "Without lazy collectives, the collective makes the same break itself."),
+    "same-break": Rule("drop", "read", "The bridge makes this break itself, for a view or an unfinished result."),
+    "ordered-reader": Rule(
+        "drop", "inferred", "A pending op reads the operand, but runs first as long as signal-from-graph stays off."
+    ),
     "clean-operand": Rule(
         "drop", "inferred", "The operand is already computed, or is a fresh result that nothing else reads."
     ),

@@ -48,7 +48,7 @@ class Pair:
         self.rank = dist.get_rank()
         self._comm = hpu_tp.Communicator(settings=hpu_tp.Settings(mode="auto"))
         listener = Listener(socket_path) if self.rank == 0 else None
-        dist.barrier()
+        dist.group.WORLD.barrier().wait()
         self._pipe = listener.accept() if listener else Client(socket_path)
         self._peer_ended = False
         Transport.swap = lambda _, *arguments: self._swap(*arguments)
@@ -103,7 +103,7 @@ class Pair:
             return target.copy_(result) if (step, index) in job.aliased and result is not target else result
 
         def isolate(x):
-            flat = self._comm._breaks.isolated(x)
+            flat = x.reshape(-1) * torch.ones(1, dtype=x.dtype).to("hpu")
             return flat if x.dtype in (torch.float32, torch.bfloat16) else flat.float()
 
         variables = {name: value.to("hpu") for name, value in inputs(self.rank).items()}
