@@ -90,12 +90,14 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     def fp8_block(self) -> tuple[int, int] | None:
         return self.quantization_config.weight_block_size if self.quantization_config else None
 
-    def check_layout(self, size: int, *, expert_parallel: bool = False) -> None:
+    def check_layout(self, size: int, *, expert_parallel: bool = False, replicas: int = 1) -> None:
         """Refuses a number of ranks that this model cannot be shared between."""
         check_heads(self.num_attention_heads, self.num_key_value_heads, size)
         shared = "num_local_experts" if expert_parallel else "intermediate_size"
         if getattr(self, shared) < size:
             raise InputError(f"TP size {size} exceeds the model's {shared} of {getattr(self, shared)}: use fewer ranks")
+        if self.num_local_experts < replicas * (size if expert_parallel else 1):
+            raise InputError(f"{self.num_local_experts} experts are too few for {replicas} replicas: use fewer ranks")
 
 
 def read_config(folder: Path) -> ModelConfig:

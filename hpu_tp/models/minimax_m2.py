@@ -54,7 +54,8 @@ class Placement(NamedTuple):
 
 
 def _reduce(comm: Collectives, partial: Tensor) -> Tensor:
-    return comm.all_reduce(partial) if comm.size > 1 else partial
+    """For activations, which HPU_TP_WIRE may narrow. The stock calls have no such choice."""
+    return getattr(comm, "activations", comm).all_reduce(partial) if comm.size > 1 else partial
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -121,14 +122,18 @@ class Moe(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         tokens = hidden.view(-1, hidden.shape[-1])
-        return _reduce(self.comm, self.experts(tokens, self.route(tokens))).view(hidden.shape)
+        return _reduce(self.comm, self.experts(tokens, self.spread(*self.choose(tokens)))).view(hidden.shape)
 
-    def route(self, tokens: Tensor) -> Tensor:
-        """Each token's weight for each of the model's experts. The bias affects only which are chosen."""
+    def choose(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights. The bias affects only which are chosen."""
         scores = torch.sigmoid(functional.linear(tokens.float(), self.weights.router))
         chosen = torch.topk(scores + self.weights.router_bias, self.top_k, dim=-1).indices
         shares = scores.gather(1, chosen)
-        return torch.zeros_like(scores).scatter(1, chosen, shares / shares.sum(dim=-1, keepdim=True)).to(tokens.dtype)
+        return chosen, (shares / shares.sum(dim=-1, keepdim=True)).to(tokens.dtype)
+
+    def spread(self, chosen: Tensor, shares: Tensor) -> Tensor:
+        """Each token's weight for each of the model's experts."""
+        return shares.new_zeros(len(shares), len(self.weights.router)).scatter(1, chosen, shares)
 
     def experts(self, tokens: Tensor, routing: Tensor) -> Tensor:
         """This rank's part of the sum."""
@@ -200,7 +205,7 @@ class MiniMaxM2(nn.Module):
         foreign = (tokens < vocab.start) | (tokens >= vocab.stop)
         partial = functional.embedding((tokens - vocab.start).masked_fill(foreign, 0), self.shard.embedding)
         partial.masked_fill_(foreign.unsqueeze(-1), 0)
-        return self.comm.all_reduce(partial)
+        return _reduce(self.comm, partial)
 
     def _place(self, positions: Tensor, cache_slots: Tensor, batch: int) -> Placement:
         unseen = self.context_positions > positions.view(batch, 1, 1, -1, 1)

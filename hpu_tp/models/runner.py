@@ -32,7 +32,9 @@ class Runner:
     def __init__(
         self, shard: Shard, comm: Collectives, options: ModelOptions | None = None, *, graphs: bool | None = None
     ) -> None:
-        self.shard, self.options = shard, options or _options_of(comm)
+        if shard.replicas != self._replica_count():
+            raise InputError(f"the shard holds one of {shard.replicas} replicas' experts: use a DataParallelRunner")
+        self.shard, self.options = shard, options or options_of(comm)
         can_capture = shard.device.type == "hpu" and bridge.state() is bridge.State.LAZY_COLLECTIVES
         if graphs and not can_capture:
             raise InputError(
@@ -57,12 +59,12 @@ class Runner:
         graphs: bool | None = None,
     ) -> "Runner":
         """Reads this rank's shard, onto the HPU by default if the bridge is loaded."""
-        options = options or _options_of(comm)
+        options = options or options_of(comm)
         shard = Shard(
             Checkpoint(folder),
             comm.rank,
             comm.size,
-            device=device or ("cpu" if bridge.state() is bridge.State.ABSENT else "hpu"),
+            device=device or default_device(),
             dtype=dtype,
             expert_parallel=expert_parallel,
             full_qk=options.qk_norm in ("replicated", "adaptive"),
@@ -102,19 +104,28 @@ class Runner:
         tokens = torch.tensor([[*row, *[0] * (width - len(row))] for row in rows])
         if tokens.min() < 0 or tokens.max() >= self.shard.config.vocab_size:
             raise InputError(f"a token is outside the vocabulary: use 0 to {self.shard.config.vocab_size - 1}")
-        positions = torch.tensor(starts).unsqueeze(1) + torch.arange(width)
-        cache_slots = positions + torch.arange(len(rows)).unsqueeze(1) * capacity
-        selected = torch.tensor([index * width + len(row) - 1 for index, row in enumerate(rows)])
-        inputs = (tokens, positions.flatten(), cache_slots.flatten(), selected)
-
         with step():
-            hidden = self.model(*(tensor.to(self.shard.device) for tensor in inputs))
-            logits = self.model.logits(hidden)
+            logits = self._logits(tokens, starts, [len(row) for row in rows])
         self._lengths = [start + len(row) for start, row in zip(starts, rows, strict=True)]
         # Trimmed on the host: copying a strided view there would cost the device another launch.
-        return logits.cpu()[:, : self.shard.config.vocab_size].float()
+        return logits.cpu()[: len(rows), : self.shard.config.vocab_size].float()
+
+    def _replica_count(self) -> int:
+        return 1
+
+    def _logits(self, tokens: Tensor, starts: list[int], lengths: list[int]) -> Tensor:
+        batch, width = tokens.shape
+        positions = torch.tensor(starts).unsqueeze(1) + torch.arange(width)
+        cache_slots = positions + torch.arange(batch).unsqueeze(1) * self.options.max_length
+        selected = torch.tensor([index * width + length - 1 for index, length in enumerate(lengths)])
+        inputs = (tokens, positions.flatten(), cache_slots.flatten(), selected)
+        return self.model.logits(self.model(*(tensor.to(self.shard.device) for tensor in inputs)))
 
 
-def _options_of(comm: Collectives) -> ModelOptions:
+def default_device() -> str:
+    return "cpu" if bridge.state() is bridge.State.ABSENT else "hpu"
+
+
+def options_of(comm: Collectives) -> ModelOptions:
     settings = getattr(comm, "settings", None) or Settings.from_env()
     return ModelOptions(qk_norm=settings.qk_norm, qk_norm_tokens=settings.qk_norm_tokens)

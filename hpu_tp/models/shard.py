@@ -49,6 +49,7 @@ class Shard:
     """Reads this rank's slices of a checkpoint onto a device.
 
     With `expert_parallel` a rank holds some experts whole, and otherwise a slice of every expert.
+    With several data-parallel `replicas`, these ranks share only the experts of their own `replica`.
     `full_qk` loads all of q_proj and k_proj, which the replicated and adaptive norms need.
     """
 
@@ -62,14 +63,17 @@ class Shard:
         dtype: torch.dtype = torch.float32,
         expert_parallel: bool = False,
         full_qk: bool = False,
+        replica: int = 0,
+        replicas: int = 1,
     ) -> None:
         config = checkpoint.config
-        config.check_layout(size, expert_parallel=expert_parallel)
+        config.check_layout(size, expert_parallel=expert_parallel, replicas=replicas)
         self.config: ModelConfig = config
         self.rank, self.size, self.device, self.dtype, self.full_qk = rank, size, torch.device(device), dtype, full_qk
-        experts, width = config.num_local_experts, config.intermediate_size
-        self.experts = self._share(experts) if expert_parallel else slice(0, experts)
-        self._expert_channels = slice(0, width) if expert_parallel else self._share(width)
+        self.replica, self.replicas = replica, replicas
+        experts, channels = self.experts_of_replica(replica), slice(0, config.intermediate_size)
+        self.experts = _share(experts, rank, size) if expert_parallel else experts
+        self._expert_channels = channels if expert_parallel else _share(channels, rank, size)
         # Gathered logits need equal shards, so the last ones are padded.
         rows = -(-config.vocab_size // size)
         self.vocab = slice(rank * rows, (rank + 1) * rows)
@@ -99,8 +103,8 @@ class Shard:
             max_replicated_tokens=max_replicated_tokens,
         )
 
-    def _share(self, count: int) -> slice:
-        return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
+    def experts_of_replica(self, replica: int) -> slice:
+        return _share(slice(0, self.config.num_local_experts), replica, self.replicas)
 
     def _place(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         # Convert on the host, so that the device gets one dense copy and no pending work.
@@ -139,3 +143,8 @@ class Shard:
             up=self._place(torch.cat(up)),
             down=self._place(torch.cat(down, dim=1)),
         )
+
+
+def _share(whole: slice, part: int, parts: int) -> slice:
+    count = whole.stop - whole.start
+    return slice(whole.start + part * count // parts, whole.start + (part + 1) * count // parts)
