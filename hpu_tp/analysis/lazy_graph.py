@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import wire
 from hpu_tp.analysis.memory import Access, Buffer, Tensor, Toucher, access
-from hpu_tp.analysis.ops import OpKind, kind_of
+from hpu_tp.analysis.ops import MASK_WRITE, OpKind, kind_of
 
 _FIRST_STAGE_OPS = 10
 _RESULT_USED = "use of a collective's result"
@@ -135,6 +135,8 @@ class LazyGraph:
     def _compute(self, event: ev.Compute) -> None:
         if self.is_guarded(event):
             self._break(_RESULT_USED, event.at)
+        if event.op == MASK_WRITE:
+            self._find_masked_indices(event)
         kind = kind_of(event.op)
         permuted_by, depth = None, 0
         for tensor in event.reads + event.listed + event.writes:
@@ -162,6 +164,13 @@ class LazyGraph:
             self.staged_by, self._stage_limit = access(event), _FIRST_STAGE_OPS
         elif self.staged_by is not None:
             self._count_staged_op(event.at)
+
+    def _find_masked_indices(self, event: ev.Compute) -> None:
+        """The bridge breaks the graph, launches a `nonzero` of its own, and leaves the write itself pending."""
+        self._break("data-dependent shape", event.at)
+        self._unseen_work, self._ops = True, 1
+        self._break("data-dependent shape", event.at)
+        self.staged_by, self._stage_limit = access(event), _FIRST_STAGE_OPS
 
     def _count_staged_op(self, at: ev.At) -> None:
         self._staged_ops += 1

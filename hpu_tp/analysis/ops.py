@@ -8,6 +8,7 @@ import re
 UPCAST = "cast (wider)"
 CAST = "cast"
 MASK_INDEX = "index (mask)"
+MASK_WRITE = "index_put (mask)"
 
 
 class OpKind(enum.Enum):

@@ -19,6 +19,7 @@ from hpu_tp.tracing import groups
 from hpu_tp.tracing.identities import Identities
 from hpu_tp.tracing.schemas import Effect, OpInfo, describe
 
+_MASKABLE = ("index", "index_put", "index_put_", "_index_put_impl_")
 _GROUP_OF_STATE: dict[bridge.State, Any] = {
     bridge.State.ABSENT: "none",
     bridge.State.EAGER: "eager",
@@ -93,6 +94,8 @@ class Recorder(TorchDispatchMode):
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if info.effect is Effect.READ_SCALAR and _on_device(args[0]):
             self._record_sync("item", args[0])  # First, since the read may hang.
+        elif (source := _downloaded(info.name, args, kwargs)) is not None:
+            self._record_sync("download" if source.is_contiguous() else "strided download", source)
         result = op(*args, **kwargs)
         results = [
             tensor for tensor in (result if isinstance(result, tuple | list) else (result,)) if _on_device(tensor)
@@ -134,11 +137,9 @@ class Recorder(TorchDispatchMode):
         source = args[1] if op == "copy_" else args[0]
         if _on_device(source) == bool(results):
             return False
-        if not results:
-            self._record_sync("download" if source.is_contiguous() else "strided download", source)
-        elif op == "copy_":
+        if results and op == "copy_":
             self._record_sync("upload", args[0])
-        else:
+        elif results:
             self.emit(ev.Allocate(self._tensors.add(results[0])))
         return True
 
@@ -189,6 +190,13 @@ def _on_device(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_cpu and not value.is_meta
 
 
+def _downloaded(op: str, args: Any, kwargs: Any) -> torch.Tensor | None:
+    if op == "copy_" and _on_device(args[1]) and not _on_device(args[0]):
+        return args[1]
+    to_host = op == "_to_copy" and kwargs.get("device") is not None and kwargs["device"].type == "cpu"
+    return args[0] if to_host and _on_device(args[0]) else None
+
+
 def _sums(arguments: tuple[Any, ...]) -> bool:
     return all(options.reduceOp == dist.ReduceOp.SUM for options in arguments if hasattr(options, "reduceOp"))
 
@@ -197,6 +205,6 @@ def _specific_name(op: str, args: Any, results: list[torch.Tensor]) -> str:
     if op == "_to_copy" and results[0].dtype != args[0].dtype:
         widens = args[0].is_floating_point() and results[0].element_size() > args[0].element_size()
         return ops.UPCAST if widens else ops.CAST
-    if op == "index" and any(index is not None and index.dtype is torch.bool for index in args[1]):
-        return ops.MASK_INDEX
+    if op in _MASKABLE and any(index is not None and index.dtype is torch.bool for index in args[1]):
+        return ops.MASK_INDEX if op == "index" else ops.MASK_WRITE
     return op
