@@ -13,7 +13,8 @@ import torch
 
 from hpu_tp.analysis import events as ev
 
-_PLUMBING = ("torch.", "habana_frameworks.", "contextlib.", "functools.", "hpu_tp.")
+_DECORATORS = ("contextlib.", "functools.", "typing_extensions.", "warnings.", "_py_warnings.")
+_PLUMBING = ("torch.", "habana_frameworks.", "hpu_tp.", *_DECORATORS)
 _OWN_PROGRAMS = ("hpu_tp.models.", "hpu_tp.checks.")
 _OWN_COLLECTIVES = tuple(f"hpu_tp.collectives.{name}." for name in ("communicator", "stock"))
 
