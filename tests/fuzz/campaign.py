@@ -75,9 +75,9 @@ def lead_or_follow(socket_path, lead, *arguments):
     return result
 
 
-def on_a_pair(lead, *arguments, signal_from_graph, timeout=600):
+def on_a_pair(lead, *arguments, flags=None, timeout=600):
     """Rank 0's result of `lead(pair, *arguments)`."""
-    env = {"PT_HPU_ENABLE_CACHE_METRICS": "1", "PT_HPU_ENABLE_SFG": str(signal_from_graph)}
+    env = {"PT_HPU_ENABLE_CACHE_METRICS": "1", **(flags or {})}
     with tempfile.TemporaryDirectory() as folder:
         return run_on_ranks(lead_or_follow, 2, f"{folder}/pipe", lead, *arguments, env=env, timeout=timeout)[0]
 
@@ -107,7 +107,7 @@ def main():
             racing = seed // batch % 2 == 1
             seeds = range(seed, seed + batch)
             tally, failures = on_a_pair(
-                examine_seeds, seeds, options.thorough_every, signal_from_graph=racing, timeout=3600
+                examine_seeds, seeds, options.thorough_every, flags={"PT_HPU_ENABLE_SFG": str(racing)}, timeout=3600
             )
             for failure in failures:
                 print(f"signal-from-graph {'on' if racing else 'off'}, {failure}\n", flush=True)

@@ -45,14 +45,14 @@ class Result(NamedTuple):
 
 class Pair:
     def __init__(self, socket_path):
+        warnings.simplefilter("ignore")
         self.rank = dist.get_rank()
         self._comm = hpu_tp.Communicator(settings=hpu_tp.Settings(mode="auto"))
         listener = Listener(socket_path) if self.rank == 0 else None
-        dist.group.WORLD.barrier().wait()
+        dist.barrier()
         self._pipe = listener.accept() if listener else Client(socket_path)
         self._peer_ended = False
         Transport.swap = lambda _, *arguments: self._swap(*arguments)
-        warnings.simplefilter("ignore", FutureWarning)
 
     def run(self, job):
         self._pipe.send(job)
@@ -71,12 +71,16 @@ class Pair:
         return self._pipe.recv()
 
     def _swap(self, label, parts, channel=0):
-        self._pipe.send((label, channel, parts[1 - self.rank]))
+        if self.rank == 0:  # In turn, since a send blocks once the pipe is full.
+            self._pipe.send((label, channel, parts[1]))
         message = None if self._peer_ended else self._receive()
         self._peer_ended = message is None
         if message is None or message[:2] != (label, channel):
             raise DeadlockError
-        return [parts[0], message[2]] if self.rank == 0 else [message[2], parts[1]]
+        if self.rank == 0:
+            return [parts[0], message[2]]
+        self._pipe.send((label, channel, parts[0]))
+        return [message[2], parts[1]]
 
     def _run_here(self, job):
         import habana_frameworks.torch.core as htcore
@@ -85,18 +89,21 @@ class Pair:
         self._peer_ended = False
         before = bridge.launches()
         analysis = hpu_tp.analyze(nothing_pending=True) if job.traced else contextlib.nullcontext()
+        variables = {"analysis": analysis}  # A program may make a recording of its own.
         try:
             with torch.inference_mode(job.inference), analysis:
-                values = self._execute(job, htcore)
+                values = self._execute(job, htcore, variables)
         except DeadlockError:
             values = None
-        launches = bridge.launches() - before if values else 0
+        trace = variables["analysis"].trace if job.traced else None
+        variables.clear()
+        launches = bridge.launches() - before
         self._pipe.send(None)
         while not self._peer_ended:
             self._peer_ended = self._receive() is None
-        return Result(values, launches, analysis.trace if job.traced else None)
+        return Result(values, launches, trace)
 
-    def _execute(self, job, htcore):
+    def _execute(self, job, htcore, variables):
         def deliver(target, result, index):
             result = result if result.shape == target.shape else result.view(target.shape)
             result = result.to(target.dtype)
@@ -106,18 +113,15 @@ class Pair:
             flat = x.reshape(-1) * torch.ones(1, dtype=x.dtype).to("hpu")
             return flat if x.dtype in (torch.float32, torch.bfloat16) else flat.float()
 
-        variables = {name: value.to("hpu") for name, value in inputs(self.rank).items()}
+        variables.update({name: value.to("hpu") for name, value in inputs(self.rank).items()})
         variables.update(torch=torch, F=torch.nn.functional, dist=dist, htcore=htcore, comm=self._comm, SHAPE=SHAPE)
-        variables.update(device="hpu", rank=self.rank, deliver=deliver, isolate=isolate)
+        variables.update(device="hpu", rank=self.rank, deliver=deliver, isolate=isolate, hpu_tp=hpu_tp)
         code = compile(job.source, FILE, "exec")
-        try:
-            for step in range(job.steps):
-                variables["step"] = step
-                with _capture() if job.captured else contextlib.nullcontext():
-                    exec(code, variables)
-            return [variables[name].cpu().tolist() for name in NAMES]
-        finally:
-            variables.clear()
+        for step in range(job.steps):
+            variables["step"] = step
+            with _capture() if job.captured else contextlib.nullcontext():
+                exec(code, variables)
+        return [variables[name].cpu().tolist() for name in NAMES]
 
 
 @contextlib.contextmanager

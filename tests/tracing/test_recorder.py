@@ -1,0 +1,69 @@
+import contextlib
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import hpu_tp
+from hpu_tp import bridge
+from tests.ranks import run_on_ranks
+
+
+def mixed_step(x, layer):
+    hidden = layer(x).relu().transpose(0, 1).reshape(4, -1)
+    unused = hidden.exp()
+    del unused
+    bridge.mark_step()
+    dist.all_reduce(hidden)
+    scratch = hidden * 2
+    del scratch  # Only a recorder that held it would make the next break launch.
+    bridge.mark_step()
+    odd = (hidden[0, :3] > 0).to(torch.int8)
+    gathered = torch.empty(6, dtype=torch.int8, device="hpu")
+    dist.all_gather_into_tensor(gathered, odd)
+    rows = [torch.empty_like(hidden) for _ in range(2)]
+    dist.all_gather(rows, hidden.half().float())
+    hidden[0] = torch.ones(6)
+    return torch.cat([*rows, hidden]).softmax(-1)[:, 1].cpu(), gathered.cpu()
+
+
+def with_and_without_recording(inference):
+    torch.manual_seed(dist.get_rank())
+    x, layer = torch.randn(2, 3, 4).to("hpu"), torch.nn.Linear(4, 4).requires_grad_(False).to("hpu")
+    outcomes = []
+    for analysis in (contextlib.nullcontext(), hpu_tp.analyze(nothing_pending=True)):
+        before = bridge.launches()
+        with torch.inference_mode(inference), analysis:
+            values = mixed_step(x, layer)
+        outcomes.append((bridge.launches() - before, [value.tolist() for value in values]))
+    return outcomes, analysis.report().launches.whole_run
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_recording_changes_no_launch_and_no_value(inference):
+    env = {"PT_HPU_ENABLE_CACHE_METRICS": "1"}
+    for (plain, recorded), predicted in run_on_ranks(with_and_without_recording, 2, inference, env=env):
+        assert plain == recorded
+        assert predicted == plain[0]
+
+
+def survivors_and_leftover_patches():
+    import habana_frameworks.torch.core as htcore
+
+    def patched_names():
+        return htcore.mark_step, type(dist.group.WORLD).allreduce, torch.hpu.HPUGraph.replay
+
+    originals = patched_names()
+    with hpu_tp.analyze():
+        x = torch.ones(3, device="hpu") * 2
+        view = x[1:]
+        dist.all_reduce(x)
+        references = [weakref.ref(x), weakref.ref(view)]
+        del x, view
+        survivors = sum(reference() is not None for reference in references)
+    return survivors, patched_names() == originals
+
+
+def test_the_recorder_holds_no_tensor_and_undoes_its_patches():
+    assert run_on_ranks(survivors_and_leftover_patches, 1) == [(0, True)]
