@@ -212,9 +212,10 @@ class _Rehearsal:
 
     def _check_unguarded(self, event: ev.Collective) -> None:
         """A collective with no mark of its own may rely on one that was removed before an earlier, unwaited one."""
-        if self._last_removed is not None and self._removed_in_epoch == self._graph.epoch and event.on_device:
-            dirty = self._judge_operands(event)
-            if dirty is not None:
+        graph = self._graph
+        if self._last_removed is not None and self._removed_in_epoch == graph.epoch and event.on_device:
+            dirty = self._judge_operands(event, readers_matter=graph.stack.signal_from_graph)
+            if dirty is not None and graph.cause_of_break_before(event) is None:
                 self._rule(self._last_removed, Judgement("exposes-hazard", dirty.conflict))
 
     def _blame_new_hazards(self, count: int) -> None:

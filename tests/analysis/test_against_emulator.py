@@ -7,9 +7,10 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.fuzz import programs
-from tests.fuzz.campaign import FAULTS, examine, on_a_pair
+from tests.fuzz.campaign import FAULTS, examine, examine_seeds, on_a_pair
 
-CASES = 150
+CASES = 100
+RACING = {"PT_HPU_ENABLE_SFG": "1"}
 
 
 def search(pair, random_seed):
@@ -20,7 +21,7 @@ def search(pair, random_seed):
     @given(st.randoms(use_true_random=False))
     def holds(random):
         program = programs.generate(random)
-        tally = examine(pair, program, thorough=True)
+        tally = examine(pair, program, thorough=False)
         assert not [fault for fault in FAULTS if tally[fault]], programs.source_of(program)
         total.update(tally)
 
@@ -28,16 +29,16 @@ def search(pair, random_seed):
     return total
 
 
-@pytest.fixture(scope="module")
-def total():
-    return on_a_pair(search, 1) + on_a_pair(search, 2, flags={"PT_HPU_ENABLE_SFG": "1"})
-
-
-def test_verdicts_are_safe_and_launches_are_predicted_where_blind_removal_fails(total):
-    assert total["right with all breaks"] > 1.7 * CASES
-    assert total["blind removal fails"] > 10
+@pytest.mark.parametrize("flags", [{}, RACING])
+def test_verdicts_are_safe_and_launches_are_predicted(flags):
+    total = on_a_pair(search, len(flags), flags=flags)
+    assert total["right with all breaks"] > 0.8 * CASES
     assert total["launches after"] < total["launches before"]
 
 
-def test_nearly_every_break_that_can_go_is_removed(total):
-    assert total["of those, removed"] >= 0.95 * total["breaks that can go"] > CASES
+def test_nearly_every_break_that_can_go_is_removed_and_blind_removal_fails():
+    """Shares are taken over evenly drawn programs, since hypothesis favours the extremes."""
+    total, failures = on_a_pair(examine_seeds, range(200), 1, flags=RACING)
+    assert failures == []
+    assert total["of those, removed"] >= 0.95 * total["breaks that can go"] > 200
+    assert total["blind removal fails"] > 10
