@@ -154,7 +154,7 @@ class Communicator:
             chunks = default_chunks(x, self.settings.chunk_bytes)
         elif chunks < 1:
             raise InputError(f"cannot cut a tensor into {chunks} chunks: ask for at least 1")
-        if not self._in_one_launch([x]) or gather_on.size == 1 or x.numel() == 0:
+        if not self._in_one_launch([x]) or gather_on.size == 1 or x.numel() == 0 or (chunks == 1 and x.is_cpu):
             return gather_on.all_gather(self.all_to_all(x), dim)
         return Crossing(self.transport, gather_on.transport, self.operands).run(x, dim, chunks)
 

@@ -43,12 +43,11 @@ class Crossing:
         rows = self._operands.after_break([x])[0].view(peers, count)
         if dtypes.needs_padding(x, count):
             rows = dtypes.padded(rows)
-        pieces = [rows[:, start:stop] for start, stop in _bounds(rows.shape[1], chunks)]
-        gathers = self._one_ahead(pieces) if x.is_cpu else self._all_at_once(pieces)
-        gathered = joined([gather.result().view(self._gather.size, peers, -1) for gather in gathers], dim=2)
+        spans = _spans(rows.shape[1], chunks)
+        gathered = self._one_ahead(rows, spans) if x.is_cpu else self._all_at_once([rows[:, span] for span in spans])
         return concatenated(gathered if gathered.shape[2] == count else gathered[..., :count], x.shape, dim)
 
-    def _all_at_once(self, pieces: list[Tensor]) -> list[_Started]:
+    def _all_at_once(self, pieces: list[Tensor]) -> Tensor:
         operands = [self._operand(piece) for piece in pieces]
         exchanges = [self._start_exchange(operand) for operand in operands]
         if self._operands.are_deferred(pieces[0]):
@@ -56,19 +55,25 @@ class Crossing:
             # its own chunk has arrived, because it orders collectives by address.
             for exchange in exchanges:
                 exchange.work.wait()
-            return [self._start_gather(exchange.output, pieces[0].dtype) for exchange in exchanges]
-        return [self._start_gather(exchange.result(), pieces[0].dtype) for exchange in exchanges]
+            gathers = [self._start_gather(exchange.output, pieces[0].dtype) for exchange in exchanges]
+        else:
+            gathers = [self._start_gather(exchange.result(), pieces[0].dtype) for exchange in exchanges]
+        return joined([self._by_rank(gather) for gather in gathers], dim=2)
 
-    def _one_ahead(self, pieces: list[Tensor]) -> list[_Started]:
+    def _one_ahead(self, rows: Tensor, spans: list[slice]) -> Tensor:
         """gloo would run several exchanges at once, and the first would arrive no sooner than the rest."""
-        gathers = []
-        exchange = self._start_exchange(self._operand(pieces[0]))
-        for following in pieces[1:]:
-            operand = self._operand(following)
+        gathered = rows.new_empty(self._gather.size, *rows.shape)
+        exchange = self._start_exchange(self._operand(rows[:, spans[0]]))
+        for span, following in itertools.zip_longest(spans, spans[1:]):
+            operand = None if following is None else self._operand(rows[:, following])
             received = exchange.result()
-            exchange = self._start_exchange(operand)
-            gathers.append(self._start_gather(received, following.dtype))
-        return [*gathers, self._start_gather(exchange.result(), pieces[0].dtype)]
+            if operand is not None:
+                exchange = self._start_exchange(operand)
+            gathered[..., span] = self._by_rank(self._start_gather(received, rows.dtype))
+        return gathered
+
+    def _by_rank(self, gather: _Started) -> Tensor:
+        return gather.result().view(self._gather.size, self._exchange.size, -1)
 
     def _operand(self, piece: Tensor) -> Tensor:
         # Where the bridge would cast, we do: its cast back ends a launch for each chunk.
@@ -84,8 +89,9 @@ class Crossing:
         return _Started(output, self._gather.start_all_gather(output, operand))
 
 
-def _bounds(count: int, chunks: int) -> list[tuple[int, int]]:
+def _spans(count: int, chunks: int) -> list[slice]:
     """At most `chunks` spans, none empty. They start at even columns, because HCCL moves 1-byte values in pairs."""
     pairs = -(-count // 2)
     chunks = min(chunks, pairs)
-    return list(itertools.pairwise(min(count, 2 * (index * pairs // chunks)) for index in range(chunks + 1)))
+    bounds = [min(count, 2 * (index * pairs // chunks)) for index in range(chunks + 1)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]

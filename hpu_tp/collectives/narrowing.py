@@ -23,11 +23,14 @@ class Narrowed:
         self._comm, self._sums = comm, sums
         self.rank, self.size = comm.rank, comm.size
 
+    def summand(self, x: Tensor) -> Tensor:
+        return _narrowed(x, self._sums.is_native)
+
     def all_reduce(self, x: Tensor) -> Tensor:
-        return self._comm.all_reduce(_narrowed(x, self._sums.is_native)).to(x.dtype)
+        return self._comm.all_reduce(self.summand(x)).to(x.dtype)
 
     def reduce_scatter(self, x: Tensor, dim: int = 0) -> Tensor:
-        return self._comm.reduce_scatter(_narrowed(x, self._sums.is_native), dim).to(x.dtype)
+        return self._comm.reduce_scatter(self.summand(x), dim).to(x.dtype)
 
     def all_gather(self, x: Tensor, dim: int = -1) -> Tensor:
         return self._comm.all_gather(_narrowed(x), dim).to(x.dtype)
@@ -42,7 +45,7 @@ class Narrowed:
         return self._comm.all_to_all_then_all_gather(sent, gather_on, dim, chunks).to(x.dtype)
 
     def all_reduce_many(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return _restored(self._comm.all_reduce_many([_narrowed(x, self._sums.is_native) for x in tensors]), tensors)
+        return _restored(self._comm.all_reduce_many([self.summand(x) for x in tensors]), tensors)
 
     def all_gather_many(self, tensors: Sequence[Tensor], dim: int = 0) -> list[Tensor]:
         return _restored(self._comm.all_gather_many([_narrowed(x) for x in tensors], dim), tensors)

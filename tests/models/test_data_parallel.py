@@ -11,6 +11,7 @@ from hpu_tp.models.shard import Shard
 from hpu_tp.settings import Settings
 from hpu_tp.tracing.groups import intercept_collectives
 from tests.collectives.scheduling.support import COUNTING, launches_of
+from tests.collectives.scheduling.test_examples import run_example
 from tests.models.tiny import LAYERS, OneRank, assert_same_answers, greedy_logits
 from tests.ranks import run_on_ranks
 
@@ -34,7 +35,7 @@ def generate(folder, cases):
 
 
 def examine(folder):
-    seen = {"logits": generate(folder, AT_TWO), "launches": {}}
+    seen = {"logits": generate(folder, AT_TWO), "launches": {}, "example": run_example("expert_parallel", folder)}
     hidden = torch.randn(2, 1, 32).to("hpu")
     for _, mode, dispatch, _ in AT_TWO:
         runner = DataParallelRunner.load(folder, Grid.of_world(1, Settings(mode=mode)), OPTIONS, dispatch=dispatch)
@@ -107,6 +108,11 @@ def test_the_bf16_wire_carries_activations_and_never_a_norm_variance(seen, expec
     assert seen[0]["narrowed sums"] == [torch.bfloat16, *[torch.float32, torch.bfloat16, torch.bfloat16] * LAYERS]
     error = (seen[0]["narrowed logits"] - expected[:, 0]).abs().max()
     assert 0 < error < 2**-5 * expected.abs().max()
+
+
+def test_the_example_prints_the_tokens_of_transformers(seen, model):
+    tokens = greedy_logits(model, [[1, 2, 3], [4, 5]], 3).argmax(dim=-1).tolist()
+    assert seen[0]["example"] == f"all_gather: {tokens}\nall_to_all: {tokens}\n"
 
 
 def test_layouts_that_would_lose_experts_are_refused(folder):
