@@ -3,7 +3,7 @@
 A line runs many times and on every rank, and gets the most careful verdict that any of those runs needs.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from hpu_tp.analysis import events as ev
@@ -31,11 +31,14 @@ class Advice(NamedTuple):
     rehearsals: list[Simulation]
 
 
-def advise(traces: list[ev.Trace], recorded: list[Simulation], isolate_bytes: int) -> Advice:
+def advise(
+    traces: list[ev.Trace], recorded: list[Simulation], isolate_bytes: int, distrusted: Collection[str] = ()
+) -> Advice:
     rulings: dict[Line, Ruling] = {}
     while True:
         rehearsals = [
-            _Rehearsal(index, trace, recorded[index], rulings, isolate_bytes) for index, trace in enumerate(traces)
+            _Rehearsal(index, trace, recorded[index], rulings, isolate_bytes, distrusted)
+            for index, trace in enumerate(traces)
         ]
         for rehearsal in rehearsals:
             rehearsal.run()
@@ -45,7 +48,13 @@ def advise(traces: list[ev.Trace], recorded: list[Simulation], isolate_bytes: in
 
 class _Rehearsal:
     def __init__(
-        self, index: int, trace: ev.Trace, recorded: Simulation, rulings: dict[Line, Ruling], isolate_bytes: int
+        self,
+        index: int,
+        trace: ev.Trace,
+        recorded: Simulation,
+        rulings: dict[Line, Ruling],
+        isolate_bytes: int,
+        distrusted: Collection[str],
     ) -> None:
         self.simulation = Simulation(trace)
         self._index = index
@@ -54,6 +63,7 @@ class _Rehearsal:
         self._known_hazards = recorded.hazards.found
         self._rulings = rulings
         self._isolate_bytes = isolate_bytes
+        self._distrusted = distrusted
         self._graph = self.simulation.graph
         self._isolation = Isolation(self._graph, trace.events)
         self._applied: set[tuple[Line, Verdict]] = set()
@@ -91,9 +101,11 @@ class _Rehearsal:
     def _rule(self, mark: ev.Mark, judgement: Judgement) -> Verdict:
         line = self._lines[mark.at]
         standing = self._rulings.get(line)
+        if judgement.rule in self._distrusted:
+            judgement = judgement._replace(distrusted=True)
         if (
             standing is None
-            or standing.judgement.rule == "nothing-pending"
+            or standing.judgement == Judgement("nothing-pending")
             or CAUTION[judgement.verdict] > CAUTION[standing.judgement.verdict]
         ):
             self._rulings[line] = Ruling(judgement, self._index)

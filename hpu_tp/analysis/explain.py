@@ -4,7 +4,7 @@ import contextlib
 import gc
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -55,14 +55,16 @@ class Explanation(NamedTuple):
     ranks: list[Rank]
 
 
-def explain(traces: list[ev.Trace], isolate_bytes: int, cost: LaunchCost = PUBLISHED_COST) -> Explanation:
-    """No traces at all come from a program that never used the device."""
+def explain(
+    traces: list[ev.Trace], isolate_bytes: int, cost: LaunchCost = PUBLISHED_COST, distrusted: Collection[str] = ()
+) -> Explanation:
+    """No traces at all come from a program that never used the device. `distrusted` rules keep their breaks."""
     if not traces:
         idle = explain([ev.Trace(stack=ev.Stack(group="none"), events=[ev.End()])], isolate_bytes, cost)
         return Explanation(msgspec.structs.replace(idle.report, ranks=0), [])
     with _no_garbage_collection():
         ranks = [_replayed(trace) for trace in traces]
-        advice = advise(traces, [rank.recorded for rank in ranks], isolate_bytes)
+        advice = advise(traces, [rank.recorded for rank in ranks], isolate_bytes, distrusted)
         return Explanation(_report(ranks, advice, cost), ranks)
 
 
@@ -118,10 +120,13 @@ def _sites(ranks: list[Rank], advice: Advice) -> list[report.Site]:
     sites = []
     own_marks = {(where.file, where.line) for rank in ranks for where in rank.locations if where.in_hpu_tp}
     for (file, line), (judgement, index) in sorted(advice.rulings.items()):
-        verdict, grade, reason = RULES[judgement.rule]
+        rule, (verdict, grade, reason) = judgement.rule, RULES[judgement.rule]
+        if judgement.distrusted:
+            reason = f"The rule {rule} would remove this break, but the probe does not bear it out."
+            rule, verdict, grade = "contradicted-by-probe", "keep", "inferred"
         conflict = ranks[index].places(judgement.conflict)
         change = _OWN_MARK_CHANGES[verdict] if (file, line) in own_marks else CHANGES[verdict]
-        sites.append(report.Site(file, line, verdict, judgement.rule, reason, grade, change, conflict))
+        sites.append(report.Site(file, line, verdict, rule, reason, grade, change, conflict))
     return sites
 
 

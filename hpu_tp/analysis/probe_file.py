@@ -74,7 +74,9 @@ class Probe(Struct, frozen=True, kw_only=True):
 
     @property
     def isolation_holds(self) -> bool:
-        return {case.status for case in self.cases if case.section == "isolation"} - {"skipped"} == {"agrees"}
+        """For any operand, as a step that is not traced needs it to. So it fails with any rule that isolates."""
+        statuses = {case.status for case in self.cases if case.section == "isolation"} - {"skipped"}
+        return statuses == {"agrees"} and all(RULES[rule].verdict != "isolate" for rule in self.contradicted_rules)
 
 
 def is_emulated(stack: Stack) -> bool:

@@ -67,11 +67,12 @@ RULES: dict[str, Rule] = {
 
 
 class Judgement(NamedTuple):
-    """`conflict` holds the earlier access and the later one, where there are two."""
+    """`conflict` holds the earlier access and the later one, where there are two. A probe may distrust `rule`."""
 
     rule: str
     conflict: tuple[Access, ...] = ()
+    distrusted: bool = False
 
     @property
     def verdict(self) -> Verdict:
-        return RULES[self.rule].verdict
+        return "keep" if self.distrusted else RULES[self.rule].verdict

@@ -39,11 +39,19 @@ def analyze(
         ),
     ] = None,
     save_trace: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the ranks' traces here.")] = None,
+    probe: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="From hpu-tp probe: use its costs and contradictions. Default: HPU_TP_PROBE."
+        ),
+    ] = None,
 ) -> None:
     """Explain every graph break of a script or a saved trace, and find the hazards in it."""
     from hpu_tp.analysis.explain import explain
+    from hpu_tp.analysis.probe_file import load_probe
     from hpu_tp.analysis.trace_file import load_traces, trace_files
     from hpu_tp.checks.analyze import Recording, failures, is_script, record_script
+    from hpu_tp.checks.probe_advice import caveats, explain_with_probe
     from hpu_tp.reports import analysis_html, analysis_perfetto, analysis_terminal
 
     runs_script = is_script(script)
@@ -62,8 +70,10 @@ def analyze(
     if max_launches is not None and max_launches < 0:
         raise InputError(f"--max-launches {max_launches} is not valid: use 0 or more")
     inputs = trace_files(script) if script.is_dir() else [script]
-    _check_outputs({"--json": json, "--html": html, "--perfetto": perfetto}, inputs)
     settings = Settings.from_env()
+    probe = probe or (Path(settings.probe) if settings.probe else None)
+    _check_outputs({"--json": json, "--html": html, "--perfetto": perfetto}, [*inputs, probe] if probe else inputs)
+    probed = load_probe(probe) if probe else None
 
     if runs_script:
         keep_in = save_trace or (Path(settings.trace) if settings.trace else None)
@@ -71,10 +81,15 @@ def analyze(
         recording = record_script(command, nproc=nproc, emulate=emulate, timeout=timeout, keep_in=keep_in)
     else:
         recording = Recording(load_traces(script))
-    explanation = explain(recording.traces, settings.isolate_bytes)
+    if probed:
+        explanation = explain_with_probe(recording.traces, settings.isolate_bytes, probed)
+    else:
+        explanation = explain(recording.traces, settings.isolate_bytes)
     report = msgspec.structs.replace(explanation.report, diagnosis=recording.diagnosis)
 
     analysis_terminal.show(report, Console())
+    for caveat in caveats(probed, report.stack) if probed else ():
+        print(caveat)
     if json:
         _write(json, msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     if html:
