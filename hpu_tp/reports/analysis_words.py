@@ -33,7 +33,8 @@ class ShortNames:
     """Names each file by the shortest end of its path that no other file shares."""
 
     def __init__(self, report: Report) -> None:
-        paths = {row.file: PurePath(row.file).parts for row in (*report.breaks, *report.collectives)}
+        files = [row.file for row in report.breaks] + [row.file for row in report.collectives]
+        paths = {file: PurePath(file).parts for file in files}
         self._names = {}
         for file, parts in paths.items():
             others = [other for other in paths.values() if other != parts]
@@ -80,6 +81,8 @@ def notes(report: Report) -> list[str]:
         found.append(f"Time saved {period(report)} is an estimate: {time_saved(report)}, at {report.time_saved.basis}.")
     if is_lazy(report) and not report.steps:
         found.append("No module or graph ran, so counts cover the whole run. Mark steps with hpu_tp.step().")
+    if report.findings and report.sites:
+        found.append("Fix the hazards first: the verdicts assume a program that is right with all its breaks.")
     if report.unfinished_ranks:
         found.append(f"The trace of {rank_list(report.unfinished_ranks)} stops before the program's end.")
     return found
