@@ -39,14 +39,14 @@ _AS_DIGITS = {"true": "1", "false": "0"}
 
 
 class PlanStack(Struct, frozen=True, kw_only=True):
-    """`flags` holds only those that differ from their defaults. `qk_norm_tokens` counts for the adaptive norm alone."""
+    """`flags` and `settings` hold only the variables that differ from their defaults."""
 
     bridge: str | None
     bridge_mode: str
     flags: dict[str, str]
     world_size: int
     qk_norm: str
-    qk_norm_tokens: int
+    settings: dict[str, str]
 
     @property
     def emulated(self) -> bool:
@@ -100,8 +100,8 @@ def stack_misfit(planned: PlanStack, actual: PlanStack) -> str | None:
         ("world size ", planned.world_size, actual.world_size),
         ("HPU_TP_QK_NORM=", planned.qk_norm, actual.qk_norm),
     ]
-    if planned.qk_norm == "adaptive":
-        pairs.append(("HPU_TP_QK_NORM_TOKENS=", planned.qk_norm_tokens, actual.qk_norm_tokens))
+    for name in sorted(planned.settings.keys() | actual.settings.keys()):
+        pairs.append((f"{name}=", planned.settings.get(name, "(unset)"), actual.settings.get(name, "(unset)")))
     for name in sorted(planned.flags.keys() | actual.flags.keys()):
         default = _FLAG_DEFAULTS.get(name) or "(unset)"
         then, now = planned.flags.get(name, default), actual.flags.get(name, default)

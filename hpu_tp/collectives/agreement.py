@@ -3,17 +3,16 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import get_args
 
 import msgspec
 import torch.distributed as dist
 from msgspec import Struct
 
 import hpu_tp
+from hpu_tp.collectives.stack_facts import shared_settings
 from hpu_tp.errors import HpuTpError, InputError
-from hpu_tp.settings import PREFIX, PathText, Settings
+from hpu_tp.settings import PREFIX, Settings
 
-_LOCAL_SETTINGS = ("watchdog", "start_timeout")
 _LONGEST_PAUSE_SECONDS = 0.05
 _FAREWELL_SECONDS = 5.0
 
@@ -27,11 +26,8 @@ class Statement(Struct, frozen=True):
 
 
 def shared_facts(settings: Settings, plan_digest: str | None) -> dict[str, str]:
-    facts = {"hpu_tp ": hpu_tp.__version__}
-    for field in msgspec.structs.fields(settings):
-        if field.name not in _LOCAL_SETTINGS and PathText not in get_args(field.type):
-            facts[f"{PREFIX}{field.name.upper()}="] = str(getattr(settings, field.name))
-    return {**facts, "plan ": plan_digest or "none"}
+    variables = {f"{name}=": value for name, value in shared_settings(settings).items()}
+    return {"hpu_tp ": hpu_tp.__version__, **variables, "plan ": plan_digest or "none"}
 
 
 def world_ranks(group: dist.ProcessGroup) -> list[int]:

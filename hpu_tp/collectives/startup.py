@@ -7,19 +7,12 @@ import torch.distributed as dist
 
 from hpu_tp import bridge
 from hpu_tp.analysis import plan_sightings as seen
-from hpu_tp.analysis.plan import (
-    Plan,
-    PlanStack,
-    describe_group,
-    group_misfit,
-    model_misfit,
-    relevant_flags,
-    stack_misfit,
-)
+from hpu_tp.analysis.plan import Plan, describe_group, group_misfit, model_misfit, stack_misfit
 from hpu_tp.analysis.plan_file import digest, load_plan
 from hpu_tp.collectives import steps
 from hpu_tp.collectives.agreement import Statement, agree, shared_facts, world_ranks
 from hpu_tp.collectives.sites import SiteGate
+from hpu_tp.collectives.stack_facts import plan_stack
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
 
@@ -58,7 +51,8 @@ def _settle_plan(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings
         (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (group.rank(), group.size())
     )
     gate = _gates.setdefault(plan_digest, SiteGate(plan, settings.plan, rank))
-    joined = seen.Joined(_current_stack(settings, world_size), describe_group(world_ranks(group)), settings.mode)
+    stack = plan_stack(settings, os.environ, bridge.version(), bridge.state(), world_size)
+    joined = seen.Joined(stack, describe_group(world_ranks(group)), settings.mode)
     gate.report(joined)
     own_misfit = gate.misfit or _misfit(plan, joined) if plan else None
     if misfit := agree(group, Statement(facts, refusal, own_misfit), settings.start_timeout):
@@ -72,17 +66,6 @@ def _misfit(plan: Plan, joined: seen.Joined) -> str | None:
         stack_misfit(plan.stack, joined.stack)
         or group_misfit(plan, joined.group)
         or model_misfit(plan, steps.optimized_models)
-    )
-
-
-def _current_stack(settings: Settings, world_size: int) -> PlanStack:
-    return PlanStack(
-        bridge=bridge.version(),
-        bridge_mode=bridge.state().value,
-        flags=relevant_flags(os.environ),
-        world_size=world_size,
-        qk_norm=settings.qk_norm,
-        qk_norm_tokens=settings.qk_norm_tokens,
     )
 
 

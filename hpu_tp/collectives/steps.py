@@ -1,6 +1,7 @@
 """Steps: the forward passes that `auto` traces while an HPU graph captures them."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import threading
@@ -76,10 +77,14 @@ def optimize(model: Model) -> Model:
 
 def _identity(model: torch.nn.Module) -> str:
     """Its class, and a digest of its structure. The values of its weights do not count."""
-    parts = [model.extra_repr(), *(f"{name} {type(module).__name__}" for name, module in model.named_modules())]
-    for name, parameter in model.named_parameters():
-        if not torch.nn.parameter.is_lazy(parameter):
-            parts.append(f"{name} {tuple(parameter.shape)} {parameter.dtype}")
+    parts = []
+    for name, module in model.named_modules():
+        # Inference code may hold its weights in dataclasses. Bare tensors are left out: caches vary with the batch.
+        records = [value for value in vars(module).values() if dataclasses.is_dataclass(value)]
+        held = [getattr(record, field.name, None) for record in records for field in dataclasses.fields(record)]
+        weights = [x for x in (*module.parameters(recurse=False), *held) if isinstance(x, torch.Tensor)]
+        shapes = [(tuple(x.shape), x.dtype) for x in weights if not torch.nn.parameter.is_lazy(x)]
+        parts.append((name, type(module).__name__, shapes))
     return f"{type(model).__name__} {hashlib.sha256(repr(parts).encode()).hexdigest()[:12]}"
 
 

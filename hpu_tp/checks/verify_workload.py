@@ -1,0 +1,38 @@
+"""What `verify` and `tune` need of a workload."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from hpu_tp.checks.launch import Outcome
+from hpu_tp.checks.verify_outputs import Output
+
+Accept = Callable[[Output], bool]
+"""Takes one run's output, and says whether to go on."""
+
+_LINES_OF_STDERR = 12
+
+
+class Workload(Protocol):
+    name: str
+    fingerprint: str
+    """Changes whenever earlier runs no longer say anything about this workload."""
+    tolerance: float
+    """The relative error that a change of arithmetic may cause."""
+
+    def run(self, env: Mapping[str, str], times: int, accept: Accept) -> str | None:
+        """Runs `times` times with `env` added, or until `accept` declines. Returns what ended a run early, if any."""
+
+    def reference(self) -> Output | None:
+        """The same outputs by unsharded maths, if it has any."""
+
+
+def describe_ending(outcome: Outcome) -> str:
+    """The first line is a summary."""
+    if outcome.hung:
+        return f"it hung, with {outcome.diagnosis}"
+    stderr = next((text for text, status in zip(outcome.stderr, outcome.statuses, strict=True) if status), "")
+    return "\n".join([outcome.diagnosis, *last_lines(stderr)])
+
+
+def last_lines(text: str) -> list[str]:
+    return text.strip().splitlines()[-_LINES_OF_STDERR:]

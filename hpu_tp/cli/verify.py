@@ -1,0 +1,127 @@
+"""hpu-tp verify"""
+
+from collections.abc import Sequence
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from hpu_tp.analysis.plan_file import load_plan
+from hpu_tp.cli import workloads as shared
+from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.settings import Mode, Settings, given_values
+
+if TYPE_CHECKING:
+    from hpu_tp.checks.verify import Check, Verifier
+
+CONTEXT = {"allow_interspersed_args": False}
+_SOAK_LAYERS = 2
+
+
+class Candidate(str, Enum):
+    safe = "safe"
+    auto = "auto"
+
+
+def verify(
+    command: shared.Command = None,
+    mode: Annotated[
+        Candidate | None, typer.Option(case_sensitive=False, help="The mode to check. Default: HPU_TP_MODE, or both.")
+    ] = None,
+    plan: Annotated[Path | None, typer.Option(metavar="FILE", help="The plan to check. Default: HPU_TP_PLAN.")] = None,
+    repeats: Annotated[int, typer.Option(metavar="N", help="Runs of each mode.")] = 3,
+    soak: Annotated[
+        int | None, typer.Option(metavar="STEPS", help="Run this many steps, by default of 2 layers, and watch memory.")
+    ] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the checks here, as JUnit.")] = None,
+    emulate: shared.Emulate = False,
+    nproc: shared.Nproc = 2,
+    output: shared.OutputFile = None,
+    model: shared.Model = None,
+    layers: shared.Layers = None,
+    dtype: shared.DtypeOption = None,
+    expert_parallel: shared.ExpertParallel = False,
+    no_reference: shared.NoReference = False,
+    no_stock: shared.NoStock = False,
+    timeout: shared.Timeout = None,
+    tolerance: shared.Tolerance = None,
+) -> None:
+    """Check that a mode or a plan gives the same answers as mode off, and does not hang."""
+    from hpu_tp.reports.verify import render_checks, title
+
+    if junit:
+        shared.check_writable("--junit", junit)
+    _write_unfinished(junit, "it was interrupted")  # Last night's file must not pass for tonight's.
+    try:
+        shared.check_count("--repeats", repeats)
+        shared.check_count("--soak", soak)
+        modes, plan = _candidates(mode, plan, soaking=soak is not None)
+        choice = shared.Choice(
+            command=command,
+            emulate=emulate,
+            nproc=nproc,
+            output=output,
+            model=model,
+            layers=_SOAK_LAYERS if soak and layers is None and not (model or plan or command) else layers,
+            dtype=dtype,
+            expert_parallel=expert_parallel,
+            no_reference=no_reference,
+            timeout=timeout,
+            tolerance=tolerance,
+            soak=soak is not None,
+        )
+        verifier = _check(choice, modes, plan, repeats, soak, use_stock=not no_stock)
+    except HpuTpError as error:
+        _write_unfinished(junit, str(error))
+        raise
+    Console().print(render_checks(verifier), soft_wrap=True)
+    _write_junit(junit, title(verifier), verifier.checks)
+    if not verifier.ok:
+        raise typer.Exit(1)
+
+
+def _candidates(mode: Candidate | None, plan: Path | None, *, soaking: bool) -> tuple[list[Mode], Path | None]:
+    given = given_values()
+    if plan and mode is Candidate.safe:
+        raise InputError("a plan is for mode auto: drop --mode safe, or --plan")
+    chosen = mode.value if mode else "auto" if plan else given.get("mode")
+    if chosen == "safe":
+        return ["safe"], None
+    plan = plan or (Path(given["plan"]) if "plan" in given else None)
+    return ["auto"] if chosen == "auto" or plan or soaking else ["safe", "auto"], plan
+
+
+def _check(
+    choice: shared.Choice, modes: list[Mode], plan: Path | None, repeats: int, soak: int | None, *, use_stock: bool
+) -> "Verifier":
+    from hpu_tp.checks.verify import Verifier
+
+    usual_norm = load_plan(plan).stack.qk_norm if plan else Settings().qk_norm if choice.command else "adaptive"
+    with choice.workload() as workload, shared.progress_bar() as show:
+        verifier = Verifier(workload, given_values().get("qk_norm", usual_norm), use_stock=use_stock, on_progress=show)
+        for mode in modes:
+            if soak:
+                from hpu_tp.checks.verify_soak import check_soak
+
+                check_soak(verifier, mode, plan, soak)
+            else:
+                verifier.check_mode(mode, plan, repeats)
+    return verifier
+
+
+def _write_unfinished(path: Path | None, reason: str) -> None:
+    from hpu_tp.checks.verify import Check
+
+    _write_junit(path, "hpu-tp verify", [Check("verify runs to its end", False, reason)])
+
+
+def _write_junit(path: Path | None, suite: str, checks: Sequence["Check"]) -> None:
+    from hpu_tp.reports.verify import junit
+
+    if path:
+        try:
+            path.write_bytes(junit(suite, checks))
+        except OSError as error:
+            raise InputError(f"cannot write {path} ({error.strerror}): give --junit another file") from None

@@ -1,0 +1,79 @@
+"""Faults that no rule predicts, for testing the tools that must find them on a device.
+
+    HPU_EMULATOR_FAULTS="wrong=17,40 hang=3 flaky=63 period=125"
+
+All-reduces are numbered from 1 as they are issued, starting again after `period`. A faulty one misbehaves only when
+it shares its launch with the compute before it, so a break cures it. `flaky` is `wrong` in one execution of five,
+and `seed=N` makes those draws repeatable.
+"""
+
+import dataclasses
+import functools
+import itertools
+import os
+import random
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from hpu_tp.emulator.exchanges import Exchange, Finish
+from hpu_tp.emulator.nodes import Collective, Compute
+from hpu_tp.errors import InputError
+
+VARIABLE = "HPU_EMULATOR_FAULTS"
+FLAKY_CHANCE = 0.2
+_KINDS = ("wrong", "hang", "flaky")
+
+
+@dataclasses.dataclass(frozen=True)
+class _FaultyExchange(Exchange):
+    fault: str = ""
+    draws: random.Random = dataclasses.field(default_factory=random.Random)
+
+    def start(self, source: torch.Tensor, target: torch.Tensor) -> Finish:
+        if self.fault == "hang":
+            threading.Event().wait()
+        if source.numel() and (self.fault == "wrong" or self.draws.random() < FLAKY_CHANCE):
+            source[(0,) * source.dim()] += 1
+        return super().start(source, target)
+
+
+class _Faults:
+    def __init__(self, text: str) -> None:
+        try:
+            pairs = (word.split("=") for word in text.split())
+            options = {name: [int(number) for number in numbers.split(",")] for name, numbers in pairs}
+        except ValueError:
+            options = {}
+        if not options or options.keys() - {*_KINDS, "period", "seed"}:
+            raise InputError(
+                f"{VARIABLE}={text!r} is not valid: write it like 'wrong=17,40 hang=3 flaky=63 period=125'"
+            )
+        self._kinds = {number: kind for kind in _KINDS for number in options.get(kind, ())}
+        period = options.get("period", [0])[0]
+        self._numbers = itertools.cycle(range(1, period + 1)) if period > 0 else itertools.count(1)
+        self._draws = random.Random(options["seed"][0] if "seed" in options else None)
+
+    def inject(self, recipe: Sequence[Compute], collectives: Sequence[Collective]) -> None:
+        for collective in collectives:
+            exchange = collective.exchange
+            if exchange.kind == "all_reduce" and (kind := self._kinds.get(next(self._numbers))):
+                on_last_rank = exchange.transport.rank == exchange.transport.size - 1
+                if on_last_rank and recipe and not _only_copies_a_view(recipe):
+                    fields = {field.name: getattr(exchange, field.name) for field in dataclasses.fields(exchange)}
+                    collective.exchange = _FaultyExchange(**fields, fault=kind, draws=self._draws)
+
+
+_parsed = functools.cache(_Faults)
+
+
+def inject_faults(recipe: Sequence[Compute], collectives: Sequence[Collective]) -> None:
+    """Call it once for each new launch. Its replays keep the faults."""
+    if collectives and (text := os.environ.get(VARIABLE, "").strip()):
+        _parsed(text).inject(recipe, collectives)
+
+
+def _only_copies_a_view(recipe: Sequence[Compute]) -> bool:
+    """The bridge puts that copy beside the collective even after a break."""
+    return len(recipe) == 1 and [geometry is not None for _, geometry in recipe[0].operands] == [True]

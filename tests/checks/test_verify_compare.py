@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from hpu_tp.checks.verify_compare import Baseline, closeness
+from hpu_tp.checks.verify_outputs import Part, parse_text, read_file
+from hpu_tp.checks.verify_soak import judge_memory
+from hpu_tp.errors import HpuTpError
+
+LOGITS = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32)
+
+
+def steps(*arrays):
+    return {f"logits {n}": Part(f"step {n}", array) for n, array in enumerate(arrays, start=1)}
+
+
+def printed(*texts):
+    return [parse_text(text, ordered=False) for text in texts]
+
+
+def test_one_bit_fails_where_the_baseline_is_exact_and_the_first_step_is_named():
+    off = LOGITS.copy()
+    off[1, 7] = np.nextafter(off[1, 7], np.float32(9))
+    baseline = Baseline(*[steps(LOGITS, LOGITS, LOGITS)] * 2)
+    assert baseline.difference(steps(LOGITS, LOGITS, LOGITS)) is None
+    assert baseline.difference(steps(LOGITS, off, off)).startswith("step 2: 1 of 150 values differ")
+
+
+def test_noise_is_allowed_only_in_the_parts_that_showed_it():
+    baseline = Baseline(steps(LOGITS, LOGITS), steps(LOGITS + 1e-4, LOGITS))
+    assert baseline.difference(steps(LOGITS - 2e-4, LOGITS)) is None
+    assert baseline.difference(steps(LOGITS + 1e-2, LOGITS)).startswith("step 1")
+    assert baseline.difference(steps(LOGITS * np.nan, LOGITS)).startswith("step 1")
+    assert baseline.difference(steps(LOGITS, LOGITS + 1e-5)).startswith("step 2")
+
+
+def test_a_workload_whose_results_do_not_repeat_cannot_be_judged():
+    assert not Baseline(steps(LOGITS, LOGITS), steps(LOGITS, -LOGITS)).is_usable
+    assert not Baseline(*printed("starting\nrank 0 loss 0.31", "starting\nrank 0 loss 0.77")).is_usable
+
+
+LOG = "INFO 12-31 {clock} rank 0 ready\nrank 1 loss {loss} after {took} s\ntotal {took}s\nsha {sha}\n{more}"
+
+
+def log(clock="06:22:01", loss="0.5312", took="1.27", sha="12ab9f", more=""):
+    return LOG.format(clock=clock, loss=loss, took=took, sha=sha, more=more)
+
+
+@pytest.mark.parametrize(
+    ("text", "difference"),
+    [
+        (log(clock="07:59:40", took="31.5"), None),
+        ("\r\n".join(reversed(log().splitlines())), None),
+        (log(more="INFO hpu_tp: mode auto"), None),
+        (log(loss="0.5313"), "has 0.5313 in place of 0.5312"),
+        (log(loss="nan"), "is missing, and line 2 ('rank 1 loss nan after 1.27 s') is new"),
+        (log(sha="12ab9e"), "'sha 12ab9f') is missing"),
+        (log(more="MISMATCH"), "'MISMATCH') is new"),
+    ],
+)
+def test_printed_results_count_and_times_and_order_do_not(text, difference):
+    first, second, candidate = printed(log(), log(clock="06:22:09", took="1.9"), text)
+    found = Baseline(first, second).difference(candidate)
+    assert found is None if difference is None else difference in found
+
+
+def test_changed_arithmetic_is_given_torchs_figures():
+    changed = LOGITS + np.random.default_rng(1).normal(scale=0.3, size=LOGITS.shape).astype(np.float32)
+    p, q = torch.tensor(LOGITS), torch.tensor(changed)
+    divergence = torch.nn.functional.kl_div(q.log_softmax(-1), p.softmax(-1), reduction="batchmean")
+    shared = sum(len({*a} & {*b}) for a, b in zip(p.topk(5).indices.tolist(), q.topk(5).indices.tolist(), strict=True))
+    ok, figures = closeness(steps(LOGITS), steps(changed), 0.1)
+    assert not ok
+    for figure in (f"error {(p - q).norm() / p.norm():.1e}", f"{shared / 15:.1%}", f"{divergence:.1e}", "step 1"):
+        assert figure in figures
+    assert closeness(steps(LOGITS), steps(LOGITS + 1e-6), 1e-4)[0]
+    assert not closeness(steps(LOGITS), steps(LOGITS * np.nan), 1e-4)[0]
+
+
+WRITERS = {
+    "npy": lambda x, path: np.save(path, x.numpy()),
+    "npz": lambda x, path: np.savez(path, x=x.numpy()),
+    "safetensors": lambda x, path: save_file({"x": x.bfloat16()}, path),
+    "pt": lambda x, path: torch.save({"x": [x, 3], "note": "text"}, path),
+    "json": lambda x, path: path.write_text(str(x.tolist())),
+    "bin": lambda x, path: path.write_bytes(x.numpy().tobytes()),
+}
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_output_files_are_compared_by_their_content(tmp_path, suffix):
+    def saved(*values):
+        WRITERS[suffix](torch.tensor(values), path := tmp_path / f"out.{suffix}")
+        return read_file(path)
+
+    baseline = Baseline(saved(1.5, -2.0), saved(1.5, -2.0))
+    assert baseline.is_usable
+    assert baseline.difference(saved(1.5, -2.0)) is None
+    assert baseline.difference(saved(-2.0, 1.5))
+
+
+def test_an_output_file_is_never_unpickled(tmp_path):
+    torch.save(Baseline({}, {}), tmp_path / "out.pt")
+    with pytest.raises(HpuTpError, match="cannot read"):
+        read_file(tmp_path / "out.pt")
+
+
+@pytest.mark.parametrize(("mib", "flat"), [([100, 300, 301, 302], True), ([100, 300, 310, 320], False)])
+def test_memory_may_grow_only_while_warming_up(mib, flat):
+    assert judge_memory([np.array([[9, 9], [9, size * 2**20]]) for size in mib])[0] is flat
