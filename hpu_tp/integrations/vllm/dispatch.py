@@ -1,0 +1,84 @@
+"""vllm-gaudi's data-parallel MoE, with one launch for its three gathers and one for its combine.
+
+Its MoE methods gather the tokens, the expert ids and the weights in three calls of `dispatch_tensor`, and use none of
+the results before the third. So only that one, which is the call after the integers, has to wait.
+"""
+
+import sys
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from hpu_tp import bridge
+from hpu_tp.collectives import dtypes
+from hpu_tp.collectives.communicator import Communicator
+from hpu_tp.integrations.vllm.communicator import Improvements
+from hpu_tp.integrations.vllm.hook_points import find, require_parameters
+
+_UTILITIES = "vllm_gaudi.v1.worker.hpu_dp_utils"
+_CALLERS = "vllm_gaudi.ops."
+
+
+class _Dispatch:
+    def __init__(self) -> None:
+        self._unfinished: list[dist.Work] = []
+        self._follows_ids = False
+
+    def __call__(self, input: Tensor, output: Tensor | None = None, is_sequence_parallel: bool = False) -> Tensor:
+        comm = _communicator(is_sequence_parallel)
+        if output is None:
+            output = input.new_empty((comm.size * input.shape[0], *input.shape[1:]))
+        operand = comm.operands.isolated(input) if self._unfinished else comm.operands.readable_together([input])[0]
+        # Should a release use a result sooner, the bridge itself ends the launch there (H10).
+        self._unfinished.append(comm.transport.start_all_gather(output, operand))
+        if self._follows_ids:
+            self.finish()
+        else:
+            self._follows_ids = not input.is_floating_point()
+        return output
+
+    def finish(self) -> None:
+        self._follows_ids = False
+        while self._unfinished:
+            self._unfinished.pop(0).wait()
+
+
+def install() -> None:
+    """Call it once the model is built, which imports its MoE methods. Other runners and bridge modes are left alone."""
+    if _UTILITIES not in sys.modules or bridge.state() is not bridge.State.LAZY_COLLECTIVES:
+        return
+    stock_dispatch = find(_UTILITIES, "dispatch_tensor")
+    callers = [
+        module
+        for name, module in list(sys.modules.items())
+        if name.startswith(_CALLERS) and getattr(module, "dispatch_tensor", None) is stock_dispatch
+    ]
+    experts = getattr(find("vllm.distributed.parallel_state", "_EP"), "device_communicator", None)
+    if not callers or not isinstance(experts, Improvements):
+        return
+    require_parameters(stock_dispatch, "input", "output", "is_sequence_parallel")
+    require_parameters(experts.combine, "hidden_states", "is_sequence_parallel")  # type: ignore[attr-defined]
+    step_buffers, dispatch, sums = find(_UTILITIES, "get_hpu_dp_metadata"), _Dispatch(), dtypes.Sums()
+
+    def combine(hidden_states: Tensor, is_sequence_parallel: bool = False) -> Tensor:
+        dispatch.finish()
+        comm = _communicator(is_sequence_parallel)
+        if not sums.is_native(hidden_states):
+            return comm.reduce_scatter(hidden_states)
+        if (buffers := step_buffers()) is not None:
+            share = buffers.local_hidden_states
+        else:
+            share = hidden_states.new_empty((len(hidden_states) // comm.size, hidden_states.shape[-1]))
+        comm.transport.reduce_scatter(share, comm.operands.readable(hidden_states))
+        return share
+
+    vars(experts)["combine"] = combine
+    # Not in the utilities themselves: there the tokens are gathered alone, from inside the experts' kernel.
+    for module in callers:
+        vars(module)["dispatch_tensor"] = dispatch
+
+
+def _communicator(is_sequence_parallel: bool) -> Communicator:
+    group: Any = find("vllm.distributed", "get_ep_group" if is_sequence_parallel else "get_dp_group")()
+    return group.device_communicator.hpu_tp
