@@ -55,7 +55,8 @@ def load() -> None:
 
 
 def when_loaded(callback: Callable[[], None]) -> None:
-    when_imported(_PACKAGE, callback)
+    """The package itself is no sign of that: it imports torch first, and torch may call us from there."""
+    when_imported(f"{_PACKAGE}.distributed.hccl", callback)
 
 
 @functools.cache

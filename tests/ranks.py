@@ -19,6 +19,10 @@ class RankFailedError(AssertionError):
     pass
 
 
+def before_emulating():
+    """conftest.py replaces this where the emulator may be missing."""
+
+
 def run_on_ranks(function, nproc=2, *args, emulate=True, env=None, timeout=120):
     """Each rank's result of the module-level `function(*args)`, called with the world group ready.
 
@@ -26,6 +30,7 @@ def run_on_ranks(function, nproc=2, *args, emulate=True, env=None, timeout=120):
     """
     variables = {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": str(nproc), **(env or {})}
     if emulate:
+        before_emulating()
         variables = emulator.environment(variables)
     job = pickle.dumps((function, args))
     with tempfile.TemporaryDirectory() as folder:

@@ -47,6 +47,7 @@ def record_script(
 ) -> Recording:
     if not emulate and not bridge.installed():
         raise InputError("Intel's habana_frameworks is not installed: use Intel's Gaudi container, or pass --emulate")
+    allow_idle = timeout is None
     if emulate and timeout is None:
         timeout = EMULATED_TIMEOUT_SECONDS
     if keep_in is not None:
@@ -55,7 +56,14 @@ def record_script(
     # A fresh folder, so that an earlier run's files are neither mixed in nor lost to a run that fails to start.
     with tempfile.TemporaryDirectory(prefix="hpu-tp-", dir=keep_in) as name:
         folder = Path(name).absolute()
-        outcome = launch(command, nproc=nproc, emulate=emulate, env={"HPU_TP_TRACE": str(folder)}, timeout=timeout)
+        outcome = launch(
+            command,
+            nproc=nproc,
+            emulate=emulate,
+            env={"HPU_TP_TRACE": str(folder)},
+            timeout=timeout,
+            allow_idle=allow_idle,
+        )
         traces = trace_file.load_traces(folder) if trace_file.trace_files(folder) else []
     note_endings(traces, outcome)
     if keep_in is not None:

@@ -51,12 +51,14 @@ def launch(
     emulate: bool,
     env: Mapping[str, str] = MappingProxyType({}),
     timeout: float | None = None,
+    allow_idle: bool = False,
     capture: bool = False,
     on_poll: Callable[[], None] | None = None,
 ) -> Outcome:
     """Runs `[SCRIPT, *ARGS]` or `["-m", MODULE, *ARGS]` on `nproc` ranks, with `env` added to this environment.
 
-    `timeout` is the seconds without progress that count as a hang. With none, ranks that wait for nothing may idle.
+    `timeout` is the seconds without progress that count as a hang. With none, or with `allow_idle`, ranks that wait
+    for nothing may idle.
     Raises InputError for bad arguments or settings, and when a rank raises one. Leaves no process behind.
     """
     variables = {**os.environ, **env}
@@ -76,7 +78,7 @@ def launch(
                 on_poll()
 
         with contextlib.closing(_Ranks(command, nproc, variables, folder, capture)) as ranks:
-            hung, diagnosis = supervise(ranks, folder, timeout, attend)
+            hung, diagnosis = supervise(ranks, folder, timeout, attend, allow_idle)
         stdout, stderr = (
             tuple(_read(folder / f"{rank}.{stream}") for rank in range(nproc) if capture)
             for stream in ("stdout", "stderr")
@@ -92,10 +94,10 @@ class RankProcesses(Protocol):
 
 
 def supervise(
-    ranks: RankProcesses, folder: Path, timeout: float | None, on_poll: Callable[[], None]
+    ranks: RankProcesses, folder: Path, timeout: float | None, on_poll: Callable[[], None], allow_idle: bool = False
 ) -> tuple[bool, str]:
     """Watches until the ranks finish, one dies or they hang. Returns whether they hung, and the diagnosis, if any."""
-    supervisor = Supervisor(folder, timeout or DEFAULT_SECONDS, allow_idle=timeout is None)
+    supervisor = Supervisor(folder, timeout or DEFAULT_SECONDS, allow_idle=allow_idle or timeout is None)
     hung = False
     while None in ranks.statuses and not (hung or any(ranks.statuses) or any(folder.glob("*.error"))):
         ranks.poll(_POLL_SECONDS)

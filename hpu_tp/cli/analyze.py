@@ -35,7 +35,7 @@ def analyze(
         typer.Option(
             metavar="S",
             help="End the run after S seconds without progress, start-up aside. "
-            "Default: 15 on the emulator, and otherwise as for `hpu-tp run`.",
+            "Default: 15 on the emulator and 600 on a device, and only if a rank is waiting.",
         ),
     ] = None,
     save_trace: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the ranks' traces here.")] = None,

@@ -27,7 +27,7 @@ def _role(module: str | None) -> Literal["program", "own collective", "plumbing"
     return "plumbing" if name.startswith(_PLUMBING) and not name.startswith(_OWN_PROGRAMS) else "program"
 
 
-def _user_frame() -> tuple[FrameType, bool]:
+def user_frame() -> tuple[FrameType, bool]:
     """The innermost frame outside torch, the bridge and hpu_tp's wrappers, and whether it calls our collectives."""
     frame, in_hpu_tp = sys._getframe(1), False
     while frame.f_back is not None and (role := _role(frame.f_globals.get("__name__"))) != "program":
@@ -60,7 +60,7 @@ class Locations:
         return bool(self._running)
 
     def here(self) -> ev.At:
-        frame, in_hpu_tp = _user_frame()
+        frame, in_hpu_tp = user_frame()
         module = self._running[-1] if self._running else ""
         return self._number(frame.f_code.co_filename, frame.f_lineno or 0, module, in_hpu_tp)
 

@@ -7,12 +7,11 @@ import sys
 import time
 from pathlib import Path
 
+from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import trace_file
-from hpu_tp.hooks import when_imported
 
 # The bridge imports torch before its own parts, so we may be called while it is half loaded. This part comes late.
-_BRIDGE_IS_READY = "habana_frameworks.torch.distributed.hccl"
 _MAY_BLOCK = (ev.Collective, ev.Wait, ev.Mark, ev.Sync, ev.Graph, ev.Release)
 _NEEDS_NO_DEVICE = (ev.Location, ev.Step)
 _MOST_UNWRITTEN = 10_000
@@ -26,7 +25,7 @@ def record_program(folder: str | Path) -> None:
     global _recording
     if _recording is None:
         _recording = _Recording(Path(folder).absolute())
-        when_imported(_BRIDGE_IS_READY, _recording.start)
+        bridge.when_loaded(_recording.start)
 
 
 class _Recording:
@@ -35,7 +34,7 @@ class _Recording:
     def __init__(self, folder: Path) -> None:
         trace_file.make_folder(folder)
         self._folder = folder
-        self._from_start = _BRIDGE_IS_READY not in sys.modules or not _is_distributed()
+        self._from_start = not _is_distributed() or bridge.state() is bridge.State.ABSENT
         self._started = time.time_ns() // 1000
         self._unwritten: list[ev.Event] = []
         self._count = 0

@@ -2,20 +2,16 @@
 
 import contextlib
 import functools
-import re
-import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 
 from hpu_tp import bridge
 from hpu_tp.tracing.groups import Call, intercept_collectives
+from hpu_tp.tracing.locations import user_frame
 from hpu_tp.tracing.watchdog_journal import Group, Journal, Stage
-
-_PLUMBING = re.compile(r"/(torch|habana_frameworks|hpu_tp/(tracing|collectives|emulator))/|/hpu_tp/bridge\.py$")
 
 
 class Recorder:
@@ -128,12 +124,5 @@ def _operand(call: Call) -> tuple[str, tuple[int, ...]]:
 
 
 def _site() -> str:
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and _is_plumbing(frame.f_code.co_filename):
-        frame = frame.f_back
+    frame, _ = user_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-@functools.cache
-def _is_plumbing(file: str) -> bool:
-    return bool(_PLUMBING.search(file))

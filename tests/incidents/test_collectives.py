@@ -92,7 +92,13 @@ def bytes_kept_by_graphs():
         dist.all_gather_single(shared, part)
         return shared
 
-    gathers = {"shared": into_shared, "stock": Stock().all_gather}
+    comm = hpu_tp.Communicator(settings=hpu_tp.Settings(mode="auto"))
+
+    def into_lent(part):
+        with comm.gathered([part]) as [whole]:
+            return whole + 0
+
+    gathers = {"shared": into_shared, "lent": into_lent, "stock": Stock().all_gather}
     gathers |= {mode: hpu_tp.Communicator(settings=hpu_tp.Settings(mode=mode)).all_gather for mode in ("safe", "auto")}
     kept, models = {}, []
     gc.collect()
@@ -106,10 +112,11 @@ def bytes_kept_by_graphs():
     return kept
 
 
-def test_6_a_graph_keeps_no_more_gather_buffers_than_with_stock_calls():
+def test_6_a_graph_keeps_one_lent_gather_buffer_for_all_layers():
     kept = run_on_ranks(bytes_kept_by_graphs, 2)[0]
     assert kept["stock"] - kept["shared"] == LAYERS * 2048 * 4, kept
     assert max(kept["safe"], kept["auto"]) <= kept["stock"], kept
+    assert kept["lent"] == kept["shared"] + 2048 * 4, kept  # The hand-shared buffer was made before the count.
 
 
 def reduce_twice():

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 import hpu_tp
 from hpu_tp import bridge
+from hpu_tp.tracing.recorder import Recorder
 from tests.ranks import run_on_ranks
 
 
@@ -67,3 +68,19 @@ def survivors_and_leftover_patches():
 
 def test_the_recorder_holds_no_tensor_and_undoes_its_patches():
     assert run_on_ranks(survivors_and_leftover_patches, 1) == [(0, True)]
+
+
+def recorded_on_the_host():
+    x, events = torch.arange(6.0).view(2, 3) + dist.get_rank(), []
+    recorder = Recorder(events.append, locate=lambda: 0)
+    with torch.inference_mode():
+        y = torch.einsum("ab,cb->ac", x, x).t().reshape(-1)
+        dist.all_reduce(y)
+    recorder.close()
+    return y.tolist(), [(event.kind, event.on_device, event.ranks, event.sums) for event in events]
+
+
+def test_host_work_passes_through_and_its_collectives_are_seen():
+    inputs = [torch.arange(6.0).view(2, 3) + rank for rank in range(2)]
+    expected = (sum(x @ x.T for x in inputs).flatten().tolist(), [("all_reduce", False, (0, 1), True)])
+    assert run_on_ranks(recorded_on_the_host, emulate=False) == [expected, expected]

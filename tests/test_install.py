@@ -1,0 +1,68 @@
+"""Installs the committed project outside the checkout, beside packages that are already there."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, cwd):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder whose environment sees this one's packages, and has hpu_tp from a git URL."""
+    home = tmp_path_factory.mktemp("home")
+    venv.create(home / "venv", symlinks=True)
+    [packages] = home.glob("venv/lib/*/site-packages")
+    (packages / "existing.pth").write_text(sysconfig.get_path("purelib"))
+    requirement = f"hpu-tp[demo] @ git+{ROOT.as_uri()}"
+    run(
+        home / "venv/bin/python",
+        "-m",
+        "pip",
+        "install",
+        "--no-compile",
+        "--report",
+        "report.json",
+        requirement,
+        cwd=home,
+    )
+    return home
+
+
+def test_installing_changes_no_other_package_and_shadows_no_bridge(home):
+    installed = json.loads((home / "report.json").read_text())["install"]
+    assert [package["metadata"]["name"] for package in installed] == ["hpu-tp"]
+    [packages] = home.glob("venv/lib/*/site-packages")
+    assert (packages / "hpu_tp/py.typed").exists()
+    assert not list(packages.glob("habana*"))
+
+
+def test_the_installed_demo_runs(home):
+    run(home / "venv/bin/hpu-tp", "demo", "--layers", "2", "--json", "demo.json", cwd=home)
+    variants = json.loads((home / "demo.json").read_text())["variants"]
+    assert variants["stock"]["collectives_per_step"] == 4 * 2 + 2
+    assert variants["auto"]["max_abs_error"] < 1e-4
+
+
+def test_the_serving_path_loads_nothing_beyond_torch_and_msgspec(tmp_path):
+    program = """
+import os, sys, torch, msgspec
+before, variables = set(sys.modules), dict(os.environ)
+import hpu_tp
+for name in hpu_tp.__all__: getattr(hpu_tp, name)
+assert variables == os.environ
+print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+print(*(name for name in sys.modules if name.startswith(("hpu_tp.emulator", "hpu_tp.checks"))))
+"""
+    assert set(run(sys.executable, "-c", program, cwd=tmp_path).split()) - {"torch"} == {"hpu_tp"}
