@@ -31,14 +31,16 @@ class _Watched:
         self._recorder: object = None
         self._supervisor: subprocess.Popen[bytes] | None = None
         _offer_stacks(folder, rank)
-        self._journal = Journal(folder, rank)
+        self.journal = Journal(folder, rank)
+        self.records = True
 
     def record_collectives(self) -> None:
         from hpu_tp.tracing.watchdog_recorder import Recorder
 
-        # A server's mark_step is left as it is.
-        self._recorder = self._recorder or Recorder(self._journal, watch_marks=self._launched)
-        self._journal.beat()
+        if self.records and self._recorder is None:
+            # A server's mark_step is left as it is.
+            self._recorder = Recorder(self.journal, watch_marks=self._launched)
+        self.journal.beat()
 
     def start_supervisor(self, seconds: float) -> None:
         try:
@@ -89,6 +91,17 @@ def report_to(folder: Path, rank: int) -> None:
         c10d.init_process_group = sys.modules["torch.distributed"].init_process_group = init_process_group  # type: ignore[attr-defined]
 
     when_imported("torch.distributed.distributed_c10d", record_after_init)
+
+
+def record_nothing() -> None:
+    """For a launched rank that times its collectives, before `init_process_group`. It must call `show_progress`."""
+    if _watched is not None:
+        _watched.records = False
+
+
+def show_progress() -> None:
+    if _watched is not None:
+        _watched.journal.beat()
 
 
 def _agree_on_folder(store: Any) -> Path:
