@@ -48,7 +48,7 @@ def examine(pair, program, thorough):
     verdicts = {line - 1: ruling.judgement.verdict for (file, line), ruling in rulings.items() if file == FILE}
     guards = {mark: call for mark in verdicts if (call := programs.guarded_by(program, mark)) is not None}
     removed = {mark for mark, verdict in verdicts.items() if verdict != "keep"}
-    isolated = {guards[mark] for mark, verdict in verdicts.items() if verdict == "isolate"}
+    isolated = {programs.next_collective(program, mark) for mark, verdict in verdicts.items() if verdict == "isolate"}
     advised = run(programs.source_of(program, removed, isolated)) if removed else recorded
     tally["unsafe verdicts"] += not is_right(advised)
     tally.update({"launches before": recorded[0].launches, "launches after": advised[0].launches})
@@ -113,6 +113,8 @@ def main():
                 print(f"signal-from-graph {'on' if racing else 'off'}, {failure}\n", flush=True)
             total.update(tally)
             seed += batch
+            if not progress.console.is_terminal:
+                print(f"{total['right with all breaks']:,} programs", file=sys.stderr, flush=True)
             progress.update(task, completed=total["right with all breaks"])
     for name, count in total.items():
         print(f"{count:>9,} {name}")

@@ -101,8 +101,12 @@ def _collective(random, steps, number, nested):
     return [*before, call, *between, call._replace(kind="wait"), *after]
 
 
+def next_collective(program, mark):
+    return next(index for index, statement in enumerate(program.statements) if index > mark and statement.kind in CALLS)
+
+
 def guarded_by(program, mark):
-    """The index of the collective that follows the mark at index `mark`, or None."""
+    """The index of the collective that follows the mark at index `mark` with no work between, or None."""
     for index in range(mark + 1, len(program.statements)):
         statement = program.statements[index]
         if statement.kind in CALLS:
