@@ -39,6 +39,11 @@ class Improvements:
         _count(input_)
         return self.hpu_tp.all_gather(input_, dim)
 
+    def gather(self, input_: torch.Tensor, dst: int = 0, dim: int = -1) -> torch.Tensor | None:
+        """The fork's V0 engine collects its logits here. V1's all-gather replaces the bridge's receive per rank."""
+        gathered = self.all_gather(input_, dim)
+        return gathered if self.hpu_tp.rank == dst else None
+
 
 def _count(operand: torch.Tensor) -> None:
     if not is_compiling():  # Dynamo would guard on the totals, and compile again at each step.

@@ -16,7 +16,7 @@ def describe(model: nn.Module, communicator: Improvements | None, norms: Applied
     mode = communicator.hpu_tp.settings.mode
     sentences = [
         f"hpu_tp: mode {mode}, for {type(model).__name__} at TP={communicator.hpu_tp.size}.",
-        f"It replaces all_reduce and all_gather of {communicator.platform_class.__name__}.",
+        f"It replaces all_reduce, all_gather and gather of {communicator.platform_class.__name__}.",
         _about_breaks(mode),
     ]
     if norms is not None:

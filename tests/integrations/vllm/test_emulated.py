@@ -1,0 +1,50 @@
+"""vLLM's own groups, parallel layers and models on the emulated device, through the plugin."""
+
+import pytest
+import torch
+
+from tests.integrations.vllm import bare
+from tests.integrations.vllm.checkpoints import LAYERS
+
+COLLECTIVES = 2 * LAYERS + 2
+# The gathered logits are rearranged after the last collective. In a runner that joins the sampler's launch.
+TAIL = 1
+# An HPU graph ends with the final norm, which without one joins the launch of the logits.
+GRAPH_END = 1
+
+
+def measure(checkpoint, env):
+    """The collectives of a step, and its launches when lazy and when replayed."""
+
+    def use(config):
+        return bare.emulated_steps(bare.load(config), config, checkpoint.sequences)
+
+    ranks, _ = bare.on_ranks(use, checkpoint.path, 2, env, emulate=True)
+    for lazy, replay, _ in ranks:
+        torch.testing.assert_close(
+            torch.stack([lazy.logprobs, replay.logprobs]), checkpoint.logprobs, atol=1e-4, rtol=0
+        )
+    (counts,) = {(collectives, lazy.launches, replay.launches) for lazy, replay, collectives in ranks}
+    return counts
+
+
+def expected(collectives, launches):
+    return collectives, launches + TAIL, launches + TAIL + GRAPH_END
+
+
+@pytest.mark.parametrize(("strategy", "collectives"), [("replicated", COLLECTIVES), ("fused", COLLECTIVES + LAYERS)])
+def test_minimax_takes_one_launch_per_collective_in_auto(checkpoint, strategy, collectives):
+    env = {"HPU_TP_MODE": "auto", "HPU_TP_QK_NORM": strategy}
+    assert measure(checkpoint(kv_heads=2), env) == expected(collectives, collectives)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mixtral", "Qwen3Moe"])
+def test_other_models_do_too_with_no_model_code(checkpoint, family):
+    assert measure(checkpoint(family=family), {"HPU_TP_MODE": "auto"}) == expected(COLLECTIVES, COLLECTIVES)
+
+
+@pytest.mark.parametrize(("mode", "views"), [("off", LAYERS), ("safe", 0)])
+def test_safe_saves_the_third_launch_of_each_view(checkpoint, mode, views):
+    """Each layer's MoE output is a view."""
+    counts = measure(checkpoint(family="Mixtral"), {"HPU_TP_MODE": mode})
+    assert counts == expected(COLLECTIVES, 2 * COLLECTIVES + views)
