@@ -1,0 +1,41 @@
+"""hpu-tp probe"""
+
+import math
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from hpu_tp.cli import workloads as shared
+from hpu_tp.errors import HpuTpError, InputError
+
+
+def probe(
+    emulate: shared.Emulate = False,
+    nproc: Annotated[int, typer.Option(metavar="N", help="The number of ranks.")] = 2,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the findings.")] = Path("probe.json"),
+    timeout: Annotated[float, typer.Option(metavar="S", help="A case that takes longer counts as a hang.")] = 60,
+) -> None:
+    """Check hpu_tp's model of the bridge against this machine, and time its launches."""
+    from hpu_tp.analysis.probe_file import save_probe
+    from hpu_tp.checks.probe import Prober
+    from hpu_tp.reports.probe import render
+
+    if not 0 < timeout < math.inf:
+        raise InputError(f"--timeout {timeout:g} is not valid: use a number of seconds above 0")
+    shared.check_writable("--output", output)
+    if output.exists() and not output.is_file():
+        raise InputError(f"{output} is not an ordinary file: give --output one that is")
+    with shared.progress_bar() as show:
+        found = Prober(nproc=nproc, emulate=emulate, timeout=timeout, on_progress=show, on_trouble=_tell).run()
+    Console().print(render(found), soft_wrap=True)
+    save_probe(found, output)
+    print(f"Wrote {output}.")
+    if found.failures:
+        raise HpuTpError(f"this machine does not behave as predicted: please attach {output} to a bug report")
+
+
+def _tell(trouble: str) -> None:
+    print(trouble.strip(), file=sys.stderr, flush=True)
