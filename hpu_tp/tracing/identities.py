@@ -2,7 +2,8 @@
 
 import itertools
 import weakref
-from collections import Counter, deque
+from collections import deque
+from functools import partial
 
 
 class Identities:
@@ -11,30 +12,30 @@ class Identities:
     def __init__(self) -> None:
         # Objects die at any moment, in any thread, so deaths wait here for the recorder.
         self.died: deque[int] = deque()
-        self._numbers: dict[int, int] = {}
+        self.by_address: dict[int, int] = {}
         self._references: dict[int, weakref.ref] = {}
-        self._holders: Counter[int] = Counter()
+        self._holders: dict[int, int] = {}
         self._next = itertools.count(1)
 
     def find(self, thing: object) -> int | None:
-        return self._numbers.get(id(thing))
+        return self.by_address.get(id(thing))
 
     def add(self, thing: object, number: int | None = None) -> int:
         address = id(thing)
-        if address in self._numbers:
+        if address in self.by_address:
             self._forget(address)
-        self._numbers[address] = number = number or next(self._next)
-        self._holders[number] += 1
-        self._references[address] = weakref.ref(thing, lambda _: self._forget(address))
+        self.by_address[address] = number = number or next(self._next)
+        self._holders[number] = self._holders.get(number, 0) + 1
+        self._references[address] = weakref.ref(thing, partial(self._forget, address))
         return number
 
     def clear(self) -> None:
         self._references.clear()
 
-    def _forget(self, address: int) -> None:
-        number = self._numbers.pop(address)
+    def _forget(self, address: int, _reference: object = None) -> None:
+        number = self.by_address.pop(address)
         self._references.pop(address, None)
-        self._holders[number] -= 1
-        if not self._holders[number]:
-            del self._holders[number]
+        if others := self._holders.pop(number) - 1:
+            self._holders[number] = others
+        else:
             self.died.append(number)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import DispatchKey
+from torch import Tensor
+from torch._C import DispatchKey, _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -20,6 +21,14 @@ from hpu_tp.tracing.identities import Identities
 from hpu_tp.tracing.schemas import Effect, OpInfo, describe
 
 _MASKABLE = ("index", "index_put", "index_put_", "_index_put_impl_")
+_COPIES = frozenset({"_to_copy", "copy_"})
+_TOLD_BY_ARGUMENTS = _COPIES.union(_MASKABLE)
+_SEQUENCES = (tuple, list)
+# Looking up an enum's member costs more than the test that it is for.
+_COMPUTE, _VIEW, _COMPOSITE = Effect.COMPUTE, Effect.VIEW, Effect.COMPOSITE
+_READ_SCALAR, _NONE = Effect.READ_SCALAR, Effect.NONE
+_DECOMPOSED = DispatchKey.CompositeImplicitAutograd
+_Ids = tuple[ev.TensorId, ...]
 _GROUP_OF_STATE: dict[bridge.State, Any] = {
     bridge.State.ABSENT: "none",
     bridge.State.EAGER: "eager",
@@ -50,6 +59,7 @@ class Recorder(TorchDispatchMode):
         self._sink = sink
         self._locate = locate
         self._tensors = Identities()
+        self._numbers = self._tensors.by_address
         self._works = Identities()
         self._issued = 0
         self._inside_collective = False
@@ -68,7 +78,8 @@ class Recorder(TorchDispatchMode):
         return not self._inside_collective and threading.get_ident() == self._thread
 
     def emit(self, event: ev.Event) -> None:
-        self.report_deaths()
+        if self._tensors.died or self._works.died:
+            self.report_deaths()
         self._sink(event)
 
     def report_deaths(self) -> None:
@@ -77,63 +88,93 @@ class Recorder(TorchDispatchMode):
         while self._works.died:
             self._sink(ev.Release(self._works.died.popleft()))
 
-    def identify(self, tensor: torch.Tensor) -> ev.TensorId:
+    def identify(self, tensor: Tensor) -> ev.TensorId:
         number = self._tensors.find(tensor)
         if number is None:
             number = self._tensors.add(tensor)
             self.emit(ev.Unseen(number, tensor.dim() > 1 and not isinstance(tensor, torch.nn.Parameter)))
         return number
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """It runs for each op of a model, so the usual case, of one device tensor as the result, takes a short cut."""
         kwargs = kwargs or {}
         info = describe(op)
-        if info.effect is Effect.NONE or self._inside_collective:
+        name, effect, _ = info
+        if effect is _NONE or self._inside_collective:
             return op(*args, **kwargs)
-        if info.effect is Effect.COMPOSITE:
-            with self:
-                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        if info.effect is Effect.READ_SCALAR and _on_device(args[0]):
-            self._record_sync("item", args[0])  # First, since the read may hang.
-        elif (source := _downloaded(info.name, args, kwargs)) is not None:
-            self._record_sync("download" if source.is_contiguous() else "strided download", source)
-        result = op(*args, **kwargs)
-        results = [
-            tensor for tensor in (result if isinstance(result, tuple | list) else (result,)) if _on_device(tensor)
-        ]
-        if info.effect is Effect.COMPUTE:
-            self._record_compute(info, args, kwargs, results)
+        if effect is _COMPOSITE:
+            _push_on_torch_dispatch_stack(self)  # All that `with self` would change, since the mode is open already.
+            try:
+                return op._op_dk(_DECOMPOSED, *args, **kwargs)
+            finally:
+                _pop_torch_dispatch_stack(None)
+        if effect is _READ_SCALAR or name in _COPIES:
+            self._record_host_read(info, args, kwargs)  # First, since the read may hang.
+        result = op._op(*args, **kwargs)
+        if type(result) is not Tensor or result.is_cpu or result.is_meta or name in _TOLD_BY_ARGUMENTS:
+            self._record_any(info, args, kwargs, result)
+        elif effect is _COMPUTE:
+            reads, listed, writes = self._operands(info, args, kwargs)
+            fresh = () if id(result) in self._numbers else (self._tensors.add(result),)
+            if fresh or writes:
+                self.emit(ev.Compute(name, reads, listed, writes, fresh, self._locate()))
         else:
-            for tensor in results:
-                self._record_alias(info, args[0], tensor)
+            self._record_alias(effect, args[0], result)
         return result
 
-    def _record_alias(self, info: OpInfo, source: Any, tensor: torch.Tensor) -> None:
-        if info.effect is Effect.VIEW:
-            parent, whole = self.identify(source), tensor.numel() == source.numel()
-            self.emit(ev.View(self._tensors.add(tensor), parent, whole, self._locate()))
-        elif info.effect is Effect.SAME_TENSOR and tensor is not source:
+    __torch_dispatch__ = dispatch
+
+    def _record_host_read(self, info: OpInfo, args: Any, kwargs: Any) -> None:
+        if info.effect is _READ_SCALAR and _on_device(args[0]):
+            self._record_sync("item", args[0])
+        elif (source := _downloaded(info.name, args, kwargs)) is not None:
+            self._record_sync("download" if source.is_contiguous() else "strided download", source)
+
+    def _record_any(self, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None:
+        results = [tensor for tensor in (result if isinstance(result, _SEQUENCES) else (result,)) if _on_device(tensor)]
+        if info.effect is not _COMPUTE:
+            for tensor in results:
+                self._record_alias(info.effect, args[0], tensor)
+        elif not (info.name in _COPIES and self._record_transfer(info.name, args, results)):
+            reads, listed, writes = self._operands(info, args, kwargs)
+            fresh = tuple([self._tensors.add(tensor) for tensor in results if id(tensor) not in self._numbers])
+            if fresh or writes:
+                name = _specific_name(info.name, args, results)
+                self.emit(ev.Compute(name, reads, listed, writes, fresh, self._locate()))
+
+    def _record_alias(self, effect: Effect, source: Any, tensor: Tensor) -> None:
+        if effect is _VIEW:
+            parent = self._numbers.get(id(source)) or self.identify(source)
+            self.emit(ev.View(self._tensors.add(tensor), parent, tensor.numel() == source.numel(), self._locate()))
+        elif effect is Effect.SAME_TENSOR and tensor is not source:
             self._tensors.add(tensor, self.identify(source))
-        elif self._tensors.find(tensor) is None:
+        elif id(tensor) not in self._numbers:
             self.emit(ev.Allocate(self._tensors.add(tensor)))
 
-    def _record_compute(self, info: OpInfo, args: Any, kwargs: Any, results: list[torch.Tensor]) -> None:
-        if info.name in ("_to_copy", "copy_") and self._record_transfer(info.name, args, results):
-            return
-        reads: list[ev.TensorId] = []
-        listed: list[ev.TensorId] = []
-        writes: list[ev.TensorId] = []
+    def _operands(self, info: OpInfo, args: Any, kwargs: Any) -> tuple[_Ids, _Ids, _Ids]:
+        """What the op reads, reads through a list, and writes."""
+        reads: _Ids = ()
+        listed: _Ids = ()
+        writes: _Ids = ()
         for position, name, written in info.tensors:
             value = args[position] if position < len(args) else kwargs.get(name)
-            if isinstance(value, tuple | list):
-                (writes if written else listed).extend(self.identify(item) for item in value if _on_device(item))
-            elif _on_device(value):
-                (writes if written else reads).append(self.identify(value))
-        fresh = tuple([self._tensors.add(tensor) for tensor in results if self._tensors.find(tensor) is None])
-        if fresh or writes:
-            name = _specific_name(info.name, args, results)
-            self.emit(ev.Compute(name, tuple(reads), tuple(listed), tuple(writes), fresh, self._locate()))
+            number = self._numbers.get(id(value))
+            if number is not None and not value.is_cpu:
+                found: _Ids = (number,)
+            elif isinstance(value, _SEQUENCES):
+                found = tuple([self.identify(item) for item in value if _on_device(item)])
+                if not written:
+                    listed += found
+                    continue
+            else:
+                found = (self.identify(value),) if _on_device(value) else ()
+            if written:
+                writes += found
+            else:
+                reads += found
+        return reads, listed, writes
 
-    def _record_transfer(self, op: str, args: Any, results: list[torch.Tensor]) -> bool:
+    def _record_transfer(self, op: str, args: Any, results: list[Tensor]) -> bool:
         source = args[1] if op == "copy_" else args[0]
         if _on_device(source) == bool(results):
             return False
@@ -143,7 +184,7 @@ class Recorder(TorchDispatchMode):
             self.emit(ev.Allocate(self._tensors.add(results[0])))
         return True
 
-    def _record_sync(self, cause: Any, tensor: torch.Tensor) -> None:
+    def _record_sync(self, cause: Any, tensor: Tensor) -> None:
         self.emit(ev.Sync(cause, self.identify(tensor), self._locate(), now()))
 
     def _record_collective(self, call: groups.Call, issue: Callable[[], Any]) -> Any:
@@ -187,10 +228,10 @@ class Recorder(TorchDispatchMode):
 
 
 def _on_device(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_cpu and not value.is_meta
+    return isinstance(value, Tensor) and not value.is_cpu and not value.is_meta
 
 
-def _downloaded(op: str, args: Any, kwargs: Any) -> torch.Tensor | None:
+def _downloaded(op: str, args: Any, kwargs: Any) -> Tensor | None:
     if op == "copy_" and _on_device(args[1]) and not _on_device(args[0]):
         return args[1]
     to_host = op == "_to_copy" and kwargs.get("device") is not None and kwargs["device"].type == "cpu"
@@ -201,7 +242,7 @@ def _sums(arguments: tuple[Any, ...]) -> bool:
     return all(options.reduceOp == dist.ReduceOp.SUM for options in arguments if hasattr(options, "reduceOp"))
 
 
-def _specific_name(op: str, args: Any, results: list[torch.Tensor]) -> str:
+def _specific_name(op: str, args: Any, results: list[Tensor]) -> str:
     if op == "_to_copy" and results[0].dtype != args[0].dtype:
         widens = args[0].is_floating_point() and results[0].element_size() > args[0].element_size()
         return ops.UPCAST if widens else ops.CAST
