@@ -9,6 +9,9 @@ from hpu_tp.collectives import steps
 from hpu_tp.collectives.sites import SiteGate, current_site
 from hpu_tp.settings import Settings
 
+# The bridge's autocast runs `mul` in the lower precision, so it would round the product that isolates an operand.
+without_autocast = torch._C._DisableAutocast
+
 
 class Breaks:
     """For a bridge with lazy collectives. No choice made here changes which collectives run, so ranks may differ."""
@@ -52,7 +55,8 @@ class Breaks:
     def isolated(self, x: torch.Tensor) -> torch.Tensor:
         # The factor lives on the device, where no compiler can see its value. A clone would be folded away,
         # and `where` has no fp8 kernel.
-        return x.reshape(-1) * self._one(x.dtype)
+        with without_autocast():
+            return x.reshape(-1) * self._one(x.dtype)
 
     def _verdict(self, x: torch.Tensor, may_drop: bool = True) -> Verdict:
         judgement = steps.traced_judgement(x)

@@ -63,7 +63,7 @@ class Communicator:
             return self._sum_natively(x)
         if dtypes.fits_fp32(x.dtype):
             return self._sum_natively(x.float()).to(x.dtype)
-        return self._gather_rows(x).sum(0).to(x.dtype).view(x.shape)
+        return self._gather_flat(x).view(self.size, -1).sum(0).to(x.dtype).view(x.shape)
 
     def all_reduce_(self, x: torch.Tensor) -> torch.Tensor:
         """Overwrites `x` with the sum over all ranks, and returns it."""
@@ -82,8 +82,8 @@ class Communicator:
         shape[dim] *= self.size
         if x.numel() == 0:
             return x.new_empty(shape)
-        rows = self._gather_rows(x)
-        return rows.reshape(shape) if dim == 0 else rows.view(self.size, *x.shape).movedim(0, dim).reshape(shape)
+        flat = self._gather_flat(x)
+        return flat.view(*shape) if dim == 0 else flat.view(self.size, *x.shape).movedim(0, dim).reshape(*shape)
 
     def reduce_scatter(self, x: torch.Tensor, dim: int = 0) -> torch.Tensor:
         """This rank's equal share, along `dim`, of the sum over all ranks."""
@@ -180,15 +180,14 @@ class Communicator:
         self.transport.all_reduce(buffer)
         return x if buffer is x else buffer.view(x.shape)
 
-    def _gather_rows(self, x: torch.Tensor) -> torch.Tensor:
-        """Row r holds rank r's `x`, flattened."""
+    def _gather_flat(self, x: torch.Tensor) -> torch.Tensor:
+        """Every rank's `x`, end to end."""
         count = x.numel()
         pads = dtypes.needs_padding(x, count)
         flat = self.operands.readable(dtypes.padded(x.reshape(-1)) if pads else x)
         gathered = flat.new_empty(self.size * flat.numel())
         self.transport.all_gather(gathered, flat)
-        rows = gathered.view(self.size, -1)
-        return rows[:, :count].contiguous() if pads else rows
+        return gathered.view(self.size, -1)[:, :count].contiguous().view(-1) if pads else gathered
 
     def _scatter_natively(self, x: torch.Tensor, dim: int) -> torch.Tensor:
         by_rank = x.unflatten(dim, (self.size, -1)).movedim(dim, 0)

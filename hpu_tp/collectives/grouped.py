@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hpu_tp import bridge
 from hpu_tp.collectives import dtypes
-from hpu_tp.collectives.operands import Operands, checked_dim, concatenated, joined, without_autocast
+from hpu_tp.collectives.breaks import without_autocast
+from hpu_tp.collectives.operands import Operands, checked_dim, concatenated, joined
 from hpu_tp.collectives.transport import Transport
 
 _PACKED_BYTES = 128 * 2**10  # Above this, copying host tensors in and out costs more than the round trips saved.

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from hpu_tp import bridge
-from hpu_tp.collectives.breaks import Breaks
+from hpu_tp.collectives.breaks import Breaks, without_autocast
 from hpu_tp.errors import InputError
-
-# The bridge's autocast runs `mul` in the lower precision, so it would round the product that isolates an operand.
-without_autocast = torch._C._DisableAutocast
 
 
 class Operands:
@@ -26,14 +23,12 @@ class Operands:
     def writable(self, x: Tensor, sends_layout: bool = False) -> Tensor:
         if self._breaks is None or x.is_cpu:
             return x.contiguous()
-        with without_autocast():
-            return self._breaks.before_writing(x, sends_layout)
+        return self._breaks.before_writing(x, sends_layout)
 
     def readable(self, x: Tensor) -> Tensor:
         if self._breaks is None or x.is_cpu:
             return x.contiguous().view(-1)
-        with without_autocast():
-            return self._breaks.before_reading(x)
+        return self._breaks.before_reading(x)
 
     def readable_together(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Flat tensors for collectives that share a launch, after one break at most, which the largest decides.
@@ -56,8 +51,7 @@ class Operands:
         """A flat tensor that can join any launch. It may be `x`'s own memory where nothing is deferred."""
         if self._breaks is None or x.is_cpu:
             return x.contiguous().view(-1)
-        with without_autocast():
-            return self._breaks.isolated(x)
+        return self._breaks.isolated(x)
 
 
 def joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

@@ -38,7 +38,7 @@ def add_step_closure(closure: Callable[..., Any], args: Sequence[Any] = ()) -> N
 
 
 def get_view_hash(tensor: torch.Tensor) -> int:
-    if tensor.device.type != "hpu":
+    if tensor.is_cpu or tensor.is_meta:
         return 0
     lazy = lazy_of(tensor)
     DEVICE.guard(lazy)
