@@ -28,8 +28,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     mode: Mode = "safe"
     plan: PathText | None = None
     qk_norm: QkNorm = "fused"
-    qk_norm_tokens: Count = 256
-    isolate_bytes: Count = 4 * 2**20
+    qk_norm_tokens: Count = 256  # This and the next are what analysis/costs.py gives for its default inputs.
+    isolate_bytes: Count = 8 * 2**20
     broadcast: BroadcastRoute | None = None
     broadcast_timeout: Seconds = 1800.0
     wire: Wire = "native"

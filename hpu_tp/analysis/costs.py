@@ -1,0 +1,69 @@
+"""The cost model behind HPU_TP_ISOLATE_BYTES and HPU_TP_QK_NORM_TOKENS. docs/performance.md derives it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hpu_tp.analysis.probe_file import Costs
+
+# MiniMax-M2.
+HIDDEN, HEAD_DIM, Q_HEADS, KV_HEADS = 3072, 128, 48, 8
+FP8, BF16 = 1, 2  # Bytes for each weight.
+_LARGEST_POWER = 40
+DEFAULT_TP = 8
+"""A whole server, where replication adds the most."""
+
+
+class Rates(NamedTuple):
+    """The defaults are the lowest published cost of a launch, and a Gaudi 2's peak rates."""
+
+    break_us: float = 10.0
+    all_reduce_us: float = 10.0
+    """With its launch. Nobody has published the time on the wire, so the default counts none."""
+    copy_gb_per_s: float = 2450 / 2
+    """A copy reads and writes each byte, so it gets half of the memory's bandwidth."""
+    matmul_tflops: float = 432.0
+    """In bf16. FP8 is taken to be twice as fast."""
+
+
+def measured_rates(costs: Costs) -> dict[str, float]:
+    """The fields of Rates that a probe could time. A launch stands in for what contains one."""
+    found = {
+        "break_us": costs.break_us or costs.launch_us,
+        "all_reduce_us": costs.all_reduce_us or costs.launch_us,
+        "copy_gb_per_s": costs.copy_gb_per_s,
+        "matmul_tflops": costs.matmul_tflops,
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def isolation_us(rates: Rates, nbytes: int) -> float:
+    return nbytes / (rates.copy_gb_per_s * 1e3)
+
+
+def isolate_bytes(rates: Rates) -> int:
+    """The largest power of two whose copy costs no more than the break that it replaces."""
+    return _largest_power_of_two(lambda nbytes: isolation_us(rates, nbytes) <= rates.break_us)
+
+
+def qk_rows(tp: int) -> int:
+    """The rows of q_proj and k_proj on one rank. With more ranks than KV heads, each still holds one."""
+    return (-(-Q_HEADS // tp) + -(-KV_HEADS // tp)) * HEAD_DIM
+
+
+def replication_us(rates: Rates, tokens: int, tp: int = DEFAULT_TP, weight_bytes: int = FP8) -> float:
+    """What projecting all of q and k adds to one layer: the slower of reading the extra weights and multiplying."""
+    weights = (qk_rows(1) - qk_rows(tp)) * HIDDEN
+    reading = weights * weight_bytes / (2 * rates.copy_gb_per_s * 1e3)
+    multiplying = 2 * weights * tokens / (rates.matmul_tflops * 1e6 * BF16 / weight_bytes)
+    return max(reading, multiplying)
+
+
+def qk_norm_tokens(rates: Rates, tp: int = DEFAULT_TP, weight_bytes: int = FP8, keeps_break: bool = True) -> int:
+    """The largest power of two at which replication costs no more than the all-reduce that it saves, or 0."""
+    saved = rates.all_reduce_us + (rates.break_us if keeps_break else 0)
+    return _largest_power_of_two(lambda tokens: replication_us(rates, tokens, tp, weight_bytes) <= saved)
+
+
+def _largest_power_of_two(pays: Callable[[int], bool]) -> int:
+    """Rounding down keeps a threshold on the paying side, and steady from one noisy probe to the next."""
+    return max((2**power for power in range(_LARGEST_POWER + 1) if pays(2**power)), default=0)

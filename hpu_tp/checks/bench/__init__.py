@@ -1,0 +1,1 @@
+"""`hpu-tp bench`. `figures` says what is compared, and the `rank_*` modules measure it."""

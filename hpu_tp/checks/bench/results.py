@@ -1,0 +1,89 @@
+"""What a benchmark found. These structs are also its JSON."""
+
+import os
+import platform
+import statistics
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Literal
+
+from msgspec import Struct
+
+import hpu_tp
+
+Source = Literal["counted-on-emulator", "timed-on-CPU", "counted-on-Gaudi", "timed-on-Gaudi", "estimated"]
+
+
+class Spread(Struct, frozen=True):
+    """The median of some samples, and their quartiles."""
+
+    median: float
+    low: float
+    high: float
+    samples: int
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Spread":
+        low, median, high = (percentile(samples, share) for share in (25, 50, 75))
+        return cls(median, low, high, len(samples))
+
+
+def percentile(samples: Sequence[float], share: int) -> float:
+    return statistics.quantiles(samples, n=100, method="inclusive")[share - 1] if len(set(samples)) > 1 else samples[0]
+
+
+class Table(Struct, frozen=True):
+    """`rows` maps each row's name to its cells, by column."""
+
+    title: str
+    source: Source
+    rows: dict[str, dict[str, Spread]]
+
+
+class Target(Struct, frozen=True):
+    what: str
+    source: Source
+    value: Spread
+    bound: Literal["at most", "at least"]
+    limit: float
+    met: bool
+
+    @classmethod
+    def at_most(cls, limit: float, what: str, source: Source, samples: Sequence[float]) -> "Target":
+        value = Spread.of(samples)
+        return cls(what, source, value, "at most", limit, value.median <= limit)
+
+    @classmethod
+    def at_least(cls, limit: float, what: str, source: Source, samples: Sequence[float]) -> "Target":
+        value = Spread.of(samples)
+        return cls(what, source, value, "at least", limit, value.median >= limit)
+
+
+class Figure(Struct, frozen=True):
+    tables: list[Table]
+    targets: list[Target] = []
+    notes: list[str] = []
+
+
+class Report(Struct, frozen=True):
+    """`failures` says why a figure is missing."""
+
+    machine: str
+    figures: dict[str, Figure]
+    failures: dict[str, str] = {}
+
+
+def describe_machine() -> str:
+    return (
+        f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, "
+        f"torch {version('torch')}, hpu_tp {hpu_tp.__version__}"
+    )
+
+
+def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
+    """Round by round, so that whatever slowed a whole round cancels."""
+    return [above / below for above, below in zip(numerators, denominators, strict=True)]
+
+
+def differences(larger: Sequence[float], smaller: Sequence[float]) -> list[float]:
+    return [more - less for more, less in zip(larger, smaller, strict=True)]

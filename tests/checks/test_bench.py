@@ -1,0 +1,171 @@
+"""Every figure at a small size. Times are only checked to be there."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from hpu_tp.checks.bench import figures, job, rank, rank_batches, rank_counts, rank_steps, session, timing
+from hpu_tp.checks.bench.patterns import PATTERNS
+from hpu_tp.checks.bench.results import Spread, Target, percentile
+from hpu_tp.errors import HpuTpError
+from hpu_tp.tracing import watchdog
+from tests.ranks import run_on_ranks
+
+LAYERS = 2
+COUNTING = {"PT_HPU_ENABLE_CACHE_METRICS": "1"}
+
+
+def small(backend="emulator", layers=LAYERS):
+    return session.Session(backend=backend, tp_sizes=(2,), layers=layers, batch=2, rounds=2)
+
+
+def bench(chosen, names):
+    report = figures.run_bench(chosen, names, lambda *_: None)
+    assert report.failures == {}
+    return report.figures
+
+
+def in_these_ranks(plans):
+    """Runs all the jobs here, which saves starting ranks for each."""
+    session.run_ranks = lambda asked: [rank.measure(asked)]
+    rank_batches.TOKENS, figures._ALL_LAYERS = (1, 4), 3
+    return {name: figure for chosen, names in plans for name, figure in bench(chosen, names).items()}
+
+
+@pytest.fixture(scope="module")
+def found():
+    pair = [(small(), ["launches", "patterns", "calls", "tracing"]), (small(layers=1), ["depth"])]
+    return {
+        **run_on_ranks(in_these_ranks, 2, [(small("gaudi", layers=1), ["device"]), *pair], env=COUNTING)[0],
+        **run_on_ranks(in_these_ranks, 1, [(small(), ["emulator", "batch"])])[0],
+        **run_on_ranks(in_these_ranks, 2, [(small(), ["gloo"])], emulate=False)[0],
+    }
+
+
+def medians(figure, table=0):
+    return {name: [cell.median for cell in row.values()] for name, row in figure.tables[table].rows.items()}
+
+
+def test_minimax_launches(found):
+    # For each layer with bf16 and with FP8 operands, and for the rest of the step.
+    expected = {
+        "stock fork": (9, 10, 6),
+        "stock, no layer marks": (9, 10, 6),
+        "stock, fused q/k": (7, 8, 6),
+        "PR 2228": (4, 6, 4),
+        "hpu_tp safe": (6, 6, 6),
+        "hpu_tp safe, adaptive": (4, 4, 6),
+        "hpu_tp auto": (2, 2, 4),
+        "floor: collectives": (2, 2, 2),
+    }
+    assert medians(found["launches"]) == {
+        name: [bf16 * LAYERS + rest, fp8 * LAYERS + rest] for name, (bf16, fp8, rest) in expected.items()
+    }
+    # Two layers are too few to hide the rest of the step, and the report must say so.
+    assert [(round(t.value.median, 2), t.met) for t in found["launches"].targets] == [(33.33, False), (1.5, False)]
+
+
+def test_other_models_take_one_launch_for_each_collective_of_their_layers(found):
+    stock_per_layer = {"bf16": {"Mixtral": 5, "Qwen3-MoE": 5, "Llama": 4}, "FP8": dict.fromkeys(PATTERNS, 6)}
+    for name, (stock, _safe, auto, collectives) in medians(found["patterns"]).items():
+        model, operands = name.split(", ")
+        opening = model == "Llama"
+        assert (stock, auto, collectives) == (3 * stock_per_layer[operands][model] + 6 + opening, 10 + opening, 8), name
+    (target,) = found["patterns"].targets
+    assert (target.value.median, target.met) == (1, True)
+
+
+def pattern_logits():
+    asked = job.Job(measure="patterns", backend="emulator", nproc=2, layers=2, rounds=1, batch=2)
+    decoders = [functools.partial(rank_counts.pattern_decoder, asked, each, True) for each in PATTERNS.values()]
+    return [[decoder(variant)() for variant in (job.STOCK, job.AUTO)] for decoder in decoders]
+
+
+def test_the_patterns_give_the_same_answers_under_stock_and_auto():
+    for stock, auto in run_on_ranks(pattern_logits, 2)[1]:
+        assert stock.std() > 0
+        assert torch.equal(stock, auto)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "targets"),
+    [("calls", 6, 4), ("gloo", 6, 1), ("tracing", 1, 1), ("emulator", 1, 1), ("batch", 2, 0), ("depth", 3, 3)],
+)
+def test_timed_figures(found, name, rows, targets):
+    table = found[name].tables[0]
+    assert (table.source, len(table.rows), len(found[name].targets)) == ("timed-on-CPU", rows, targets)
+    assert {cell.samples for row in table.rows.values() for key, cell in row.items() if "memory" not in key} == {2}
+
+
+def test_the_gaudi_figure_runs_on_the_emulator_and_is_not_passed_off_as_a_gaudis(found):
+    (table,) = found["device"].tables
+    assert table.source == "timed-on-CPU"
+    assert "say nothing about a Gaudi" in found["device"].notes[0]
+    assert list(table.rows) == list(job.VARIANTS)
+    assert list(table.rows[job.AUTO]) == ["step p50, ms", "step p99, ms", "warm-up, s", "recipes", "peak memory, MiB"]
+    for p50, p99, warm_up, _recipes, memory in medians(found["device"]).values():
+        assert p99 >= p50 > 0
+        assert warm_up > 0 and memory > 0
+
+
+def test_a_real_bridge_is_labelled_as_one_and_the_worst_rank_counts(monkeypatch):
+    reports = [job.RankReport({"row": {"column": taken}}, emulated=False) for taken in ([1, 5], [3, 2])]
+    monkeypatch.setattr(session, "run_ranks", lambda _: reports)
+    measured = small("gaudi").measure("steps")
+    assert measured.samples == {"row": {"column": [3, 5]}}
+    assert (measured.timed, measured.counted) == ("timed-on-Gaudi", "counted-on-Gaudi")
+    assert small("gaudi").measure("steps", backend="gloo").timed == "timed-on-CPU"
+
+
+def test_graphs_are_counted_in_fresh_processes(monkeypatch):
+    monkeypatch.setattr(session, "run_ranks", lambda asked: run_on_ranks(rank.measure, 2, asked))
+    figure = bench(small(layers=3), ["graphs"])["graphs"]
+    # auto's: the embedding, the first attention, any later attention, the MoE, the final norm, the logits, their order.
+    assert medians(figure) == {"graphs": [11, 9, 9, 7]}
+    assert [target.met for target in figure.targets] == [True, True]
+
+
+def test_a_failed_figure_costs_no_other(monkeypatch):
+    def die(_job):
+        raise HpuTpError("a rank died")
+
+    monkeypatch.setattr(session, "run_ranks", die)
+    report = figures.run_bench(small(), ["tracing", "thresholds"], lambda *_: None)
+    assert (report.failures, list(report.figures)) == ({"tracing": "a rank died"}, ["thresholds"])
+
+
+def test_times_of_wrong_answers_are_refused():
+    with pytest.raises(HpuTpError, match="fast and stock give different logits"):
+        rank_steps.check_equal({"stock": torch.arange(3.0), "fast": torch.tensor([0, 1, 2.1])})
+
+
+def test_the_variants_take_turns_and_warm_ups_are_dropped():
+    order = []
+    trials = {name: lambda name=name: order.append(name) or len(order) for name in "abc"}
+    assert timing.interleaved(trials, rounds=2) == {"a": [6, 8], "b": [4, 9], "c": [5, 7]}
+    assert "".join(order) == "abcbcacab"
+
+
+def test_spreads_and_targets():
+    assert Spread.of([5, 1, 3, 2, 4]) == Spread(3, 2, 4, 5)
+    assert Spread.of([7]) == Spread(7, 7, 7, 1)
+    assert percentile(range(101), 99) == 99
+    assert [Target.at_most(limit, "", "estimated", [1, 2, 9]).met for limit in (1.9, 2)] == [False, True]
+    assert [Target.at_least(limit, "", "estimated", [1, 2, 9]).met for limit in (2, 2.1)] == [True, False]
+
+
+def is_recorded(folder, opts_out):
+    original = dist.ProcessGroup.allreduce
+    watchdog.report_to(folder, 0)
+    if opts_out:
+        watchdog.record_nothing()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return dist.ProcessGroup.allreduce is not original
+
+
+@pytest.mark.parametrize("opts_out", [False, True])
+def test_a_rank_can_keep_the_hang_recorder_out_of_its_times(tmp_path, opts_out):
+    assert run_on_ranks(is_recorded, 1, tmp_path, opts_out, emulate=False) == [not opts_out]
