@@ -14,7 +14,7 @@ _METHODS = ("__len__", "dim", "element_size", "is_complex", "is_contiguous", "is
 _IGNORED = frozenset(
     [getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "requires_grad")]
     + [getattr(Tensor, name) for name in _METHODS]
-    + [Tensor.grad.__set__]  # type: ignore[attr-defined]
+    + [Tensor.grad.__set__]  # type: ignore[union-attr]
 )
 
 _callbacks: dict[int, dict[object, Callable[[], None]]] = {}

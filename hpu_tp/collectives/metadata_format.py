@@ -60,9 +60,9 @@ class Flattener:
             return self._set_aside(value)
         if depth > MAX_DEPTH:
             raise InputError(f"it nests more than {MAX_DEPTH} deep, or contains itself: flatten it")
-        if _MAPPINGS.get(kind.__name__) is kind:
+        if kind in _MAPPINGS.values():
             return [kind.__name__, self._each(list(value), depth), self._each(list(value.values()), depth)]
-        if _SEQUENCES.get(kind.__name__) is kind:
+        if kind in _SEQUENCES.values():
             return [kind.__name__, self._each(list(value), depth)]
         if kind is torch.dtype:
             return ["dtype", _name_of(value)]

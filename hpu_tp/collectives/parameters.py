@@ -50,7 +50,9 @@ class ParameterBroadcast:
             raise InputError("`owners` names a tensor that is not a parameter of the model: pass the model that has it")
         if strangers := {owner for owner in given.values() if owner not in range(comm.size)}:
             raise InputError(f"owner {strangers.pop()} is not a rank of this group: use 0 to {comm.size - 1}")
-        self._owners = {parameter: given[parameter] for parameter in known if parameter in given and parameter.numel()}
+        self._owners: dict[Tensor, int] = {
+            parameter: given[parameter] for parameter in known if parameter in given and parameter.numel()
+        }
         self._overlaps = comm.settings.mode != "off" and comm.size > 1
         self._buckets: list[_Bucket] = []
         self._in_flight: dict[_Bucket, None] = {}

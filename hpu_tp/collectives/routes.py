@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -75,7 +75,7 @@ class Routes:
 
     def __init__(self, group: dist.ProcessGroup, transport: Transport, settings: Settings) -> None:
         self._group, self._transport, self._settings = group, transport, settings
-        self.name = "gloo" if settings.mode == "off" else settings.broadcast or "gloo"
+        self.name: str = "gloo" if settings.mode == "off" else settings.broadcast or "gloo"
         self.seconds: dict[str, float] = {}
 
     @functools.cached_property
@@ -106,7 +106,7 @@ class Routes:
         prefix = f"hpu_tp/routes/{_opened[self._group.group_name]}"
         store = dist.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(self._group))
         try:
-            backend = dist.ProcessGroupGloo(store, self._group.rank(), self._group.size(), timeout)
+            backend: Any = dist.ProcessGroupGloo(store, self._group.rank(), self._group.size(), timeout)
         except RuntimeError as error:
             raise HpuTpError(f"not every rank called broadcast_dict: call it on all of the group ({error})") from error
         options = dist.BroadcastOptions()
