@@ -11,6 +11,7 @@ import hpu_tp
 from hpu_tp import emulator
 from hpu_tp.bridge import State
 from hpu_tp.checks.doctor_flags import conflicting_flags, late_flags, unreadable_flags
+from hpu_tp.checks.doctor_plan import plan_findings
 from hpu_tp.checks.doctor_stack import Finding, Stack, installed_version, load_stack
 from hpu_tp.checks.doctor_vllm import vllm_findings
 from hpu_tp.settings import Settings
@@ -38,6 +39,7 @@ def examine(*, emulate: bool, script: Path | None = None, environ: Mapping[str, 
         *conflicting_flags(env, stack.state, settings, defaulted=defaulted),
         # The emulator's defaults would hide a flag that comes too late on a Gaudi.
         *(late_flags(script, environ, stack) if script else ()),
+        *plan_findings(env, stack, settings),
         *vllm_findings(env, settings),
     ]
     versions = {

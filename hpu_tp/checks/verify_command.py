@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hpu_tp.checks.launch import Outcome, launch
 from hpu_tp.checks.verify_outputs import Output, parse_text, read_file
-from hpu_tp.checks.verify_workload import Accept, describe_ending, last_lines
+from hpu_tp.checks.verify_workload import Accept, allowing_for_wire, describe_ending, with_last_words
 from hpu_tp.errors import HpuTpError, InputError
 
 DEFAULT_TOLERANCE = 1e-3
@@ -47,7 +47,7 @@ class CommandWorkload:
         self._output, self._timeout = output, timeout
         self._slowest: float | None = None
         self.name = shlex.join(command)
-        self.tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
+        self.tolerance = allowing_for_wire(DEFAULT_TOLERANCE) if tolerance is None else tolerance
         scripts = [_stamp(Path(word)) for word in command if word.endswith((".py", ".sh"))]
         self.fingerprint = repr([command, scripts, nproc, output, timeout])
 
@@ -115,7 +115,7 @@ class CommandWorkload:
 
 
 def _describe_exit(outcome: Outcome) -> str:
-    return "\n".join([f"it exited with status {outcome.statuses[0]}", *last_lines(outcome.stderr[0])])
+    return with_last_words(f"it exited with status {outcome.statuses[0]}", outcome.stderr[0])
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:

@@ -17,7 +17,7 @@ from hpu_tp.checks.demo import BF16_TOLERANCE, FP32_TOLERANCE
 from hpu_tp.checks.launch import launch
 from hpu_tp.checks.verify_job import MEMORY, Batch, Job, result_file
 from hpu_tp.checks.verify_outputs import Output, Part
-from hpu_tp.checks.verify_workload import Accept, describe_ending
+from hpu_tp.checks.verify_workload import Accept, allowing_for_wire, describe_ending
 from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.config import ModelConfig
@@ -26,7 +26,7 @@ from hpu_tp.models.config import ModelConfig
 _SHAPES = (((5,), 2, True), ((8, 3), 2, True), ((6, 2, 4, 5), 2, True), ((7, 9, 4), 0, False))
 STEPS_PER_RUN = sum(1 + decodes for _, decodes, _ in _SHAPES)
 _MEMORY_SAMPLES = 10
-_SECONDS_ON_DEVICE, _SECONDS_ON_EMULATOR = 120.0, 10.0
+_SECONDS_ON_DEVICE, _SECONDS_ON_EMULATOR = 120.0, 30.0
 _BRIDGE_DEFAULTS = {"PT_HPU_LAZY_MODE": "1", "PT_HPU_ENABLE_LAZY_COLLECTIVES": "true"}
 
 
@@ -82,7 +82,7 @@ class MiniMaxWorkload:
         self.memory: list[np.ndarray] = []
         self.name = f"MiniMax-M2 ({model or 'narrow, random weights'}), {self._job.layers} layers, TP {nproc}, {dtype}"
         self.fingerprint = f"{self.name} {expert_parallel} {self._timeout}"
-        self.tolerance = tolerance or (FP32_TOLERANCE if dtype == "float32" else BF16_TOLERANCE)
+        self.tolerance = tolerance or allowing_for_wire(FP32_TOLERANCE if dtype == "float32" else BF16_TOLERANCE)
 
     def run(self, env: Mapping[str, str], times: int, accept: Accept) -> str | None:
         memory_every = max(1, times // _MEMORY_SAMPLES) if self._watch_memory else None

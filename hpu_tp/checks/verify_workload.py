@@ -5,6 +5,9 @@ from typing import Protocol
 
 from hpu_tp.checks.launch import Outcome
 from hpu_tp.checks.verify_outputs import Output
+from hpu_tp.settings import Settings
+
+BF16_WIRE_TOLERANCE = 0.03  # Each rounding to bf16 errs by up to 2^-8, and a deep model adds up over a hundred.
 
 Accept = Callable[[Output], bool]
 """Takes one run's output, and says whether to go on."""
@@ -31,8 +34,14 @@ def describe_ending(outcome: Outcome) -> str:
     if outcome.hung:
         return f"it hung, with {outcome.diagnosis}"
     stderr = next((text for text, status in zip(outcome.stderr, outcome.statuses, strict=True) if status), "")
-    return "\n".join([outcome.diagnosis, *last_lines(stderr)])
+    return with_last_words(outcome.diagnosis.partition("\n")[0], stderr)
 
 
-def last_lines(text: str) -> list[str]:
-    return text.strip().splitlines()[-_LINES_OF_STDERR:]
+def with_last_words(ending: str, stderr: str) -> str:
+    """The very last line, which usually names the error, joins the summary."""
+    lines = stderr.strip().splitlines()[-_LINES_OF_STDERR:]
+    return "\n".join([": ".join([ending, *lines[-1:]]), *(lines if len(lines) > 1 else ())])
+
+
+def allowing_for_wire(tolerance: float) -> float:
+    return max(tolerance, BF16_WIRE_TOLERANCE) if Settings.from_env().wire == "bf16" else tolerance

@@ -49,6 +49,8 @@ def run_trial(chain, kind, seed, repeats=20):
 def main():
     parser = argparse.ArgumentParser(prog="scripts/fault-trials", description=__doc__)
     parser.add_argument("--trials", type=int, default=50)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--both-ranks", action="store_true", help="Run the peer too, instead of mirroring it.")
     parser.add_argument("--kind", choices=KINDS, action="append")
     options = parser.parse_args()
     _context.set_forkserver_preload(
@@ -57,8 +59,8 @@ def main():
     passed = True
     for kind in options.kind or KINDS:
         runs, exact, verified, start = defaultdict(list), 0, 0, time.process_time()
-        with contextlib.closing(Chain(SITES)) as chain:
-            for seed in range(options.trials):
+        with contextlib.closing(Chain(SITES, mirrored=not options.both_ranks)) as chain:
+            for seed in range(options.first_seed, options.first_seed + options.trials):
                 trial = run_trial(chain, kind, seed)
                 print(f"{kind} {seed}: {trial}", file=sys.stderr, flush=True)
                 runs[len(trial.faulty)].append(trial.runs)

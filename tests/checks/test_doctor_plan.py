@@ -1,0 +1,23 @@
+import pytest
+
+from hpu_tp.bridge import State
+from hpu_tp.checks import doctor
+from hpu_tp.checks.doctor_stack import Stack
+from tests.analysis.test_plan_file import FIXTURE
+
+
+@pytest.mark.parametrize(
+    ("version", "env", "rule", "told"),
+    [
+        ("1.19.0+emulated", {}, "plan-fits", "removes 2 of 3 breaks"),
+        ("1.19.0", {}, "plan-misfit", "verified with bridge 1.19.0+emulated"),
+        ("1.19.0+emulated", {"PT_HPU_ENABLE_SFG": "1"}, "plan-misfit", "PT_HPU_ENABLE_SFG=1"),
+        ("1.19.0+emulated", {"HPU_TP_QK_NORM_TOKENS": "64"}, "plan-misfit", "HPU_TP_QK_NORM_TOKENS=64"),
+        ("1.19.0+emulated", {"HPU_TP_PLAN": __file__}, "plan-unreadable", "is not JSON"),
+    ],
+)
+def test_the_doctor_holds_the_plan_against_the_machine(monkeypatch, version, env, rule, told):
+    monkeypatch.setattr(doctor, "load_stack", lambda env: Stack(State.LAZY_COLLECTIVES, version=version))
+    checkup = doctor.examine(emulate=True, environ={"HPU_TP_PLAN": str(FIXTURE), "HPU_TP_QK_NORM": "adaptive", **env})
+    (finding,) = [finding for finding in checkup.findings if finding.rule.startswith("plan-")]
+    assert (finding.rule, told in finding.reason, checkup.ok) == (rule, True, rule == "plan-fits")

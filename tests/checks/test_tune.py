@@ -1,0 +1,118 @@
+"""The search on real emulated ranks, with faults that only the emulator knows of."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from hpu_tp.analysis.plan_file import load_plan
+from hpu_tp.checks.tune import CONTRADICTED, FAILED, Doubts, tune
+from hpu_tp.checks.tune_journal import journal_of
+from hpu_tp.checks.verify import Verifier
+from hpu_tp.errors import InputError
+from tests.checks.chain import Chain
+from tests.checks.fault_trials import run_trial
+
+
+@pytest.fixture(scope="module")
+def chain():
+    with contextlib.closing(Chain(12, mirrored=True)) as ranks:
+        yield ranks
+
+
+def with_faults(chain, faults):
+    chain.variables = {"HPU_EMULATOR_FAULTS": faults and f"{faults} period={chain.sites}"}
+    return Verifier(chain, "split")
+
+
+def pinned(plan, rule=FAILED):
+    return [int(name.rpartition("#")[2]) for name, site in plan.sites.items() if site.rule == rule]
+
+
+@pytest.mark.parametrize(("kind", "seed", "sites"), [("wrong", 2, 30), ("hang", 0, 12), ("flaky", 1, 12)])
+def test_exactly_the_faulty_sites_are_pinned(kind, seed, sites):
+    with contextlib.closing(Chain(sites)) as ranks:
+        trial = run_trial(ranks, kind, seed, repeats=20 if kind == "flaky" else 2)
+    assert (trial.pinned, trial.passes_verify) == (trial.faulty, True)
+
+
+def test_a_fault_spares_safe_and_fails_auto(chain):
+    verifier = with_faults(chain, "wrong=5")
+    assert [verifier.check_mode(mode, None, 2) for mode in ("safe", "auto")] == [True, False]
+
+
+def test_a_plan_that_does_not_fit_fails_verify_though_its_answers_match(chain, tmp_path):
+    verifier = with_faults(chain, "")
+    tune(verifier, path := tmp_path / "plan.json", 1)
+    path.write_text(path.read_text().replace("+emulated", ""))
+    assert verifier.check_mode("auto", path, 1)
+    assert (verifier.ok, verifier.checks[-1].name) == (False, "the plan fits")
+
+
+@pytest.mark.parametrize(
+    ("doubts", "count"), [(Doubts({"clean-operand"}), 12), (Doubts({"view-operand"}), 0), (Doubts(isolation=True), 12)]
+)
+def test_sites_that_rest_on_a_contradicted_rule_keep_their_breaks(chain, tmp_path, doubts, count):
+    plan = tune(with_faults(chain, ""), tmp_path / "plan.json", 1, doubts).plan
+    assert len(pinned(plan, CONTRADICTED)) == sum(site.verdict == "keep" for site in plan.sites.values()) == count
+
+
+def test_a_probe_of_another_bridge_is_refused(chain, tmp_path):
+    with pytest.raises(InputError, match="probe again"):
+        tune(with_faults(chain, ""), tmp_path / "plan.json", 1, Doubts(bridge="1.22.0"))
+
+
+def test_only_a_device_earns_the_grade_verified(chain, tmp_path, monkeypatch):
+    def grades():
+        return {site.grade for site in tune(with_faults(chain, ""), tmp_path / "plan.json", 1).plan.sites.values()}
+
+    assert grades() == {"inferred"}
+    monkeypatch.setattr("hpu_tp.analysis.plan.PlanStack.emulated", False)
+    assert grades() == {"verified"}
+
+
+def tune_until_killed(path):
+    def die_at_the_eighth_run(*progress):
+        if journal_of(path).exists() and len(journal_of(path).read_text().split("\n")) > 8:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    verifier = with_faults(Chain(12, mirrored=True), "wrong=4,9")
+    verifier.on_progress = die_at_the_eighth_run
+    tune(verifier, path, 3)
+
+
+def test_a_killed_tune_keeps_the_old_plan_and_resumes(chain, tmp_path):
+    whole = tune(with_faults(chain, "wrong=4,9"), tmp_path / "whole.json", 3)
+    (path := tmp_path / "plan.json").write_text("the old plan")
+    code = f"from {__name__} import Path, tune_until_killed; tune_until_killed(Path({str(path)!r}))"
+    killed = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], timeout=240)
+    assert (killed.returncode, path.read_text()) == (-signal.SIGKILL, "the old plan")
+    with journal_of(path).open("a") as journal:
+        journal.write('\n{"search": "cut sh')
+
+    verifier = with_faults(chain, "wrong=4,9")
+    before = chain.runs
+    resumed = tune(verifier, path, 3)
+    assert (resumed.resumed_runs, chain.runs - before - 1) == (8, whole.runs - 8)
+    assert pinned(load_plan(path)) == [4, 9]
+    assert msgspec.to_builtins(resumed.plan) == msgspec.to_builtins(whole.plan)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["plan.json", "whole.json"]
+
+
+def test_the_runs_of_another_workload_are_not_resumed(chain, tmp_path, monkeypatch):
+    def interrupt(doing, done, total):
+        if doing.startswith("Trying") and done:
+            raise KeyboardInterrupt
+
+    verifier = with_faults(chain, "wrong=4")
+    verifier.on_progress = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        tune(verifier, tmp_path / "plan.json", 1)
+    monkeypatch.setattr(chain, "fingerprint", "edited")
+    tuned = tune(with_faults(chain, ""), tmp_path / "plan.json", 1)
+    assert (tuned.resumed_runs, pinned(tuned.plan)) == (0, [])

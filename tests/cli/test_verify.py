@@ -1,0 +1,156 @@
+"""`hpu-tp verify`, `hpu-tp tune` and the nightly scripts, as docs/plans.md uses them."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+from hpu_tp import emulator
+from hpu_tp.analysis.plan_file import load_plan
+from hpu_tp.cli import app
+
+ROOT = Path(__file__).parents[2]
+COMMANDS = re.findall(r"^(?:hpu-tp|scripts/(?:accuracy|hang)).*?(?= *#|$)", (ROOT / "docs/plans.md").read_text(), re.M)
+
+# It reports as a Communicator would, without the seconds that importing torch takes.
+STAND_IN = """
+import os, subprocess, sys, time
+from hpu_tp.analysis import plan, plan_sightings as seen
+mode = os.environ["HPU_TP_MODE"]
+stack = plan.PlanStack(bridge=None, bridge_mode="no bridge", flags={}, world_size=2, qk_norm="split", settings={})
+def join(mode):
+    seen.write_sighting(os.environ[seen.FOLDER_VARIABLE], 0, seen.Joined(stack, "2 ranks", mode))
+"""
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hpu-tp", *map(str, arguments)])
+        before = set(psutil.Process().children(recursive=True))
+        with pytest.raises(SystemExit) as exited:
+            app.main()
+        assert set(psutil.Process().children(recursive=True)) <= before
+        return exited.value.code, *capsys.readouterr()
+
+    return run
+
+
+def documented(start, *options):
+    """The manual's command, with options that make it small."""
+    _, command, *rest = shlex.split(next(command for command in COMMANDS if command.startswith(start)))
+    return [command, *options, *rest]
+
+
+def failures_in(path):
+    return {case.get("name"): case.findtext("failure") for case in ElementTree.parse(path).iter("testcase")}
+
+
+def test_the_manual_has_no_command_that_is_not_run_here():
+    assert len(COMMANDS) == 5
+
+
+def test_from_tune_to_a_nightly_soak_where_the_bridge_is_installed(run, tmp_path):
+    status, out, _ = run(*documented("hpu-tp tune --plan", "--emulate", "--layers", "1", "--repeats", "2"))
+    assert status == 0
+    assert "ok      stock agrees with unsharded maths" in out
+    plan = load_plan("plan.json")
+    # The embedding was written in place, o_proj is fresh, the MoE's result is a view, and no graph holds the logits.
+    assert [site.verdict for site in plan.sites.values()] == ["isolate", "drop", "isolate", "isolate"]
+    assert plan.verification.miss_chance == 0.64
+
+    shutil.copytree(emulator.FACE, tmp_path / "site-packages")
+    exported = dict(word.split("=", 1) for word in shlex.split(out.rpartition("export ")[2]))
+    env = {**os.environ, **exported, "PYTHON": sys.executable, "PYTHONPATH": str(tmp_path / "site-packages")}
+    options = ["--layers", "1", "--soak", "60", "--no-stock", "--no-reference"]
+    soak = subprocess.run([ROOT / "scripts/hang", *options], env=env, capture_output=True, text=True, timeout=240)
+    assert soak.returncode == 0, soak.stdout + soak.stderr
+    assert "4 of the 4 breaks that it removes were exercised" in soak.stdout
+    assert "[##########] Running mode auto with the plan: 6/6" in soak.stderr
+    assert {"the plan fits": None, "memory stays flat over 60 steps": None}.items() <= failures_in("hang.xml").items()
+
+
+def test_a_faulty_site_in_the_users_script_fails_verify(run, monkeypatch):
+    shutil.copy(ROOT / "tests/checks/small_program.py", "program.py")
+    monkeypatch.setenv("HPU_EMULATOR_FAULTS", "wrong=4")
+    status, out, _ = run(*documented("hpu-tp verify --mode", "--emulate", "--no-stock"))
+    assert status == 1
+    assert "FAILED  mode auto matches mode safe: run 1 of 3: result.npy: 1 of 8 values differ" in out
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "status", "told"),
+    [
+        ("join(mode); print(1.5, os.environ.get('RANK'), os.environ.get('MASTER_PORT'))", [], 0, "bit for bit"),
+        ("join(mode); print('[red]', 1.5 + (mode == 'auto'))", [], 1, "('[red] 1.5') has 2.5 in place of 1.5"),
+        ("join(mode); print(1); sys.exit(mode == 'auto' and '\\x1b boom')", [], 1, "status 1: ? boom"),
+        ("join(mode); print(1); mode == 'auto' and subprocess.run(['sleep', '99'])", ["--timeout", 8], 1, "it hung"),
+        ("join(mode); mode == 'off' and open('o', 'w').write('1')", ["--output", "o"], 1, "it did not write o"),
+        ("sys.exit('boom')", [], 1, "fails in mode off, before any break is removed"),
+        ("print(1)", [], 2, "made no hpu_tp.Communicator"),
+        ("join('safe'); print(1)", [], 2, "sets mode safe itself"),
+        ("join(mode)", [], 2, "no output to compare"),
+    ],
+)
+def test_any_command_is_judged_by_how_it_ends_and_what_it_gives(run, monkeypatch, body, options, status, told):
+    monkeypatch.setenv("HPU_TP_QK_NORM", "split")
+    body += "\nassert 'RANK' not in os.environ"
+    arguments = ["--mode", "auto", "--repeats", 1, "--junit", "j.xml", *options, "--", sys.executable, "-c"]
+    actual, out, err = run("verify", *arguments, STAND_IN + body)
+    assert (actual, told in out + err) == (status, True), out + err
+    assert any(failures_in("j.xml").values()) == bool(status)
+
+
+def test_tune_refuses_a_command_with_no_breaks_and_writes_nothing(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("HPU_TP_QK_NORM", "split")
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    Path("torchrun").write_text(f"#!{sys.executable}\n{STAND_IN}join(mode); print(1)")
+    Path("torchrun").chmod(0o755)
+    status, _, err = run(*documented("hpu-tp tune -- "))
+    assert (status, "no breaks to remove (no bridge" in err) == (2, True)
+    assert not list(tmp_path.glob("plan*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        ("verify --repeats 0", "--repeats 0 is not valid"),
+        ("verify --timeout nan", "--timeout nan is not valid"),
+        ("verify --nproc 1", "no collectives"),
+        ("verify --plan gone.json", "cannot read the plan"),
+        ("verify --plan p --mode safe", "a plan is for mode auto"),
+        ("verify --output x", "give that command after --"),
+        ("verify --layers 2 -- true", "--layers is for the built-in workload"),
+        ("verify -- no-such-program", "cannot find the command"),
+        ("verify --junit gone/j.xml", "cannot write"),
+        ("verify", "pass --emulate"),
+        ("tune --plan .", "cannot write"),
+        ("tune --probe gone.json", "cannot read the probe"),
+        ("tune --output plan.json -- true", "would overwrite"),
+    ],
+)
+def test_bad_usage_gets_one_line(run, arguments, told):
+    status, out, err = run(*arguments.split())
+    assert (status, out, err.count("\n"), told in err) == (2, "", 1, True)
+
+
+@pytest.mark.parametrize("script", ["accuracy", "hang"])
+def test_without_the_bridge_a_script_uses_the_emulator_and_passes_on_the_status(tmp_path, script):
+    (scripts := tmp_path / "scripts").mkdir()
+    for name in (script, "_python"):
+        shutil.copy(ROOT / "scripts" / name, scripts)
+    (scripts / "_venv").write_text(f"VENV={shlex.quote(sys.prefix)}")
+    (tmp_path / f"{script}.xml").write_text("last night's")
+    env = {**os.environ, "PYTHON": sys.executable}
+    ended = subprocess.run([scripts / script, "--layers", "0"], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (ended.returncode, "runs on the emulator" in ended.stderr) == (2, True)
+    assert "--layers 0 is not valid" in failures_in(tmp_path / f"{script}.xml")["verify runs to its end"]
