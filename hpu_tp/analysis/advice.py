@@ -17,7 +17,7 @@ from hpu_tp.analysis.simulation import Simulation
 Line = tuple[str, int]
 
 _EXAMINED = ("all_reduce", "all_gather", "all_gather_list", "reduce_scatter", "all_to_all", "broadcast")
-_NO_WORK = (ev.Location, ev.Allocate, ev.Unseen, ev.View, ev.Free, ev.Release, ev.Step, ev.Mark)
+_NO_WORK = (ev.Location, ev.Allocate, ev.Unseen, ev.View, ev.Free, ev.Release, ev.Step)
 _LONGEST_OVERLAP = 512  # Events between an isolated collective and its wait. It keeps the analysis linear.
 
 
@@ -67,8 +67,7 @@ class _Rehearsal:
         self._graph = self.simulation.graph
         self._isolation = Isolation(self._graph, trace.events)
         self._applied: set[tuple[Line, Verdict]] = set()
-        self._next_work = -1
-        self._guards: list[ev.Mark] = []  # Marks that wait for their collective to be judged.
+        self._guard: ev.Mark | None = None  # A mark that is judged when its collective comes.
         self._last_removed: ev.Mark | None = None
         self._removed_in_epoch = -1
 
@@ -119,7 +118,7 @@ class _Rehearsal:
         elif graph.staged_by is not None:
             self._rule(mark, Judgement("stage-submission", (graph.staged_by, Access("mark_step", mark.at))))
         elif isinstance(following, ev.Collective) and following.on_device and following.kind in _EXAMINED:
-            self._guards.append(mark)
+            self._guard = mark
             return
         else:
             self._rule(mark, self._judge_lone_mark(following))
@@ -127,10 +126,8 @@ class _Rehearsal:
             self.simulation.apply(mark)
 
     def _following_work(self, position: int) -> ev.Event | None:
-        self._next_work = max(self._next_work, position)
-        while self._next_work < len(self._events) and isinstance(self._events[self._next_work], _NO_WORK):
-            self._next_work += 1
-        return self._events[self._next_work] if self._next_work < len(self._events) else None
+        later = (self._events[index] for index in range(position + 1, len(self._events)))
+        return next((event for event in later if not isinstance(event, _NO_WORK)), None)
 
     def _judge_lone_mark(self, following: ev.Event | None) -> Judgement:
         graph = self._graph
@@ -138,36 +135,28 @@ class _Rehearsal:
             return Judgement("nothing-pending")
         earlier = graph.queued[0].event if graph.queued else graph.last_work
         conflict = tuple(access(event) for event in (earlier, following) if isinstance(event, Toucher))
+        if isinstance(following, ev.Mark | ev.Wait):
+            conflict += (Access("mark_step" if isinstance(following, ev.Mark) else "wait", following.at),)
         if graph.queued:
             return Judgement("flushes-collective", conflict)
         guards = isinstance(following, ev.Collective) and following.on_device and following.kind != "barrier"
         return Judgement("unexamined-collective" if guards else "not-a-guard", conflict)
 
     def _collective(self, position: int, event: ev.Collective) -> None:
-        if not self._guards:
+        guard, self._guard = self._guard, None
+        if guard is None:
             self._check_unguarded(event)
             self.simulation.apply(event)
             return
-        marks, self._guards = self._guards, []
-        lines = [self._lines[mark.at] for mark in marks]
-        for mark, line in zip(marks, lines, strict=True):
-            if self._verdict(line) == "keep":
-                self.simulation.apply(mark)
-        # Of several marks in a row, the first does the work.
-        guard = marks[0]
-        if self._verdict(lines[0]) != "keep":
-            self._rule(guard, self._judge_guard(position, event))
-        for mark, line in zip(marks, lines, strict=True):
-            if self._rule(mark, Judgement("nothing-pending")) == "isolate":
-                self._rule(mark, self._obstacle_to_isolating(position, event) or self._rulings[line].judgement)
-        verdicts = [self._verdict(line) for line in lines]
-        self._applied.update(zip(lines, verdicts, strict=True))
-        if "keep" in verdicts and self._graph.has_work():
-            self.simulation.apply(marks[verdicts.index("keep")])
-        if self._graph.has_work() or "isolate" in verdicts:
-            self._last_removed = marks[verdicts.index("isolate")] if "isolate" in verdicts else guard
-            self._removed_in_epoch = self._graph.epoch
-        self._apply_all(self._isolation.issue(event) if "isolate" in verdicts else (event,))
+        verdict = self._rule(guard, self._judge_guard(position, event))
+        if verdict == "isolate" and (obstacle := self._obstacle_to_isolating(position, event)):
+            verdict = self._rule(guard, obstacle)
+        self._applied.add((self._lines[guard.at], verdict))
+        if verdict == "keep":
+            self.simulation.apply(guard)
+        elif self._graph.has_work() or verdict == "isolate":
+            self._last_removed, self._removed_in_epoch = guard, self._graph.epoch
+        self._apply_all(self._isolation.issue(event) if verdict == "isolate" else (event,))
 
     def _judge_guard(self, position: int, event: ev.Collective) -> Judgement:
         graph = self._graph

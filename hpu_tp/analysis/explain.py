@@ -25,8 +25,8 @@ _LAYER = re.compile(r"(?:^|.*?\.)\d+(?=\.|$)")
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _LAUNCHES_SHOWN = 24
 _OWN_MARK_CHANGES = {
-    "drop": "hpu_tp makes this break: its Communicator removes it under HPU_TP_MODE=auto.",
-    "isolate": "hpu_tp makes this break: its Communicator removes it under HPU_TP_MODE=auto.",
+    "drop": "hpu_tp makes this break: under HPU_TP_MODE=auto it removes those that it can.",
+    "isolate": "hpu_tp makes this break: under HPU_TP_MODE=auto it removes those that it can.",
     "keep": "hpu_tp makes this break: leave it.",
 }
 

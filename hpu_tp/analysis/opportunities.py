@@ -8,6 +8,8 @@ from hpu_tp.analysis.hazards import Hazard
 from hpu_tp.analysis.lazy_graph import Break, LazyGraph, Queued
 from hpu_tp.analysis.memory import access
 
+_GROUPABLE = ("all_reduce", "all_gather")
+
 OPPORTUNITIES = {
     "share-launch": "This collective does not depend on the one before it, so one launch could carry both. "
     "Use all_reduce_many or all_gather_many.",
@@ -33,6 +35,6 @@ def unshared_launches(breaks: Iterator[Break]) -> Iterator[Hazard]:
     for done in breaks:
         if done.collectives:
             first = done.collectives[0]
-            if previous is not None and previous.depth == first.depth and previous.event.kind != "broadcast":
+            if previous and previous.depth == first.depth and previous.event.kind == first.event.kind in _GROUPABLE:
                 yield Hazard("share-launch", first.event.at, (access(previous.event), access(first.event)))
             previous = done.collectives[-1]

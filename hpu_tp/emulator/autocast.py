@@ -1,4 +1,4 @@
-"""`torch.autocast("hpu")`: products run in the lower precision, and losses in fp32."""
+"""`torch.autocast("hpu")`: products (`mul` too), means and softmax run in the lower precision, and losses in fp32."""
 
 import functools
 from typing import Any
@@ -7,7 +7,8 @@ import torch
 
 _LOWER = (
     "addbmm addmm baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d.input conv_transpose3d.input "
-    "dot linear matmul mm mv scaled_dot_product_attention"
+    "dot dropout feature_dropout layer_norm leaky_relu linear log_softmax.int matmul mean mean.dim mm mul.Scalar "
+    "mul.Tensor mv scaled_dot_product_attention softmax.int"
 )
 _FP32 = "binary_cross_entropy binary_cross_entropy_with_logits cross_entropy_loss kl_div l1_loss mse_loss nll_loss"
 _KEY = "AutocastPrivateUse1"

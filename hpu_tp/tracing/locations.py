@@ -16,7 +16,7 @@ from hpu_tp.analysis import events as ev
 _DECORATORS = ("contextlib.", "functools.", "typing_extensions.", "warnings.", "_py_warnings.")
 _PLUMBING = ("torch.", "habana_frameworks.", "hpu_tp.", *_DECORATORS)
 _OWN_PROGRAMS = ("hpu_tp.models.", "hpu_tp.checks.")
-_OWN_COLLECTIVES = tuple(f"hpu_tp.collectives.{name}." for name in ("communicator", "stock"))
+_OWN_COLLECTIVES = tuple(f"hpu_tp.collectives.{name}." for name in ("communicator", "stock", "grouped", "parameters"))
 
 
 @functools.cache

@@ -170,7 +170,7 @@ def random_numbers_follow_the_seed_and_spare_the_host():
 def autocast_lowers_products():
     x = ready(2, 3)
     with torch.autocast("hpu"):
-        assert (F.linear(x, x).dtype, (x + x).dtype) == (torch.bfloat16, torch.float32)
+        assert (F.linear(x, x).dtype, (x * x).dtype, (x + x).dtype) == (torch.bfloat16, torch.bfloat16, torch.float32)
     with torch.autocast("cpu"):
         assert (x @ x.t()).cpu().dtype == torch.float32
 

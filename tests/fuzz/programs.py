@@ -102,7 +102,9 @@ def _collective(random, steps, number, nested):
 
 
 def next_collective(program, mark):
-    return next(index for index, statement in enumerate(program.statements) if index > mark and statement.kind in CALLS)
+    """The last mark of one step may guard the first collective of the next."""
+    calls = [index for index, statement in enumerate(program.statements) if statement.kind in CALLS]
+    return next((index for index in calls if index > mark), calls[0])
 
 
 def guarded_by(program, mark):
@@ -112,7 +114,7 @@ def guarded_by(program, mark):
         if statement.kind in CALLS:
             return index
         is_alias = any(statement.text[4:].endswith(alias[9:]) for alias in (ALIASES[0], ALIASES[1], ALIASES[3]))
-        if statement.kind != "mark" and not is_alias and "torch.empty" not in statement.text:
+        if not is_alias and "torch.empty" not in statement.text:
             return None
     return None
 

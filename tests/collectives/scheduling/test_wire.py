@@ -70,29 +70,16 @@ def test_integers_and_mode_off_are_never_narrowed():
 
 @on_ranks("gloo 2", "lazy 2")
 def test_autocast_changes_neither_the_wire_nor_the_result():
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        if device() == "hpu" and not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mul.Tensor", KEY):
-            library.impl("mul.Tensor", lowered_product, KEY)
-        for mode in MODES:
-            comm = communicator(mode)
-            for dtype, lower in ((torch.bfloat16, torch.float16), (torch.float32, torch.bfloat16)):
-                x = data(comm.rank, (4, 6), dtype).to(device())
-                expected = list(every_collective(comm, comm, x))
-                with torch.autocast(device(), dtype=lower):
-                    results, dtypes = sent_dtypes(every_collective(comm, comm, x))
-                assert dtypes == {dtype}, (mode, dtypes)
-                for pair in zip(results, expected, strict=True):
-                    assert_same(*pair)
-
-
-KEY = "AutocastPrivateUse1"
-
-
-def lowered_product(first, second):
-    """The bridge's autocast lists `mul` among its lower-precision ops (hpu_ops/autocast_helpers.h)."""
-    lower = torch.get_autocast_dtype("hpu")
-    with torch.autocast("hpu", enabled=False):
-        return first.to(lower) * second.to(lower)
+    for mode in MODES:
+        comm = communicator(mode)
+        for dtype, lower in ((torch.bfloat16, torch.float16), (torch.float32, torch.bfloat16)):
+            x = data(comm.rank, (4, 6), dtype).to(device())
+            expected = list(every_collective(comm, comm, x))
+            with torch.autocast(device(), dtype=lower):
+                results, dtypes = sent_dtypes(every_collective(comm, comm, x))
+            assert dtypes == {dtype}, (mode, dtypes)
+            for pair in zip(results, expected, strict=True):
+                assert_same(*pair)
 
 
 @on_ranks("lazy 2")
