@@ -14,7 +14,7 @@ class Identities:
         self.died: deque[int] = deque()
         self.by_address: dict[int, int] = {}
         self._references: dict[int, weakref.ref] = {}
-        self._holders: dict[int, int] = {}
+        self._sharers: dict[int, int] = {}  # How many more objects than one have a number.
         self._next = itertools.count(1)
 
     def find(self, thing: object) -> int | None:
@@ -25,9 +25,12 @@ class Identities:
         if address in self.by_address:
             self._forget(address)
         self.by_address[address] = number = number or next(self._next)
-        self._holders[number] = self._holders.get(number, 0) + 1
         self._references[address] = weakref.ref(thing, partial(self._forget, address))
         return number
+
+    def share(self, thing: object, number: int) -> None:
+        self._sharers[number] = self._sharers.get(number, 0) + 1
+        self.add(thing, number)
 
     def clear(self) -> None:
         self._references.clear()
@@ -35,7 +38,7 @@ class Identities:
     def _forget(self, address: int, _reference: object = None) -> None:
         number = self.by_address.pop(address)
         self._references.pop(address, None)
-        if others := self._holders.pop(number) - 1:
-            self._holders[number] = others
-        else:
+        if number not in self._sharers:
             self.died.append(number)
+        elif others := self._sharers.pop(number) - 1:
+            self._sharers[number] = others

@@ -61,6 +61,7 @@ class Recorder(TorchDispatchMode):
         self._tensors = Identities()
         self._numbers = self._tensors.by_address
         self._works = Identities()
+        self._infos: dict[int, OpInfo] = {}  # By address, since an op hashes in Python. Ops are never freed.
         self._issued = 0
         self._inside_collective = False
         self._thread = threading.get_ident()
@@ -98,8 +99,8 @@ class Recorder(TorchDispatchMode):
     def dispatch(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """It runs for each op of a model, so the usual case, of one device tensor as the result, takes a short cut."""
         kwargs = kwargs or {}
-        info = describe(op)
-        name, effect, _ = info
+        info = self._infos.get(id(op)) or self._infos.setdefault(id(op), describe(op))
+        name, effect = info.name, info.effect
         if effect is _NONE or self._inside_collective:
             return op(*args, **kwargs)
         if effect is _COMPOSITE:
@@ -147,7 +148,7 @@ class Recorder(TorchDispatchMode):
             parent = self._numbers.get(id(source)) or self.identify(source)
             self.emit(ev.View(self._tensors.add(tensor), parent, tensor.numel() == source.numel(), self._locate()))
         elif effect is Effect.SAME_TENSOR and tensor is not source:
-            self._tensors.add(tensor, self.identify(source))
+            self._tensors.share(tensor, self.identify(source))
         elif id(tensor) not in self._numbers:
             self.emit(ev.Allocate(self._tensors.add(tensor)))
 

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
@@ -19,13 +19,12 @@ class Effect(enum.Enum):
     NONE = enum.auto()
 
 
-class Argument(NamedTuple):
-    position: int
-    name: str
-    written: bool
+Argument = tuple[int, str, bool]
+"""Its position, its name, and whether it is written."""
 
 
-class OpInfo(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class OpInfo:
     name: str
     effect: Effect
     tensors: tuple[Argument, ...]
@@ -47,7 +46,7 @@ def describe(op: OpOverload) -> OpInfo:
     schema = op._schema
     name = schema.name.removeprefix("aten::")
     tensors = tuple(
-        Argument(position, argument.name, bool(argument.alias_info and argument.alias_info.is_write))
+        (position, argument.name, bool(argument.alias_info and argument.alias_info.is_write))
         for position, argument in enumerate(schema.arguments)
         if "Tensor" in str(argument.type)
     )
