@@ -17,7 +17,7 @@ from hpu_tp.analysis.simulation import Simulation
 Line = tuple[str, int]
 
 _EXAMINED = ("all_reduce", "all_gather", "all_gather_list", "reduce_scatter", "all_to_all", "broadcast")
-_NO_WORK = (ev.Location, ev.Allocate, ev.Unseen, ev.View, ev.Free, ev.Release, ev.Step)
+_NO_WORK = (ev.Location, ev.Allocate, ev.Unseen, ev.View, ev.Alias, ev.Free, ev.Release, ev.Step)
 _LONGEST_OVERLAP = 512  # Events between an isolated collective and its wait. It keeps the analysis linear.
 
 
@@ -207,7 +207,7 @@ class _Rehearsal:
             if type(later) is ev.Wait and later.work == event.work:
                 return None
             if any(tensor in tensors and tensors[tensor].buffer in outputs for tensor in ev.tensors_used(later)):
-                use = access(later) if isinstance(later, Toucher) else Access("view", event.at)
+                use = access(later) if isinstance(later, Toucher) else Access("a new alias", event.at)
                 return Judgement("used-before-wait", (access(event), use))
         return Judgement("used-before-wait", (access(event), Access("no wait nearby", event.at)))
 

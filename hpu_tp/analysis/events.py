@@ -43,6 +43,13 @@ class View(_Event):
     at: At
 
 
+class Alias(_Event):
+    """Another name for `source`, as `detach` gives. To the bridge they are one tensor."""
+
+    tensor: TensorId
+    source: TensorId
+
+
 class Compute(_Event):
     """`listed` are the tensors read through a list argument; `writes` are changed in place; `results` are new."""
 
@@ -127,6 +134,7 @@ Event = (
     | Allocate
     | Unseen
     | View
+    | Alias
     | Compute
     | Free
     | Mark
@@ -147,6 +155,8 @@ def tensors_used(event: Event) -> tuple[TensorId, ...]:
         return event.inputs + event.outputs
     if isinstance(event, View):
         return (event.parent,)
+    if isinstance(event, Alias):
+        return (event.source,)
     return (event.tensor,) if isinstance(event, Sync) and event.tensor is not None else ()
 
 

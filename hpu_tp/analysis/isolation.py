@@ -25,7 +25,6 @@ class Isolation:
         copies = {tensor: next(self._unused_ids) for tensor in event.inputs}
         for tensor, copy in copies.items():
             yield ev.Compute(ISOLATE, (tensor,), (), (), (copy,), event.at)
-            self._graph.tensors[copy].buffer.permuted_by = None
         results = (
             {}
             if event.kind == "all_gather_list"
@@ -59,6 +58,8 @@ class Isolation:
             elif event.kind == "broadcast" or self._has_alias_in_use(tensor, position):
                 yield ev.Compute("copy_", (result,), (), (tensor,), (), event.at)
             else:
+                # The verdicts must hold for a program that copies back anyway, into memory that may be permuted.
+                self._graph.tensors[result].buffer.permuted_by = self._graph.tensors[tensor].buffer.permuted_by
                 yield ev.Free(tensor)
                 cast_back = ev.Compute(ops.CAST, (result,), (), (), (tensor,), event.at)
                 yield cast_back if converted else ev.View(tensor, result, True, event.at)

@@ -53,6 +53,7 @@ class LazyGraph:
         self.handlers: dict[type, Callable[[Any], None]] = {
             ev.Location: _ignore,
             ev.Step: _ignore,
+            ev.Alias: self._alias,
             ev.End: _ignore,
             ev.Allocate: self._allocate,
             ev.Unseen: self._adopt,
@@ -109,6 +110,10 @@ class LazyGraph:
         self.tensors[event.tensor] = Tensor(event.tensor, parent.buffer, parent, event.whole and parent.whole)
         if self.staged_by is not None:
             self._count_staged_op(event.at)
+
+    def _alias(self, event: ev.Alias) -> None:
+        tensor = self.tensors[event.tensor] = self.tensors[event.source]
+        tensor.buffer.holders += 1
 
     def _free(self, event: ev.Free) -> None:
         self._let_go(self.tensors.pop(event.tensor).buffer)

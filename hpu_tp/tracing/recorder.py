@@ -148,7 +148,8 @@ class Recorder(TorchDispatchMode):
             parent = self._numbers.get(id(source)) or self.identify(source)
             self.emit(ev.View(self._tensors.add(tensor), parent, tensor.numel() == source.numel(), self._locate()))
         elif effect is Effect.SAME_TENSOR and tensor is not source:
-            self._tensors.share(tensor, self.identify(source))
+            same = self.identify(source)
+            self.emit(ev.Alias(self._tensors.add(tensor), same))
         elif id(tensor) not in self._numbers:
             self.emit(ev.Allocate(self._tensors.add(tensor)))
 

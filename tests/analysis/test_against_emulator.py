@@ -42,3 +42,8 @@ def test_nearly_every_break_that_can_go_is_removed_and_blind_removal_fails():
     assert failures == []
     assert total["of those, removed"] >= 0.95 * total["breaks that can go"] > 200
     assert total["blind removal fails"] > 10
+
+
+def test_an_alias_made_before_the_wait_and_a_copy_back_into_permuted_memory():
+    total, failures = on_a_pair(examine_seeds, [2495, 3423, 12119, 14041, 14715], 1)
+    assert (total["right with all breaks"], failures) == (5, [])
