@@ -35,7 +35,7 @@ def render_tuned(tuned: Tuned, path: Path) -> Group:
     resumed = f", {tuned.resumed_runs} of them before the interruption" if tuned.resumed_runs else ""
     lines = [
         f"{len(plan.sites)} sites: {counts['drop']} drop their break, {counts['isolate']} isolate their operand, "
-        f"{counts['keep']} keep their break. The search took {tuned.runs} runs{resumed}."
+        f"{counts['keep']} keep their break. Runs in the search: {tuned.runs}{resumed}."
     ]
     pins: dict[str, list[str]] = {}
     for name, site in plan.sites.items():

@@ -66,6 +66,7 @@ def test_from_tune_to_a_nightly_soak_where_the_bridge_is_installed(run, tmp_path
     plan = load_plan("plan.json")
     # The embedding was written in place, o_proj is fresh, the MoE's result is a view, and no graph holds the logits.
     assert [site.verdict for site in plan.sites.values()] == ["isolate", "drop", "isolate", "isolate"]
+    assert [model.split()[0] for model in plan.models] == ["MiniMaxM2"]
     assert plan.verification.miss_chance == 0.64
 
     shutil.copytree(emulator.FACE, tmp_path / "site-packages")
