@@ -1,5 +1,6 @@
 """hpu-tp bench"""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -63,7 +64,7 @@ def bench(
         if path:
             shared.check_writable(option, path)
     if markdown:
-        read_page(markdown)
+        _read_page(markdown)
     sizes = tuple(dict.fromkeys(tp or ([2] if on_gaudi or model else [2, 4, 8])))
     settings = Settings.from_env()
     probe_path = probe or settings.probe
@@ -104,27 +105,28 @@ def save(report: "Report", *, json: Path | None, chart: Path | None = None, mark
     from hpu_tp.reports import bench_chart
     from hpu_tp.reports.bench import refreshed
 
-    if json:
-        _write(json, msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-    if chart and "launches" in report.figures:
-        _write(chart, bench_chart.chart(report.figures["launches"].tables[0]).encode())
-    if markdown:
-        _write(markdown, refreshed(read_page(markdown), report).encode())
-
-
-def read_page(path: Path) -> str:
     try:
-        return path.read_bytes().decode() if path.exists() else ""
-    except (OSError, UnicodeError):
-        raise InputError(f"cannot read {path} as UTF-8: give --markdown a Markdown page, or a new file") from None
-
-
-def _write(path: Path, data: bytes) -> None:
-    """A page holds the user's own text, so a full disk must leave the old one whole."""
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.draft")
-    try:
-        draft.write_bytes(data)
-        draft.replace(target)
+        if json:
+            json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+        if chart and "launches" in report.figures:
+            chart.write_text(bench_chart.chart(report.figures["launches"].tables[0]), encoding="utf-8")
+        if markdown:
+            _replace_page(markdown.resolve(), refreshed(_read_page(markdown), report))
     except OSError as error:
-        raise InputError(f"cannot write {path} ({error.strerror}): free some space, or choose another file") from None
+        raise InputError(f"cannot write the results ({error}): free some space, or choose another file") from None
+
+
+def _read_page(path: Path) -> str:
+    if not path.exists():
+        return ""
+    with contextlib.suppress(OSError, UnicodeError):
+        if path.is_file():
+            return path.read_bytes().decode()
+    raise InputError(f"cannot read {path} as UTF-8: give --markdown a Markdown page, or a new file")
+
+
+def _replace_page(path: Path, text: str) -> None:
+    """It holds the user's own text, so a full disk must leave the old one whole."""
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_bytes(text.encode())
+    draft.replace(path)

@@ -35,10 +35,10 @@ def _grid(table: Table) -> _Grid:
 
 def _targets(targets: list[Target]) -> _Grid:
     rows = [
-        [each.what, _cell(each.value), f"{each.bound} {each.limit:g}", "met" if each.met else "MISSED", each.source]
+        [each.what, _cell(each.value), f"{each.bound} {each.limit:g}", "met" if each.met else "MISSED"]
         for each in targets
     ]
-    return _Grid(["Figure", "Value", "Target", "Result", "How"], rows)
+    return _Grid(["Figure", "Value", "Target", "Result"], rows)
 
 
 def render(report: Report) -> Group:
@@ -47,15 +47,17 @@ def render(report: Report) -> Group:
         for table in figure.tables:
             parts += [Text(f"{table.title} [{table.source}]", style="bold"), _rich(_grid(table))]
         parts += [Text(note, overflow="ignore", no_wrap=True) for note in figure.notes]
-    if targets := [target for figure in report.figures.values() for target in figure.targets]:
-        parts += [Text("Targets", style="bold"), _rich(_targets(targets))]
+    targets = [target for figure in report.figures.values() for target in figure.targets]
+    for source in dict.fromkeys(target.source for target in targets):
+        alike = [target for target in targets if target.source == source]
+        parts += [Text(f"Targets [{source}]", style="bold"), _rich(_targets(alike))]
     if any(table.source.startswith("timed") for figure in report.figures.values() for table in figure.tables):
         parts.append(Text(f"{_SPREAD} {report.machine}."))
     return Group(*parts)
 
 
 def _rich(grid: _Grid) -> RichTable:
-    table = RichTable(box=box.SIMPLE_HEAD, padding=0, collapse_padding=True)
+    table = RichTable(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     for index, heading in enumerate(grid.headings):
         table.add_column(Text(heading), justify="right" if index else "left", overflow="fold")
     for row in grid.rows:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpu_tp import bridge
-from hpu_tp.checks.bench.job import AUTO, FLOOR, OPERANDS, VARIANTS, Job, Samples
+from hpu_tp.checks.bench.job import FLOOR, OPERANDS, VARIANTS, Job, Samples
 from hpu_tp.checks.bench.patterns import PATTERNS, Pattern, PatternModel
 from hpu_tp.checks.bench.workloads import Decoder, collectives_for, load_shard
 from hpu_tp.collectives.steps import step
@@ -57,7 +57,7 @@ def _count_each(job: Job, make_decoder: Callable[[str], Callable[[], Tensor]]) -
         decode()
         launches[name] = [float(bridge.launches() - before)]
         watchdog.show_progress()
-    return {**launches, FLOOR: [collectives[AUTO]]}
+    return {**launches, FLOOR: [min(collectives.values())]}
 
 
 def _collectives_of(action: Callable[[], object]) -> int:

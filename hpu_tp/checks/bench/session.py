@@ -11,10 +11,10 @@ import msgspec
 from hpu_tp.analysis.probe_file import Probe
 from hpu_tp.checks.bench.job import Backend, Job, RankReport, Samples
 from hpu_tp.checks.bench.results import Source
+from hpu_tp.checks.hangs import DEFAULT_SECONDS
 from hpu_tp.checks.launch import launch
 from hpu_tp.errors import HpuTpError
 
-_STALL_SECONDS = {"gaudi": 3600.0, "emulator": 300.0, "gloo": 300.0}  # A device may be loading the real model.
 _BRIDGE_DEFAULTS = {"PT_HPU_LAZY_MODE": "1", "PT_HPU_ENABLE_LAZY_COLLECTIVES": "true"}
 
 
@@ -90,7 +90,7 @@ def run_ranks(job: Job) -> list[RankReport]:
             nproc=job.nproc,
             emulate=job.backend == "emulator",
             env=rank_environment(job),
-            timeout=_STALL_SECONDS[job.backend],
+            timeout=DEFAULT_SECONDS,
             capture=True,
         )
         if not outcome.ok:
