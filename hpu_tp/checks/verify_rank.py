@@ -14,7 +14,6 @@ from safetensors.torch import save_file
 from hpu_tp import bridge
 from hpu_tp.checks.verify_job import MEMORY, Job, result_file
 from hpu_tp.collectives.communicator import Communicator
-from hpu_tp.collectives.steps import optimize
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.minimax_m2 import ModelOptions
 from hpu_tp.models.runner import Runner
@@ -65,9 +64,7 @@ def _load(job: Job, comm: Communicator) -> dict[bool, Runner]:
         max_batch=max(len(batch.prompts) for batch in job.batches),
         max_length=max(len(prompt) + len(batch.feed) for batch in job.batches for prompt in batch.prompts),
     )
-    runners = {True: Runner(shard, comm, options), False: Runner(shard, comm, options, graphs=False)}
-    optimize(runners[False].model)  # This binds the plan to the model.
-    return runners
+    return {True: Runner(shard, comm, options), False: Runner(shard, comm, options, graphs=False)}
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hpu_tp import bridge
-from hpu_tp.collectives.steps import step
+from hpu_tp.collectives.steps import optimize, step
 from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.minimax_m2 import Collectives, MiniMaxM2, ModelOptions
@@ -41,7 +41,7 @@ class Runner:
                 "HPU graphs need the hpu device, PT_HPU_LAZY_MODE=1 and PT_HPU_ENABLE_LAZY_COLLECTIVES=true"
             )
         self.graphs = can_capture if graphs is None else graphs
-        self.model = MiniMaxM2(shard, comm, self.options)
+        self.model = optimize(MiniMaxM2(shard, comm, self.options))
         if self.graphs:
             bridge.wrap_in_hpu_graph(self.model, disable_tensor_cache=True)
         self._lengths: list[int] = []
