@@ -130,7 +130,7 @@ def _check_replicable(vllm_config: Any, norm: QkNorm) -> None:
 
 
 def _convert(attention: Any, name: str, norm: QkNorm, quant_config: Any) -> None:
-    attention.__class__ = _subclass_of(type(attention))
+    attention.__class__ = _subclass_of(attention.__class__)
     attention.qk_norm = norm
     _reshard(attention.q_norm, norm.q_channels)
     _reshard(attention.k_norm, norm.k_channels)

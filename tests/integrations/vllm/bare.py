@@ -38,6 +38,7 @@ def on_ranks(use, path, tp, env, emulate=False, **options):
         if emulate:
             sys.path.insert(0, str(emulator.FACE))
             bridge.load()
+            torch.compiler.set_stance("force_eager")  # The runners turn Dynamo off in lazy mode.
         defaults = {"dtype": "float32", "max_model_len": 64, "enforce_eager": True, "skip_tokenizer_init": True}
         config = EngineArgs(path, tensor_parallel_size=tp, **defaults | options).create_engine_config()
         if emulate:

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch._dynamo
 
 from hpu_tp import bridge, emulator
 from tests.integrations.vllm import checkpoints, processes
@@ -46,7 +45,8 @@ def load_emulator():
     sys.path.insert(0, str(emulator.FACE))
     bridge.load()
     # The runners import these from Intel's package, for features that are not run here.
-    torch._dynamo.register_backend(torch._dynamo.lookup_backend("eager"), "hpu_backend")
+    dynamo = importlib.import_module("torch._dynamo")
+    dynamo.register_backend(dynamo.lookup_backend("eager"), "hpu_backend")
     sys.modules["habana_frameworks.torch"].torch = torch
     devices = enum.Enum("synDeviceType", ["synDeviceGaudi", "synDeviceGaudi2", "synDeviceGaudi3"])
     for path, names in {
@@ -178,11 +178,11 @@ def counters_reach_the_profiler(runner, checkpoint):
     return '"batch_size": 1, "hpu_tp_collectives_issued": 1, "hpu_tp_bytes_issued": 16' in event
 
 
-def choose_runner():
+def choose_runner(argv):
     parser = argparse.ArgumentParser(prog="scripts/check-runner", description=__doc__.partition("\n")[0])
     parser.add_argument("checkout", type=Path, help="of vllm-gaudi or of HabanaAI/vllm-fork")
     parser.add_argument("extension", type=Path, nargs="?", help="of vllm-hpu-extension, which the fork needs")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     if (arguments.checkout / "vllm_gaudi").is_dir():
         return Gaudi, [arguments.checkout]
     if not (arguments.checkout / "vllm/platforms/hpu.py").is_file():
@@ -193,7 +193,7 @@ def choose_runner():
 
 
 def main():
-    kind, folders = choose_runner()
+    kind, folders = choose_runner(sys.argv[1:])
     processes.prepare_environment()
     # Both runners then dequantize block FP8 in plain torch, with no Gaudi kernel.
     os.environ.update(VLLM_HPU_FORCE_CHANNEL_FP8="false", VLLM_BUILD="1.22.0.0")

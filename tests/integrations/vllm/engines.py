@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from dataclasses import dataclass
 
 import torch
@@ -62,6 +63,8 @@ def with_engine(use, model, tp, env, **options):
     """Returns `use(llm)`, and the log of all the engine's processes."""
 
     def job():
+        torch.compiler.set_stance("force_eager")  # vLLM would compile a few helpers in every worker.
+        gc.unfreeze = lambda: None  # Or each worker spends a second at exit, collecting what it inherited.
         probe = f"{__name__}.Probe"
         llm = LLM(
             model, tensor_parallel_size=tp, worker_extension_cls=probe, **{"dtype": "float32", **OPTIONS, **options}
@@ -107,3 +110,4 @@ def preload():
     # Given a class, the registry need not start a process to inspect it.
     for model in (LlamaForCausalLM, MiniMaxM2ForCausalLM, MixtralForCausalLM, Qwen3MoeForCausalLM):
         ModelRegistry.register_model(model.__name__, model)
+    gc.freeze()

@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from hpu_tp.analysis.plan import Plan, Site
+from hpu_tp.analysis.plan_file import save_plan
+from hpu_tp.analysis.plan_sightings import FOLDER_VARIABLE, read_sightings
 from tests.integrations.vllm import bare
 from tests.integrations.vllm.checkpoints import LAYERS
 
@@ -48,3 +51,19 @@ def test_safe_saves_the_third_launch_of_each_view(checkpoint, mode, views):
     """Each layer's MoE output is a view."""
     counts = measure(checkpoint(family="Mixtral"), {"HPU_TP_MODE": mode})
     assert counts == expected(COLLECTIVES, 2 * COLLECTIVES + views)
+
+
+def test_a_plan_holds_for_its_model_and_no_other(checkpoint, tmp_path):
+    llama = checkpoint(family="Llama")
+    measure(llama, {"HPU_TP_MODE": "auto", FOLDER_VARIABLE: str(tmp_path)})  # As `hpu-tp tune` records the sites.
+    seen = read_sightings(tmp_path)
+    assert len(seen.sites) == COLLECTIVES
+    sites = {name: Site("isolate", "test", "inferred") for name in seen.sites}
+    (logits,) = [name for name in sites if name.startswith("logits_processor.py") and name.endswith("#1")]
+    sites[logits] = Site("keep", "test", "inferred")
+    plan = Plan(stack=seen.stacks[0], groups=sorted(seen.groups), models=sorted(seen.models), sites=sites)
+    save_plan(plan, tmp_path / "plan.json")
+
+    env = {"HPU_TP_PLAN": str(tmp_path / "plan.json")}
+    assert measure(llama, env) == expected(COLLECTIVES, COLLECTIVES + 1)
+    assert measure(checkpoint(family="Mixtral"), env) == expected(COLLECTIVES, 2 * COLLECTIVES)

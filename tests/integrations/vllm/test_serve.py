@@ -50,6 +50,7 @@ def test_vllm_serve_answers_through_spawned_workers(checkpoint, tmp_path):
     model, log = checkpoint(kv_heads=2), tmp_path / "server.log"
     # The Gaudi platforms spawn their workers, so nothing that the first process patched is inherited.
     env = {"HPU_TP_MODE": "safe", "HPU_TP_QK_NORM": "replicated", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    env["TORCHDYNAMO_DISABLE"] = "1"
     request = {"prompt": PROMPTS[0], "max_tokens": NEW_TOKENS, "temperature": 0, "return_token_ids": True}
     with serving(model.path, env, log) as address, requests.Session() as session:
         session.trust_env = False  # No proxy.
