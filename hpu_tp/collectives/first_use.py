@@ -35,8 +35,13 @@ def _before_use(cls: Any, function: Any, types: Any, args: Any = (), kwargs: Any
 @functools.cache
 def _watched_class(original: type) -> type:
     """A parameter has this class until it is used. The object stays the same, so its holders notice nothing."""
+    uncompiled = torch.compiler.disable(_before_use)
+
+    def torch_function(cls: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return uncompiled(cls, function, types, args, kwargs)  # Dynamo 2.7 must be able to enter this method.
+
     members = {
-        "__torch_function__": classmethod(torch.compiler.disable(_before_use)),
+        "__torch_function__": classmethod(torch_function),
         "__new__": lambda cls, *args, **kwargs: original(*args, **kwargs),  # A copy is not watched.
     }
     return type(original.__name__, (original,), members)
