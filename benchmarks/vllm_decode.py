@@ -27,7 +27,7 @@ from tests.integrations.vllm import processes
 OFF, ADAPTIVE = "plugin off", "hpu_tp safe, adaptive"
 VARIANTS = {OFF: {}, ADAPTIVE: {"HPU_TP_MODE": "safe", "HPU_TP_QK_NORM": "adaptive"}}
 PROMPTS = [[5, 17, 200, 31], [42, 7, 130, 250]]
-WARM_UP_STEPS, STEPS = 4, 30
+WARM_UP_STEPS, STEPS = 4, 20
 
 
 def write_checkpoint(folder: str, layers: int) -> None:

@@ -92,7 +92,7 @@ def gloo(session: Session) -> Figure:
         cases[f"{_WIDER} times as wide"] = {"width": _WIDER}
     variants = (STOCK, FUSED_ONLY, SAFE, SAFE_ADAPTIVE)
     samples = {
-        case: session.measure("steps", 20, backend="gloo", variants=variants, **changes).samples["ms"]
+        case: session.measure("steps", 15, backend="gloo", variants=variants, **changes).samples["ms"]
         for case, changes in cases.items()
     }
     gains = {case: ratios(row[STOCK], row[SAFE_ADAPTIVE]) for case, row in samples.items()}
