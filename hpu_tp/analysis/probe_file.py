@@ -1,20 +1,16 @@
 """What `hpu-tp probe` found on one machine, and its file: one JSON object. docs/probe.md describes the format."""
 
-import json
-from pathlib import Path
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
+from hpu_tp.analysis.documents import Document
 from hpu_tp.analysis.events import Stack
 from hpu_tp.analysis.rules import RULES
-from hpu_tp.errors import InputError
 
 FORMAT = "hpu_tp probe"
 VERSION = 1
 MAX_BYTES = 2**20
-_REMEDY = "copy it again, or write a new one with hpu-tp probe"
 
 Section = Literal["launches", "hazards", "isolation", "rules", "costs"]
 Status = Literal["agrees", "not-shown", "skipped", "contradicts", "not-run"]
@@ -83,42 +79,5 @@ def is_emulated(stack: Stack) -> bool:
     return (stack.bridge_version or "").endswith("+emulated")
 
 
-def load_probe(path: str | Path) -> Probe:
-    try:
-        with Path(path).open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(
-            f"cannot read the probe {path} ({error.strerror}): give a file that hpu-tp probe wrote"
-        ) from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a probe: give one from hpu-tp probe")
-    if not data.strip():
-        raise InputError(f"the probe {path} is empty: {_REMEDY}")
-    try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"the probe {path} is cut short or is not JSON ({error}): {_REMEDY}") from None
-    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-        raise InputError(f"{path} is not an hpu_tp probe: give a file that hpu-tp probe wrote")
-    if fields.get("version") != VERSION:
-        raise InputError(
-            f"{path} has probe format {fields.get('version')!r:.20}, and this hpu_tp reads {VERSION}: "
-            "upgrade hpu_tp, or run hpu-tp probe again"
-        )
-    try:
-        probe = msgspec.convert(fields, Probe)
-        msgspec.json.encode(probe)  # JSON can spell half a character, which nothing could print later.
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise InputError(f"the probe {path} is damaged ({error}): {_REMEDY}") from None
-    return probe
-
-
-def save_probe(probe: Probe, path: Path) -> None:
-    """Readers see the old file or the whole new one."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(probe)) + b"\n")
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path} ({error.strerror}): free some space, or choose another file") from None
+_PROBES = Document(Probe, "probe", "hpu-tp probe", VERSION, MAX_BYTES)
+load_probe, save_probe = _PROBES.load, _PROBES.save

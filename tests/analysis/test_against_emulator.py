@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.fuzz import programs
-from tests.fuzz.campaign import FAULTS, examine, examine_seeds, on_a_pair
+from tests.fuzz.campaign import REPORTED, examine, examine_seeds, on_a_pair
 
 CASES = 100
 RACING = {"PT_HPU_ENABLE_SFG": "1"}
@@ -22,7 +22,7 @@ def search(pair, random_seed):
     def holds(random):
         program = programs.generate(random)
         tally = examine(pair, program, thorough=False)
-        assert not [fault for fault in FAULTS if tally[fault]], programs.source_of(program)
+        assert not [fault for fault in REPORTED if tally[fault]], programs.source_of(program)
         total.update(tally)
 
     holds()
