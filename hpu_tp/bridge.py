@@ -78,12 +78,16 @@ def flag_is_on(name: str, default: bool = False) -> bool:
     return text in ("1", "true") if text else default
 
 
+def lazy_collective_flags() -> dict[str, str]:
+    """The variables that choose lazy collectives, with the user's own values where there are any."""
+    return {name: os.environ.get(name) or value for name, value in _LAZY_COLLECTIVE_FLAGS.items()}
+
+
 def enable_lazy_collectives() -> None:
     """Asks for lazy mode with lazy collectives, unless the user chose otherwise. Call it before importing torch."""
     loaded = state()
     if loaded is State.ABSENT:
-        for name, value in _LAZY_COLLECTIVE_FLAGS.items():
-            os.environ[name] = os.environ.get(name) or value
+        os.environ.update(lazy_collective_flags())
     elif loaded is not State.LAZY_COLLECTIVES and not _user_declined(loaded):
         flags = " ".join(f"{name}={value}" for name, value in _LAZY_COLLECTIVE_FLAGS.items())
         raise HpuTpError(

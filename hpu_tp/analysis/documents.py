@@ -71,6 +71,7 @@ class Document(Generic[Content]):
             ) from None
         if len(data) > self.max_bytes:
             raise InputError(
-                f"{path} is over the limit of {self.max_bytes >> 20} MiB for a {self.noun}: give one from {self.command}"
+                f"{path} is over the limit of {self.max_bytes >> 20} MiB for a {self.noun}: "
+                f"give one from {self.command}"
             )
         return data

@@ -17,8 +17,8 @@ from types import MappingProxyType
 from typing import Protocol
 
 from hpu_tp import emulator
-from hpu_tp.checks.hangs import DEFAULT_SECONDS, Supervisor
-from hpu_tp.checks.hangs_text import dump
+from hpu_tp.checks.hangs.supervisor import DEFAULT_SECONDS, Supervisor
+from hpu_tp.checks.hangs.text import dump
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
 

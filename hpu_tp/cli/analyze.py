@@ -11,8 +11,6 @@ from rich.console import Console
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
 
-CONTEXT = {"allow_interspersed_args": False}
-
 
 def analyze(
     context: typer.Context,
@@ -51,7 +49,7 @@ def analyze(
     from hpu_tp.analysis.probe_file import load_probe
     from hpu_tp.analysis.trace_file import load_traces, trace_files
     from hpu_tp.checks.analyze import Recording, failures, is_script, record_script
-    from hpu_tp.checks.probe_advice import caveats, explain_with_probe
+    from hpu_tp.checks.probe.advice import caveats, explain_with_probe
     from hpu_tp.reports import analysis_html, analysis_perfetto, analysis_terminal
 
     runs_script = is_script(script)

@@ -1,27 +1,28 @@
 """Assembles the commands and turns errors into exit statuses."""
 
-import importlib
-import pkgutil
 import sys
 
 import typer
 
-import hpu_tp.cli
+from hpu_tp.cli.analyze import analyze
+from hpu_tp.cli.bench import bench
+from hpu_tp.cli.demo import demo
+from hpu_tp.cli.doctor import doctor
+from hpu_tp.cli.probe import probe
+from hpu_tp.cli.run import run
+from hpu_tp.cli.tune import tune
+from hpu_tp.cli.verify import verify
 from hpu_tp.errors import HpuTpError, InputError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-
-@app.callback()
-def _describe() -> None:
-    """Fewer graph launches in tensor-parallel inference on Intel Gaudi."""
-
-
-for _found in pkgutil.iter_modules(hpu_tp.cli.__path__):
-    if _found.name != "app":
-        _module = importlib.import_module(f"hpu_tp.cli.{_found.name}")
-        if hasattr(_module, _found.name):
-            app.command(context_settings=getattr(_module, "CONTEXT", None))(getattr(_module, _found.name))
+app = typer.Typer(
+    help="Fewer graph launches in tensor-parallel inference on Intel Gaudi.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, run, analyze, verify, tune, probe, doctor, bench):
+    takes_a_program = command in (run, analyze, verify, tune)  # Options after the program are its own.
+    app.command(context_settings={"allow_interspersed_args": not takes_a_program})(command)
 
 
 def main() -> None:

@@ -46,7 +46,7 @@ def demo(
     if json and (json.is_dir() or not json.parent.is_dir() or not os.access(json.parent, os.W_OK)):
         raise InputError(f"cannot write {json}: give --json a file in a writable folder that exists")
 
-    from hpu_tp.checks.demo import run_demo
+    from hpu_tp.checks.demo.run import run_demo
     from hpu_tp.reports.demo import render
 
     bar = Progress(*Progress.get_default_columns()[:3], TimeElapsedColumn(), console=Console(stderr=True))

@@ -19,7 +19,7 @@ def doctor(
     import msgspec
     from rich.console import Console
 
-    from hpu_tp.checks.doctor import examine
+    from hpu_tp.checks.doctor.examine import examine
     from hpu_tp.reports.doctor import render
 
     if json and script and json.resolve() == script.resolve():

@@ -20,7 +20,7 @@ def probe(
 ) -> None:
     """Check hpu_tp's model of the bridge against this machine, and time its launches."""
     from hpu_tp.analysis.probe_file import save_probe
-    from hpu_tp.checks.probe import Prober
+    from hpu_tp.checks.probe.run import Prober
     from hpu_tp.reports.probe import render
 
     if not 0 < timeout < math.inf:

@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-CONTEXT = {"allow_interspersed_args": False}
-
 
 def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script. It needs no change.")],

@@ -10,8 +10,6 @@ from hpu_tp.cli import workloads as shared
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings, given_values
 
-CONTEXT = {"allow_interspersed_args": False}
-
 
 def tune(
     command: shared.Command = None,
@@ -33,8 +31,8 @@ def tune(
     tolerance: shared.Tolerance = None,
 ) -> None:
     """Find the breaks that can go on this machine, and write them to a plan. Run it again to resume."""
-    from hpu_tp.checks import tune as tuning
-    from hpu_tp.checks.verify import Verifier
+    from hpu_tp.checks.tune import tuner as tuning
+    from hpu_tp.checks.verify.verifier import Verifier
     from hpu_tp.reports.verify import render_checks, render_tuned
 
     shared.check_count("--repeats", repeats)

@@ -14,9 +14,8 @@ from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Mode, Settings, given_values
 
 if TYPE_CHECKING:
-    from hpu_tp.checks.verify import Check, Verifier
+    from hpu_tp.checks.verify.verifier import Check, Verifier
 
-CONTEXT = {"allow_interspersed_args": False}
 _SOAK_LAYERS = 2
 
 
@@ -96,14 +95,14 @@ def _candidates(mode: Candidate | None, plan: Path | None, *, soaking: bool) -> 
 def _check(
     choice: shared.Choice, modes: list[Mode], plan: Path | None, repeats: int, soak: int | None, *, use_stock: bool
 ) -> "Verifier":
-    from hpu_tp.checks.verify import Verifier
+    from hpu_tp.checks.verify.verifier import Verifier
 
     usual_norm = load_plan(plan).stack.qk_norm if plan else Settings().qk_norm if choice.command else "adaptive"
     with choice.workload() as workload, shared.progress_bar() as show:
         verifier = Verifier(workload, given_values().get("qk_norm", usual_norm), use_stock=use_stock, on_progress=show)
         for mode in modes:
             if soak:
-                from hpu_tp.checks.verify_soak import check_soak
+                from hpu_tp.checks.verify.soak import check_soak
 
                 check_soak(verifier, mode, plan, soak)
             else:
@@ -112,7 +111,7 @@ def _check(
 
 
 def _write_unfinished(path: Path | None, reason: str) -> None:
-    from hpu_tp.checks.verify import Check
+    from hpu_tp.checks.verify.verifier import Check
 
     _write_junit(path, "hpu-tp verify", [Check("verify runs to its end", False, reason)])
 

@@ -18,8 +18,8 @@ from hpu_tp.cli.demo import Dtype
 from hpu_tp.errors import InputError
 
 if TYPE_CHECKING:
-    from hpu_tp.checks.verify import OnProgress
-    from hpu_tp.checks.verify_workload import Workload
+    from hpu_tp.checks.verify.verifier import OnProgress
+    from hpu_tp.checks.verify.workload import Workload
 
 _MAX_LAYERS = 1000
 _MAX_REPEATS = 10_000_000
@@ -83,7 +83,7 @@ class Choice:
     @contextlib.contextmanager
     def workload(self) -> Iterator["Workload"]:
         if self.command:
-            from hpu_tp.checks.verify_command import CommandWorkload
+            from hpu_tp.checks.verify.command import CommandWorkload
 
             yield CommandWorkload(
                 self.command,
@@ -94,7 +94,7 @@ class Choice:
                 tolerance=self.tolerance,
             )
             return
-        from hpu_tp.checks.verify_minimax import MiniMaxWorkload
+        from hpu_tp.checks.verify.minimax import MiniMaxWorkload
 
         with tempfile.TemporaryDirectory(prefix="hpu-tp-model-") as scratch:
             yield MiniMaxWorkload(

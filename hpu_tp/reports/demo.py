@@ -5,7 +5,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from hpu_tp.checks.demo import DemoResult, VariantResult
+from hpu_tp.checks.demo.run import DemoResult, VariantResult
 
 _SOURCES = {
     "gaudi": "Launches: counted by the installed Gaudi bridge",

@@ -48,7 +48,7 @@ class _Watched:
         except FileExistsError:
             return
         self._supervisor = subprocess.Popen(
-            [sys.executable, "-m", "hpu_tp.checks.hangs_main", self._folder, str(seconds), str(not self._launched)],
+            [sys.executable, "-m", "hpu_tp.checks.hangs.main", self._folder, str(seconds), str(not self._launched)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,

@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 import psutil
 
 from hpu_tp import emulator
-from hpu_tp.checks.verify_outputs import Part
+from hpu_tp.checks.verify.outputs import Part
 from tests.ranks import _context
 
 _LONGEST_RUN_SECONDS = 120

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpu_tp.analysis.plan_search import NoPlanError
-from hpu_tp.checks.tune import FAILED, tune
-from hpu_tp.checks.verify import Verifier
+from hpu_tp.checks.tune.tuner import FAILED, tune
+from hpu_tp.checks.verify.verifier import Verifier
 from tests.checks.chain import Chain
 from tests.ranks import _context
 
@@ -54,7 +54,7 @@ def main():
     parser.add_argument("--kind", choices=KINDS, action="append")
     options = parser.parse_args()
     _context.set_forkserver_preload(
-        ["torch._dynamo", "hpu_tp.collectives.communicator", "hpu_tp.emulator.backend", "hpu_tp.checks.tune"]
+        ["torch._dynamo", "hpu_tp.collectives.communicator", "hpu_tp.emulator.backend", "hpu_tp.checks.tune.tuner"]
     )
     passed = True
     for kind in options.kind or KINDS:

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from hpu_tp.analysis.events import Stack
-from hpu_tp.checks.probe_job import Heading, Raised, Seen, Started, read_job, read_records, write_record
+from hpu_tp.checks.probe.job import Heading, Raised, Seen, Started, read_job, read_records, write_record
 
 HEADINGS = [
     Heading("hazards", "hangs", "hangs", must_hold=False),

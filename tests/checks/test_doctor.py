@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from hpu_tp.bridge import State
-from hpu_tp.checks.doctor import examine
-from hpu_tp.checks.doctor_flags import conflicting_flags, late_flags, unreadable_flags
-from hpu_tp.checks.doctor_stack import Stack
-from hpu_tp.checks.doctor_vllm import vllm_findings
+from hpu_tp.checks.doctor.examine import examine
+from hpu_tp.checks.doctor.flags import conflicting_flags, late_flags, unreadable_flags
+from hpu_tp.checks.doctor.stack import Stack
+from hpu_tp.checks.doctor.vllm import vllm_findings
 from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings
 

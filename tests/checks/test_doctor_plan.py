@@ -1,8 +1,8 @@
 import pytest
 
 from hpu_tp.bridge import State
-from hpu_tp.checks import doctor
-from hpu_tp.checks.doctor_stack import Stack
+from hpu_tp.checks.doctor import examine as doctor
+from hpu_tp.checks.doctor.stack import Stack
 from tests.analysis.test_plan_file import FIXTURE
 
 

@@ -20,13 +20,16 @@ import torch.distributed as dist
 from hpu_tp.analysis.plan_file import load_plan
 from hpu_tp.analysis.probe_file import load_probe, save_probe
 from hpu_tp.analysis.rules import RULES
-from hpu_tp.checks import probe as probing
-from hpu_tp.checks import probe_launches, probe_patterns, probe_rules, probe_tools
-from hpu_tp.checks.probe_isolation import changes, samples
-from hpu_tp.checks.probe_job import SETUPS, Job, Seen, read_records, write_job
-from hpu_tp.checks.probe_rank import run_job
-from hpu_tp.checks.tune import read_doubts, tune
-from hpu_tp.checks.verify import Verifier
+from hpu_tp.checks.probe import launches as probe_launches
+from hpu_tp.checks.probe import patterns as probe_patterns
+from hpu_tp.checks.probe import rules as probe_rules
+from hpu_tp.checks.probe import run as probing
+from hpu_tp.checks.probe import tools as probe_tools
+from hpu_tp.checks.probe.isolation import changes, samples
+from hpu_tp.checks.probe.job import SETUPS, Job, Seen, read_records, write_job
+from hpu_tp.checks.probe.rank import run_job
+from hpu_tp.checks.tune.tuner import read_doubts, tune
+from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.cli.app import main
 from hpu_tp.reports.probe import render
 from tests.checks.chain import Chain

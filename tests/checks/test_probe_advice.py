@@ -10,7 +10,7 @@ from hpu_tp.analysis.explain import PUBLISHED_COST
 from hpu_tp.analysis.probe_file import Case, save_probe
 from hpu_tp.analysis.rules import RULES
 from hpu_tp.analysis.trace_file import load_traces
-from hpu_tp.checks.probe_advice import caveats, explain_with_probe
+from hpu_tp.checks.probe.advice import caveats, explain_with_probe
 from hpu_tp.cli.app import main
 from tests.analysis.test_probe_file import EXACT, contradicting, made_up
 from tests.recording import SAVED_TRACE

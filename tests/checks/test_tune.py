@@ -11,9 +11,9 @@ import msgspec
 import pytest
 
 from hpu_tp.analysis.plan_file import load_plan
-from hpu_tp.checks.tune import CONTRADICTED, FAILED, Doubts, tune
-from hpu_tp.checks.tune_journal import journal_of
-from hpu_tp.checks.verify import Verifier
+from hpu_tp.checks.tune.journal import journal_of
+from hpu_tp.checks.tune.tuner import CONTRADICTED, FAILED, Doubts, tune
+from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.errors import InputError
 from tests.checks.chain import Chain
 from tests.checks.fault_trials import run_trial

@@ -3,9 +3,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from hpu_tp.checks.verify_compare import Baseline, closeness
-from hpu_tp.checks.verify_outputs import Part, parse_text, read_file
-from hpu_tp.checks.verify_soak import judge_memory
+from hpu_tp.checks.verify.compare import Baseline, closeness
+from hpu_tp.checks.verify.outputs import Part, parse_text, read_file
+from hpu_tp.checks.verify.soak import judge_memory
 from hpu_tp.errors import HpuTpError
 
 LOGITS = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32)

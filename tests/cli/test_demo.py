@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hpu_tp.checks import demo, reference
+from hpu_tp.checks import reference
+from hpu_tp.checks.demo import run as demo
 from hpu_tp.cli import app
 from tests.models.tiny import TINY, greedy_logits
 

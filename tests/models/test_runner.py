@@ -5,8 +5,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from hpu_tp.checks.demo_job import STEPS, Variant
-from hpu_tp.checks.demo_rank import collectives_for, measure
+from hpu_tp.checks.demo.job import STEPS, Variant
+from hpu_tp.checks.demo.rank import collectives_for, measure
 from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.minimax_m2 import ModelOptions

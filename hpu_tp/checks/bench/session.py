@@ -1,6 +1,5 @@
 """The choices for one benchmark, and the ranks that carry out its jobs."""
 
-import os
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,14 +7,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from hpu_tp import bridge
 from hpu_tp.analysis.probe_file import Probe
 from hpu_tp.checks.bench.job import Backend, Job, RankReport, Samples
 from hpu_tp.checks.bench.results import Source
-from hpu_tp.checks.hangs import DEFAULT_SECONDS
+from hpu_tp.checks.hangs.supervisor import DEFAULT_SECONDS
 from hpu_tp.checks.launch import launch
 from hpu_tp.errors import HpuTpError
-
-_BRIDGE_DEFAULTS = {"PT_HPU_LAZY_MODE": "1", "PT_HPU_ENABLE_LAZY_COLLECTIVES": "true"}
 
 
 class Measured(NamedTuple):
@@ -76,7 +74,7 @@ def rank_environment(job: Job) -> dict[str, str]:
         env["OMP_NUM_THREADS"] = "1"
     if job.backend == "gloo":
         return {**env, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}  # Or torch would load an installed bridge.
-    env |= {flag: os.environ.get(flag) or value for flag, value in _BRIDGE_DEFAULTS.items()}
+    env |= bridge.lazy_collective_flags()
     # Counting launches takes time of its own, so it is on only where nothing is timed.
     return {**env, "PT_HPU_ENABLE_CACHE_METRICS": "1" if job.measure in ("minimax", "patterns") else "0"}
 

@@ -1,0 +1,1 @@
+"""`hpu-tp demo`: MiniMax-M2 under each variant."""

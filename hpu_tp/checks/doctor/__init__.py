@@ -1,0 +1,1 @@
+"""`hpu-tp doctor`: the effective mode, and flags that conflict."""

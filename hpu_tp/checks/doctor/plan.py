@@ -1,0 +1,33 @@
+"""Whether the plan opens, and fits as far as can be told without running the model."""
+
+from collections.abc import Iterator, Mapping
+
+from hpu_tp.analysis.plan import stack_misfit
+from hpu_tp.analysis.plan_file import load_plan
+from hpu_tp.checks.doctor.stack import Finding, Stack
+from hpu_tp.collectives.stack_facts import plan_stack
+from hpu_tp.errors import InputError
+from hpu_tp.settings import Settings
+
+_TUNE = "Run hpu-tp tune on this machine, with the variables that you serve with."
+
+
+def plan_findings(env: Mapping[str, str], stack: Stack, settings: Settings) -> Iterator[Finding]:
+    if not settings.plan or settings.mode != "auto":
+        return
+    try:
+        plan = load_plan(settings.plan)
+    except InputError as error:
+        yield Finding("problem", "plan-unreadable", f"No rank will start: {error}.", "Correct or unset HPU_TP_PLAN.")
+        return
+    if stack.error:
+        return
+    actual = plan_stack(settings, env, stack.version, stack.state, plan.stack.world_size)
+    if misfit := stack_misfit(plan.stack, actual):
+        reason = f"All ranks will fall back to mode safe, because the plan does not fit: {misfit}."
+        yield Finding("problem", "plan-misfit", reason, _TUNE)
+    else:
+        removed = sum(site.verdict != "keep" for site in plan.sites.values())
+        reason = f"The plan fits this bridge and these flags, and removes {removed} of {len(plan.sites)} breaks."
+        model = " and ".join(plan.models) or "a program without hpu_tp.optimize"
+        yield Finding("note", "plan-fits", reason, f"Use it with {model}, on {plan.stack.world_size} ranks.")

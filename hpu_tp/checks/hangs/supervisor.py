@@ -1,0 +1,148 @@
+"""Tells a hang from slowness and from idleness, by watching the ranks' journals and processes from outside."""
+
+import contextlib
+import re
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from hpu_tp.checks.hangs.diagnosis import find_mismatch, unmatched
+from hpu_tp.checks.hangs.ranks import Rank, Stack, ask_for_stacks, cpu_seconds, force_stack, process_state
+from hpu_tp.tracing.watchdog_journal import read_pulses, read_record
+
+DEFAULT_SECONDS = 600.0
+START_UP_FACTOR = 3
+BUSY_FACTOR = 10
+LEAST_EXTENDED_SECONDS = 30.0
+_BUSY_CPU_SHARE = 0.05
+_PAUSE_SECONDS = 2.0
+_AWAITS_A_REQUEST = re.compile(r"broadcast|recv|^scatter")
+
+
+class Supervisor:
+    """Call `is_hung` often. With `allow_idle`, ranks that wait for no collective and no device may rest for ever."""
+
+    def __init__(self, folder: Path, seconds: float, *, allow_idle: bool) -> None:
+        self._folder = folder
+        self._seconds = seconds
+        self._allow_idle = allow_idle
+        self._pulses: dict[int, tuple[int, int]] = {}
+        self._processes: dict[int, psutil.Process] = {}
+        self._restart_clock()
+
+    def _restart_clock(self) -> None:
+        self._quiet_since = time.monotonic()
+        self._next_look = self._quiet_since + self._seconds / 2
+        self._cpu_samples: list[tuple[float, dict[int, float]]] = []
+        self._last_stacks: dict[int, Stack] = {}
+        self._seen_stacks: dict[int, set[Stack]] = defaultdict(set)
+
+    def quiet_seconds(self) -> float:
+        """The time since any rank last made progress."""
+        pulses = read_pulses(self._folder)
+        for rank in pulses.keys() - self._pulses.keys():
+            with contextlib.suppress(psutil.Error):
+                self._processes[rank] = psutil.Process(pulses[rank][0])
+        if pulses != self._pulses:
+            self._pulses = pulses
+            self._restart_clock()
+        return time.monotonic() - self._quiet_since
+
+    def any_alive(self) -> bool:
+        return any(process_state(process) != psutil.STATUS_DEAD for process in self._processes.values())
+
+    def is_hung(self) -> bool:
+        self.quiet_seconds()
+        if time.monotonic() < self._next_look:
+            return False
+        ranks = self._look()
+        now = time.monotonic()
+        # The longer a server has been idle, the less often it is looked at.
+        self._next_look = now + max(min(self._seconds / 4, _PAUSE_SECONDS), (now - self._quiet_since) / 20)
+        busy = self._is_busy()
+        running = [rank for rank in ranks if rank.alive]
+        unmoved = {rank.rank for rank in running if self._last_stacks.get(rank.rank) == rank.stack}
+        self._last_stacks = {rank.rank: rank.stack for rank in running}
+        for rank in running:
+            self._seen_stacks[rank.rank].add(rank.stack)
+        # Compiled code issues its collectives unseen. If every rank's Python moves on, then none is stuck in one.
+        all_move = all(len(self._seen_stacks[rank.rank]) > 1 for rank in running)
+        if busy and all_move and not (find_mismatch(ranks) or any(unmatched(rank, ranks) for rank in ranks)):
+            self._restart_clock()
+        if busy is None or self.quiet_seconds() < self._patience(ranks, busy):
+            return False
+        return not self._allow_idle or _someone_waits(ranks, unmoved)
+
+    def examine(self, statuses: Mapping[int, int | None] | None = None) -> list[Rank]:
+        """Every rank, with its stack. The ranks' launcher gives their `statuses`, and so lets stopped ones be woken."""
+        self.quiet_seconds()
+        ranks = {rank.rank: rank for rank in self._look()}
+        for rank in ranks.values():
+            if rank.holds_gil or (rank.stopped and statuses):
+                force_stack(self._folder, rank, self._processes[rank.rank])
+        for number, status in (statuses or {}).items():
+            ranks.setdefault(number, Rank(number, alive=status is None)).status = status
+        return [ranks[number] for number in sorted(ranks)]
+
+    def _look(self) -> list[Rank]:
+        ranks = []
+        for number in sorted(self._pulses):
+            state = process_state(self._processes.get(number))
+            rank = Rank(number, read_record(self._folder, number), state != psutil.STATUS_DEAD)
+            rank.stopped = state == psutil.STATUS_STOPPED
+            if (error := self._folder / f"{number}.error").exists():
+                rank.error = error.read_text(encoding="utf-8")
+            ranks.append(rank)
+        ask_for_stacks(self._folder, [rank for rank in ranks if rank.alive and not rank.stopped and not rank.error])
+        return ranks
+
+    def _is_busy(self) -> bool | None:
+        """Whether some rank is computing, as it is while it compiles or loads. None until there are two samples."""
+        now, used = time.monotonic(), {rank: cpu_seconds(process) for rank, process in self._processes.items()}
+        self._cpu_samples = [*self._cpu_samples[-3:], (now, used)]
+        then, before = self._cpu_samples[0]
+        tick = 0.015  # CPU time is counted in hundredths of a second.
+        least = max(_BUSY_CPU_SHARE * (now - then), tick)
+        return any(used[rank] - before.get(rank, 0) > least for rank in used) if now > then else None
+
+    def _patience(self, ranks: Sequence[Rank], busy: bool) -> float:
+        """How long these ranks may go without progress. CPU use only extends that, since a stuck rank may spin."""
+        if any(rank.stopped for rank in ranks) or (_are_comparable(ranks) and find_mismatch(ranks)):
+            return self._seconds
+        seconds = self._seconds
+        if not ranks or any(rank.alive and not rank.record.entries for rank in ranks):
+            seconds = max(START_UP_FACTOR * seconds, LEAST_EXTENDED_SECONDS)
+        return max(BUSY_FACTOR * seconds, LEAST_EXTENDED_SECONDS) if busy else seconds
+
+
+def _are_comparable(ranks: Sequence[Rank]) -> bool:
+    """Ranks that captured different graphs have different journals even when their devices agree."""
+    return len({rank.record.captures for rank in ranks}) == 1
+
+
+def _someone_waits(ranks: Sequence[Rank], unmoved: set[int]) -> bool:
+    """Whether a job that makes no progress is stuck rather than idle."""
+    if any(rank.stopped for rank in ranks):
+        return True
+    waiting = [
+        rank
+        for rank in ranks
+        if rank.alive
+        and (
+            rank.in_collective
+            or (_are_comparable(ranks) and unmatched(rank, ranks))
+            or (rank.rank in unmoved and (rank.waits_for_device or rank.holds_gil))
+        )
+    ]
+    a_leader_is_free = len(waiting) < len(ranks) and all(rank.alive for rank in ranks)
+    return any(not (a_leader_is_free and _awaits_a_request(rank, ranks)) for rank in waiting)
+
+
+def _awaits_a_request(rank: Rank, ranks: Sequence[Rank]) -> bool:
+    """Many servers park their followers in a broadcast or a receive until the leader has work."""
+    open_entries = [entry for entry, _ in unmatched(rank, ranks)]
+    open_entries += [entry for entry in rank.record.entries[-1:] if not entry.number]
+    return bool(open_entries) and bool(_AWAITS_A_REQUEST.search(open_entries[0].kind))

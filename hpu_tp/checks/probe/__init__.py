@@ -1,0 +1,1 @@
+"""`hpu-tp probe`: our model of the bridge against this machine."""

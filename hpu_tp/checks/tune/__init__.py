@@ -1,0 +1,1 @@
+"""`hpu-tp tune`: finds the breaks that can go, and writes the plan."""

@@ -1,0 +1,1 @@
+"""`hpu-tp verify`: a mode or a plan against its baseline."""
