@@ -4,6 +4,7 @@ import contextlib
 import importlib.abc
 import importlib.util
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -19,11 +20,15 @@ class Interception(Generic[Listener]):
         self.listeners: list[Listener] = []
         self._install = install
         self._originals: dict[tuple[Any, str], Any] = {}
+        self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def patch(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        if self.listeners and (owner, name) not in self._originals:
+        # A module that was imported after the patch may already hold one of our wrappers.
+        if self.listeners and (owner, name) not in self._originals and vars(owner)[name] not in self._wrappers:
             self._originals[owner, name] = vars(owner)[name]
-            setattr(owner, name, wrap(getattr(owner, name)))
+            wrapper = wrap(getattr(owner, name))
+            self._wrappers.add(wrapper)
+            setattr(owner, name, wrapper)
 
     @contextlib.contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:

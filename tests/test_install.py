@@ -25,7 +25,7 @@ def home(tmp_path_factory):
     venv.create(home / "venv", symlinks=True)
     [packages] = home.glob("venv/lib/*/site-packages")
     (packages / "existing.pth").write_text(sysconfig.get_path("purelib"))
-    requirement = f"hpu-tp[demo] @ git+{ROOT.as_uri()}"
+    requirement = f"hpu-tp[demo] @ git+file://localhost{ROOT.as_posix()}"
     run(
         home / "venv/bin/python",
         "-m",

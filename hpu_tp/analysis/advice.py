@@ -222,5 +222,7 @@ class _Rehearsal:
     def _blame_new_hazards(self, count: int) -> None:
         found = self.simulation.hazards.found
         for key, _ in zip(reversed(found), range(count), strict=False):
-            if key not in self._known_hazards and self._last_removed is not None:
+            known = self._known_hazards.get(key)
+            is_new = known is None or known.launches_between != found[key].launches_between
+            if is_new and self._last_removed is not None:
                 self._rule(self._last_removed, Judgement("exposes-hazard", found[key].conflict))

@@ -175,7 +175,7 @@ def _opportunities(rank: Rank, step: int) -> list[Hazard]:
 def _findings(ranks: list[Rank], hazards: list[Iterable[Hazard]], reasons: dict[str, str]) -> list[report.Finding]:
     findings: dict[tuple[str, int, str], report.Finding] = {}
     for rank, found in zip(ranks, hazards, strict=True):
-        for rule, at, conflict in found:
+        for rule, at, conflict, _ in found:
             key = (rank.locations[at].file, rank.locations[at].line, rule)
             if key not in findings:
                 findings[key] = report.Finding(*key, reasons[rule], rank.places(conflict), [])

@@ -34,11 +34,15 @@ HAZARDS = {
 
 
 class Hazard(NamedTuple):
-    """`at` is the line to change; `conflict` holds the earlier access and the later one."""
+    """`at` is the line to change; `conflict` holds the earlier access and the later one.
+
+    `launches_between` is for a hazard that launches between the two may happen to hide.
+    """
 
     rule: str
     at: ev.At
     conflict: tuple[Access, ...]
+    launches_between: int = 0
 
 
 class Hazards:
@@ -49,6 +53,8 @@ class Hazards:
         self.position = 0
         self._graph = graph
         self._capturing = False
+        self._launches = 0
+        self._launched_in: dict[ev.WorkId, int] = {}
         self._unwaited: dict[Buffer, Queued] = {}
         self._still_read: dict[Buffer, Queued] = {}
         self._overwrites: list[tuple[int, Queued, ev.Compute]] = []
@@ -105,9 +111,10 @@ class Hazards:
                 self._report("reduced-twice", event.at, access(earlier), access(event))
         if buffer.permuted_by and buffer.permuted_by.at and tensor.parent is None and len(event.shape) > 2:
             # A sum of equally permuted tensors is right, as long as an earlier launch recorded the permutation.
-            unrecorded = graph.stack.group == "lazy" and (cast or buffer in graph.pending)
+            unrecorded = graph.stack.group == "lazy" and (cast or buffer.born_epoch == graph.epoch)
             if unrecorded or event.kind != "all_reduce":
-                self._report("scrambled-operand", event.at, buffer.permuted_by, access(event))
+                hazard = Hazard("scrambled-operand", event.at, (buffer.permuted_by, access(event)), int(not unrecorded))
+                self.found[hazard.rule, self.position] = hazard
 
     def _check_races(self, event: ev.Collective) -> None:
         graph = self._graph
@@ -152,9 +159,13 @@ class Hazards:
             self._report(rule, queued.event.at, access(queued.event), *later)
 
     def at_break(self, done: Break) -> None:
+        self._launches += done.launched
+        self._launched_in.update({queued.event.work: self._launches for queued in done.collectives})
         for position, queued, write in self._overwrites:
             if all(output.reader is None for output in queued.outputs):
-                self._report("input-overwritten", write.at, access(queued.event), access(write), position=position)
+                between = self._launches - self._launched_in[queued.event.work]
+                conflict = (access(queued.event), access(write))
+                self.found["input-overwritten", position] = Hazard("input-overwritten", write.at, conflict, between)
         self._overwrites.clear()
         for queued in done.collectives:
             if not _is_held(queued):

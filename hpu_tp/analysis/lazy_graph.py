@@ -157,6 +157,7 @@ class LazyGraph:
         for tensor in event.results:
             buffer = Buffer()
             buffer.writer, buffer.permuted_by, buffer.depth = event, permuted_by, depth
+            buffer.born_epoch = self.epoch
             self.tensors[tensor] = Tensor(tensor, buffer)
             self.pending.add(buffer)
         for tensor in event.writes:

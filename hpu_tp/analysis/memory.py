@@ -22,6 +22,7 @@ class Buffer:
     """The memory of a tensor and of all its views. An epoch is the span between two breaks."""
 
     __slots__ = (
+        "born_epoch",
         "depth",
         "flagged",
         "holders",
@@ -41,7 +42,7 @@ class Buffer:
         self.written_in_place = False
         self.view_writes = 0
         self.reader: Compute | None = None  # The last one since the last write.
-        self.read_epoch = -1
+        self.read_epoch = self.born_epoch = -1
         self.permuted_by: Access | None = None
         self.unseen = False
         self.depth = 0  # How many collectives, one after another, its value has waited for.

@@ -9,6 +9,7 @@ UPCAST = "cast (wider)"
 CAST = "cast"
 MASK_INDEX = "index (mask)"
 MASK_WRITE = "index_put (mask)"
+UNSIZED_REPEAT = "repeat_interleave (no output_size)"
 
 
 class OpKind(enum.Enum):
@@ -24,7 +25,15 @@ _LAYOUT_SENSITIVE = re.compile(r"conv(olution|\dd|_)|pool|batch_norm|instance_no
 _KINDS = {
     OpKind.MATMUL: ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "embedding"),
     OpKind.IDENTITY: ("clone", "_to_copy", "alias_copy", "lift_fresh_copy"),
-    OpKind.DATA_DEPENDENT: ("nonzero", "masked_select", "_unique", "_unique2", "unique_dim", MASK_INDEX),
+    OpKind.DATA_DEPENDENT: (
+        "nonzero",
+        "masked_select",
+        "_unique",
+        "_unique2",
+        "unique_dim",
+        MASK_INDEX,
+        UNSIZED_REPEAT,
+    ),
 }
 
 

@@ -54,6 +54,8 @@ def agree(group: dist.ProcessGroup, statement: Statement, seconds: float) -> str
 
 def _exchange(group: dist.ProcessGroup, statement: Statement, seconds: float, names: list[int]) -> list[Statement]:
     registered = dist.distributed_c10d._world.pg_map.get(group)
+    if not registered and not hasattr(group, "get_group_store"):
+        raise InputError("this torch hides the store of a group built directly: use torch.distributed.new_group")
     store = registered[1] if registered else group.get_group_store()
     # A rank's nth Communicator on this group meets the nth of each other rank.
     meeting = f"hpu_tp/meeting/{store.add(f'hpu_tp/meetings/{group.rank()}', 1)}"

@@ -40,6 +40,7 @@ class Communicator:
         self._sums = dtypes.Sums()
         # The other two groups of the bridge break the graph themselves, or have no graph.
         manages_breaks = bridge.state() is bridge.State.LAZY_COLLECTIVES and self._stock is None
+        manages_breaks = manages_breaks and not _is_host_only(self.group)  # Breaks would acquire a device.
         self._breaks = Breaks(self.settings, gate) if manages_breaks else None
         self.operands = Operands(self._breaks)
         self._grouped = Grouped(self.transport, self.operands, self._sums)
@@ -63,7 +64,7 @@ class Communicator:
             return self._sum_natively(x)
         if dtypes.fits_fp32(x.dtype):
             return self._sum_natively(x.float()).to(x.dtype)
-        return self._gather_flat(x).view(self.size, -1).sum(0).to(x.dtype).view(x.shape)
+        return dtypes.sum_of_rows(self._gather_flat(x).view(self.size, -1)).to(x.dtype).view(x.shape)
 
     def all_reduce_(self, x: torch.Tensor) -> torch.Tensor:
         """Overwrites `x` with the sum over all ranks, and returns it."""
@@ -213,6 +214,10 @@ class Communicator:
                 f"pad it to a multiple of {self.size}"
             )
         return x.shape[dim] // self.size
+
+
+def _is_host_only(group: dist.ProcessGroup) -> bool:
+    return group in dist.distributed_c10d._world.pg_map and dist.get_backend(group) == "gloo"
 
 
 def _store(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

@@ -44,3 +44,8 @@ def padded(rows: torch.Tensor) -> torch.Tensor:
 
 def needs_padding(x: torch.Tensor, count: int) -> bool:
     return count % 2 == 1 and x.dtype.itemsize == 1 and not x.is_cpu
+
+
+def sum_of_rows(rows: torch.Tensor) -> torch.Tensor:
+    """The device has no sum for uint8 or int16. It would fall back to the host, which a replay does not repeat."""
+    return (rows.int() if rows.dtype.itemsize < 4 else rows).sum(0)

@@ -33,17 +33,22 @@ def _before_use(cls: Any, function: Any, types: Any, args: Any = (), kwargs: Any
 
 
 @functools.cache
-def _watched_class(original: type) -> type:
+def _watched_class(original: Any) -> type:
     """A parameter has this class until it is used. The object stays the same, so its holders notice nothing."""
     uncompiled = torch.compiler.disable(_before_use)
 
     def torch_function(cls: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return uncompiled(cls, function, types, args, kwargs)  # Dynamo 2.7 must be able to enter this method.
 
-    members = {
+    members: dict[str, Any] = {
         "__torch_function__": classmethod(torch_function),
         "__new__": lambda cls, *args, **kwargs: original(*args, **kwargs),  # A copy is not watched.
     }
+    if original.__getattribute__ is not Tensor.__getattribute__:
+        # The lazy bridge's parameter class answers every look-up of __torch_function__ with its own.
+        members["__getattribute__"] = lambda self, name: (
+            type(self).__torch_function__ if name == "__torch_function__" else original.__getattribute__(self, name)
+        )
     return type(original.__name__, (original,), members)
 
 

@@ -100,7 +100,7 @@ class Grouped:
             work.wait()
         with without_autocast():
             return [
-                (output if is_summed else self._rows(output, x).sum(0)).to(x.dtype).view(x.shape)
+                (output if is_summed else dtypes.sum_of_rows(self._rows(output, x))).to(x.dtype).view(x.shape)
                 for x, output, is_summed in zip(tensors, outputs, summed, strict=True)
             ]
 

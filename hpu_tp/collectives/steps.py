@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import threading
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -64,15 +65,14 @@ def optimize(model: Model) -> Model:
     """Makes each call of `model.forward` a step, and returns the same module."""
     if (identity := _identity(model)) not in optimized_models:
         optimized_models.append(identity)
-    forward = model.forward
-
-    @functools.wraps(forward)
-    def forward_as_step(*args: Any, **kwargs: Any) -> Any:
-        with step():
-            return forward(*args, **kwargs)
-
-    model.forward = forward_as_step
+    # Unlike a closure, a partial follows the model into a copy or a pickle.
+    model.forward = functools.update_wrapper(functools.partial(_call_as_step, model.forward), model.forward)
     return model
+
+
+def _call_as_step(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with step():
+        return forward(*args, **kwargs)
 
 
 def _identity(model: torch.nn.Module) -> str:

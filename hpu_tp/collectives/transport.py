@@ -21,8 +21,10 @@ def resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
         group = dist.group.WORLD
         if group is None:
             raise InputError('there is no process group yet: call torch.distributed.init_process_group("hccl") first')
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise InputError(f"rank {dist.get_rank()} is not a member of this group: use the group only on its own ranks")
     if not isinstance(group, dist.ProcessGroup):
-        raise InputError(f"{group!r} is not a process group that holds this rank: pass one that does")
+        raise InputError(f"{group!r} is not a process group: pass one from torch.distributed.new_group")
     return group
 
 
@@ -51,7 +53,7 @@ class Transport:
         if is_compiling():
             reduce_scatter_single(output, x, group=self._group)
         else:
-            self._group._reduce_scatter_base(output, x, self._scatter).wait()
+            self._group._reduce_scatter_base(output, _for_gloo(x), self._scatter).wait()
 
     def all_to_all(self, output: torch.Tensor, x: torch.Tensor) -> None:
         if is_compiling():
@@ -81,5 +83,7 @@ class Transport:
 
 
 def _for_gloo(x: torch.Tensor) -> torch.Tensor:
-    """gloo refuses some dtypes even where it would only move their bytes."""
+    """gloo refuses some dtypes even where it would only move their bytes, and its threads would track gradients."""
+    if x.requires_grad:
+        x = x.detach()
     return x.view(-1).view(torch.uint8) if x.dtype in _UNKNOWN_TO_GLOO and x.is_cpu else x

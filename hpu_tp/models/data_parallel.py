@@ -15,6 +15,7 @@ from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.expert_parallel import DISPATCHES
 from hpu_tp.models.minimax_m2 import ModelOptions
+from hpu_tp.models.qk_norm import REPLICATING
 from hpu_tp.models.runner import Runner, default_device, options_of
 from hpu_tp.models.shard import Shard
 from hpu_tp.settings import Settings
@@ -87,7 +88,7 @@ class DataParallelRunner(Runner):
             device=device or default_device(),
             dtype=dtype,
             expert_parallel=expert_parallel,
-            full_qk=options.qk_norm in ("replicated", "adaptive"),
+            full_qk=options.qk_norm in REPLICATING,
             replica=grid.replicas.rank,
             replicas=grid.replicas.size,
         )

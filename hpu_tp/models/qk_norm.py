@@ -17,13 +17,16 @@ The caller owns the projections and the weights, so any model can use these:
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 from torch import Tensor
 
+from hpu_tp import settings
 from hpu_tp.errors import InputError
 
-STRATEGIES = ("split", "fused", "replicated", "adaptive")
+STRATEGIES = get_args(settings.QkNorm)
+REPLICATING = ("replicated", "adaptive")
 
 AllReduce = Callable[[Tensor], Tensor]
 """Returns the sum over the ranks. It may overwrite its argument."""
@@ -64,7 +67,7 @@ class QkNorm:
     rank: int
     size: int
     eps: float = 1e-6
-    max_replicated_tokens: int = 256
+    max_replicated_tokens: int = settings.Settings().qk_norm_tokens
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
@@ -82,7 +85,7 @@ class QkNorm:
     @property
     def needs_full_projections(self) -> bool:
         """Whether each rank must hold the whole of q_proj and k_proj."""
-        return self.size > 1 and self.strategy in ("replicated", "adaptive")
+        return self.size > 1 and self.strategy in REPLICATING
 
     def extra_parameters(self, hidden_size: int) -> int:
         """How many more weights a rank holds for one layer than its shards of q_proj and k_proj."""

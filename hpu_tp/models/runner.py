@@ -12,6 +12,7 @@ from hpu_tp.collectives.steps import optimize, step
 from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.minimax_m2 import Collectives, MiniMaxM2, ModelOptions
+from hpu_tp.models.qk_norm import REPLICATING
 from hpu_tp.models.shard import Shard
 from hpu_tp.settings import Settings
 
@@ -67,7 +68,7 @@ class Runner:
             device=device or default_device(),
             dtype=dtype,
             expert_parallel=expert_parallel,
-            full_qk=options.qk_norm in ("replicated", "adaptive"),
+            full_qk=options.qk_norm in REPLICATING,
         )
         return cls(shard, comm, options, graphs=graphs)
 

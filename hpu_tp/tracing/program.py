@@ -11,7 +11,6 @@ from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import trace_file
 
-# The bridge imports torch before its own parts, so we may be called while it is half loaded. This part comes late.
 _MAY_BLOCK = (ev.Collective, ev.Wait, ev.Mark, ev.Sync, ev.Graph, ev.Release)
 _NEEDS_NO_DEVICE = (ev.Location, ev.Step)
 _MOST_UNWRITTEN = 10_000

@@ -22,7 +22,7 @@ from hpu_tp.tracing.schemas import Effect, OpInfo, describe
 
 _MASKABLE = ("index", "index_put", "index_put_", "_index_put_impl_")
 _COPIES = frozenset({"_to_copy", "copy_"})
-_TOLD_BY_ARGUMENTS = _COPIES.union(_MASKABLE)
+_TOLD_BY_ARGUMENTS = _COPIES.union(_MASKABLE, ["repeat_interleave"])
 _SEQUENCES = (tuple, list)
 # Looking up an enum's member costs more than the test that it is for.
 _COMPUTE, _VIEW, _COMPOSITE = Effect.COMPUTE, Effect.VIEW, Effect.COMPOSITE
@@ -140,7 +140,7 @@ class Recorder(TorchDispatchMode):
             reads, listed, writes = self._operands(info, args, kwargs)
             fresh = tuple([self._tensors.add(tensor) for tensor in results if id(tensor) not in self._numbers])
             if fresh or writes:
-                name = _specific_name(info.name, args, results)
+                name = _specific_name(info.name, args, kwargs, results)
                 self.emit(ev.Compute(name, reads, listed, writes, fresh, self._locate()))
 
     def _record_alias(self, effect: Effect, source: Any, tensor: Tensor) -> None:
@@ -244,7 +244,9 @@ def _sums(arguments: tuple[Any, ...]) -> bool:
     return all(options.reduceOp == dist.ReduceOp.SUM for options in arguments if hasattr(options, "reduceOp"))
 
 
-def _specific_name(op: str, args: Any, results: list[Tensor]) -> str:
+def _specific_name(op: str, args: Any, kwargs: Any, results: list[Tensor]) -> str:
+    if op == "repeat_interleave" and kwargs.get("output_size") is None:
+        return ops.UNSIZED_REPEAT
     if op == "_to_copy" and results[0].dtype != args[0].dtype:
         widens = args[0].is_floating_point() and results[0].element_size() > args[0].element_size()
         return ops.UPCAST if widens else ops.CAST

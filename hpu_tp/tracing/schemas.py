@@ -35,7 +35,7 @@ _EFFECTS = {
     Effect.SAME_TENSOR: ("detach", "lift_fresh"),
     Effect.VIEW: ("_unsafe_view",),
     Effect.ALLOCATE: ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
-    Effect.READ_SCALAR: ("_local_scalar_dense", "equal"),
+    Effect.READ_SCALAR: ("_local_scalar_dense", "equal", "allclose"),
     Effect.COMPUTE: ("matmul", "linear"),
     Effect.NONE: ("detach_", "record_stream"),
 }

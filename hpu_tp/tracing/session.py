@@ -4,8 +4,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
+from hpu_tp.hooks import Interception
 from hpu_tp.tracing.identities import Identities
 from hpu_tp.tracing.locations import Locations
 from hpu_tp.tracing.recorder import Recorder, now
@@ -24,6 +27,7 @@ class Session:
         self._hooks.callback(self._recorder.close)
         self._hooks.enter_context(bridge.intercept_marks(self._record_mark))
         self._hooks.enter_context(bridge.intercept_graphs(self._record_graph))
+        self._hooks.enter_context(_prints.listening(self._record_print))
         open_sessions.append(self)
 
     def close(self) -> None:
@@ -41,6 +45,10 @@ class Session:
             at = self._locations.here()
             self._recorder.emit(ev.Mark(at, now()) if cause == "mark_step" else ev.Sync(cause, None, at, now()))
 
+    def _record_print(self, tensor: torch.Tensor) -> None:
+        if self._recorder.is_listening() and tensor.device.type == "hpu":
+            self._recorder.emit(ev.Sync("item", self._recorder.identify(tensor), self._locations.here(), now()))
+
     def _record_graph(self, action: Any, graph: object) -> None:
         if self._recorder.is_listening():
             number = self._graphs.find(graph) or self._graphs.add(graph)
@@ -48,3 +56,18 @@ class Session:
                 self.begin_step(f"graph {number}")
             self._capturing = action == "capture_begin"
             self._recorder.emit(ev.Graph(action, number, self._locations.here(), now()))
+
+
+def _announced(to_text: Callable[..., str]) -> Callable[..., str]:
+    def announce_then_format(tensor: torch.Tensor, **options: Any) -> str:
+        for listener in _prints.listeners:
+            listener(tensor)
+        return to_text(tensor, **options)
+
+    return announce_then_format
+
+
+# torch turns dispatch modes off while it formats a tensor, so the recorder would miss that read.
+_prints: Interception[Callable[[torch.Tensor], None]] = Interception(
+    lambda: _prints.patch(torch._tensor_str, "_str", _announced)
+)

@@ -44,6 +44,13 @@ def test_nearly_every_break_that_can_go_is_removed_and_blind_removal_fails():
     assert total["blind removal fails"] > 10
 
 
-def test_an_alias_made_before_the_wait_and_a_copy_back_into_permuted_memory():
-    total, failures = on_a_pair(examine_seeds, [2495, 3423, 12119, 14041, 14715], 1)
-    assert (total["right with all breaks"], failures) == (5, [])
+RARE = {
+    "an alias made before the wait": [2495, 3423, 12119],
+    "a copy back into permuted memory": [14041, 14715],
+    "a hazard that the bridge's own break hides": [45696, 65718, 76571, 81544],
+}
+
+
+def test_rare_programs():
+    total, failures = on_a_pair(examine_seeds, [seed for seeds in RARE.values() for seed in seeds], 1, flags=RACING)
+    assert (total["right with all breaks"], failures) == (9, [])

@@ -55,7 +55,7 @@ def test_minimax_launches(found):
         "stock, no layer marks": (9, 10, 6),
         "stock, fused q/k": (7, 8, 6),
         "PR 2228": (4, 6, 4),
-        "hpu_tp safe": (6, 6, 6),
+        "hpu_tp safe, fused": (6, 6, 6),
         "hpu_tp safe, adaptive": (4, 4, 6),
         "hpu_tp auto": (2, 2, 4),
         "floor: collectives": (2, 2, 2),

@@ -1,7 +1,9 @@
 """One contract, held against every mode and every backend. Expected values come from eager PyTorch."""
 
 import contextlib
+import copy
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -191,3 +193,21 @@ def test_bad_arguments_are_refused_before_any_rank_waits():
 def test_a_missing_process_group_is_named():
     with pytest.raises(InputError, match="init_process_group"):
         hpu_tp.Communicator()
+
+
+def gathers_that_need_gradients():
+    comm, x = hpu_tp.Communicator(), torch.arange(4.0, requires_grad=True)
+    results = [method(x * (comm.rank + 1)) for _ in range(20) for method in (comm.all_gather, comm.reduce_scatter)]
+    return any(result.requires_grad for result in results), results[0].tolist()
+
+
+def test_gathers_take_no_part_in_autograd():
+    assert run_on_ranks(gathers_that_need_gradients, emulate=False) == [(False, [0, 1, 2, 3, 0, 2, 4, 6])] * 2
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_an_optimized_model_uses_its_own_weights(duplicate):
+    original = hpu_tp.optimize(torch.nn.Linear(2, 2, bias=False))
+    twin = duplicate(original)
+    torch.nn.init.eye_(twin.weight)
+    assert twin(torch.tensor([3.0, 4.0])).tolist() == [3, 4] != original(torch.tensor([3.0, 4.0])).tolist()

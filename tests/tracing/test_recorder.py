@@ -84,3 +84,35 @@ def test_host_work_passes_through_and_its_collectives_are_seen():
     inputs = [torch.arange(6.0).view(2, 3) + rank for rank in range(2)]
     expected = (sum(x @ x.T for x in inputs).flatten().tolist(), [("all_reduce", False, (0, 1), True)])
     assert run_on_ranks(recorded_on_the_host, emulate=False) == [expected, expected]
+
+
+def a_name_bound_between_two_listeners():
+    import habana_frameworks.torch.core as htcore
+
+    causes = []
+    with bridge.intercept_marks(causes.append):
+        globals()["mark_step"] = htcore.mark_step
+        with bridge.intercept_marks(lambda cause: None):
+            globals()["mark_step"]()
+    return causes
+
+
+def test_an_imported_mark_step_is_seen_once():
+    assert run_on_ranks(a_name_bound_between_two_listeners, 1) == [["mark_step"]]
+
+
+def reads_in_a_capture():
+    x = torch.arange(3.0).to("hpu")
+    with hpu_tp.analyze(nothing_pending=True) as analysis, torch.hpu.graph(torch.hpu.HPUGraph()):
+        repr(x * 2)
+        torch.allclose(x * 2, x)
+    findings = [finding.rule for finding in analysis.report().findings]
+    before = bridge.launches()
+    with hpu_tp.analyze(nothing_pending=True) as analysis:
+        (x * 2).repeat_interleave(torch.tensor([1, 2, 0]).to("hpu")).cpu()
+    return findings, analysis.report().launches.whole_run, bridge.launches() - before
+
+
+def test_printing_comparing_and_repeating_read_on_the_host():
+    env = {"PT_HPU_ENABLE_CACHE_METRICS": "1"}
+    assert run_on_ranks(reads_in_a_capture, 1, env=env) == [(["host-read-in-capture"] * 2, 2, 2)]

@@ -19,7 +19,7 @@ class Variant(Struct, frozen=True):
 
 
 STOCK, PR_2228, AUTO = "stock fork", "PR 2228", "hpu_tp auto"
-FUSED_ONLY, SAFE, SAFE_ADAPTIVE = "stock, fused q/k", "hpu_tp safe", "hpu_tp safe, adaptive"
+FUSED_ONLY, SAFE, SAFE_ADAPTIVE = "stock, fused q/k", "hpu_tp safe, fused", "hpu_tp safe, adaptive"
 VARIANTS = {
     STOCK: Variant("stock", "split"),
     "stock, no layer marks": Variant("stock", "split", layer_marks=False),

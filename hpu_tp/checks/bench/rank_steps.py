@@ -13,6 +13,7 @@ from hpu_tp.checks.bench.job import AUTO, VARIANTS, Job, Samples
 from hpu_tp.checks.bench.timing import MILLISECONDS, Trial, interleaved, timed
 from hpu_tp.checks.bench.workloads import Decoder, load_shard
 from hpu_tp.errors import HpuTpError
+from hpu_tp.models.qk_norm import REPLICATING
 from hpu_tp.models.shard import Shard
 
 DEPTH_FACTORS = (1, 3, 10)
@@ -44,7 +45,7 @@ def warm_up(job: Job) -> Samples:
     """Of one variant, in a process that has compiled nothing yet."""
     (name,) = job.variants
     variant, hpu = VARIANTS[name], torch.get_device_module("hpu")
-    full_qk = variant.qk_norm in ("replicated", "adaptive")
+    full_qk = variant.qk_norm in REPLICATING
     decode = Decoder(job, load_shard(job, dist.get_rank(), dist.get_world_size(), full_qk=full_qk), variant)
     dist.barrier()
     bridge.synchronize()

@@ -16,6 +16,7 @@ from hpu_tp.checks.verify.job import MEMORY, Job, result_file
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.minimax_m2 import ModelOptions
+from hpu_tp.models.qk_norm import REPLICATING
 from hpu_tp.models.runner import Runner
 from hpu_tp.models.shard import Shard
 
@@ -56,7 +57,7 @@ def _load(job: Job, comm: Communicator) -> dict[bool, Runner]:
         device="hpu",
         dtype=getattr(torch, job.dtype),
         expert_parallel=job.expert_parallel,
-        full_qk=comm.settings.qk_norm in ("replicated", "adaptive"),
+        full_qk=comm.settings.qk_norm in REPLICATING,
     )
     options = ModelOptions(
         qk_norm=comm.settings.qk_norm,
