@@ -4,6 +4,7 @@ The ranks' bytes go over a pipe in place of gloo, so that a deadlock is known at
 """
 
 import contextlib
+import gc
 import warnings
 from multiprocessing.connection import Client, Listener
 from typing import NamedTuple
@@ -53,6 +54,7 @@ class Pair:
         self._pipe = listener.accept() if listener else Client(socket_path)
         self._peer_ended = False
         Transport.swap = lambda _, *arguments: self._swap(*arguments)
+        gc.freeze()  # Or each collection walks all of torch.
 
     def run(self, job):
         self._pipe.send(job)
