@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.fuzz import programs
-from tests.fuzz.campaign import REPORTED, examine, examine_seeds, on_a_pair
+from tests.fuzz.campaign import REPORTED, examine, examine_seeds, main, on_a_pair
 
 CASES = 100
 RACING = {"PT_HPU_ENABLE_SFG": "1"}
@@ -54,3 +54,11 @@ RARE = {
 def test_rare_programs():
     total, failures = on_a_pair(examine_seeds, [seed for seeds in RARE.values() for seed in seeds], 1, flags=RACING)
     assert (total["right with all breaks"], failures) == (9, [])
+
+
+def test_the_long_campaign_runs_and_reports(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["fuzz", "--programs", "10"])
+    with pytest.raises(SystemExit) as exited:
+        main()
+    assert exited.value.code == 0
+    assert " 0 unsafe verdicts" in capsys.readouterr().out
