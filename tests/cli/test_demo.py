@@ -7,12 +7,10 @@ import sys
 import types
 from pathlib import Path
 
-import psutil
 import pytest
 
 from hpu_tp.checks import reference
 from hpu_tp.checks.demo import run as demo
-from hpu_tp.cli import app
 from tests.models.tiny import TINY, greedy_logits
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "minimax-m2.md").read_text()
@@ -23,21 +21,6 @@ def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "[red]tiny"
     reference.write_random_checkpoint(path, **TINY)
     return path
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["hpu-tp", *map(str, arguments)])
-        before = set(psutil.Process().children(recursive=True))
-        with pytest.raises(SystemExit) as exited:
-            app.main()
-        assert set(psutil.Process().children(recursive=True)) <= before
-        return exited.value.code, *capsys.readouterr()
-
-    return run
 
 
 def documented(option):

@@ -9,12 +9,10 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
-import psutil
 import pytest
 
 from hpu_tp import emulator
 from hpu_tp.analysis.plan_file import load_plan
-from hpu_tp.cli import app
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = re.findall(r"^(?:hpu-tp|scripts/(?:accuracy|hang)).*?(?= *#|$)", (ROOT / "docs/plans.md").read_text(), re.M)
@@ -28,21 +26,6 @@ stack = plan.PlanStack(bridge=None, bridge_mode="no bridge", flags={}, world_siz
 def join(mode):
     seen.write_sighting(os.environ[seen.FOLDER_VARIABLE], 0, seen.Joined(stack, "2 ranks", mode))
 """
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["hpu-tp", *map(str, arguments)])
-        before = set(psutil.Process().children(recursive=True))
-        with pytest.raises(SystemExit) as exited:
-            app.main()
-        assert set(psutil.Process().children(recursive=True)) <= before
-        return exited.value.code, *capsys.readouterr()
-
-    return run
 
 
 def documented(start, *options):

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,9 +11,9 @@ from hpu_tp import bridge
 from hpu_tp.checks.bench.job import FLOOR, OPERANDS, VARIANTS, Job, Samples
 from hpu_tp.checks.bench.patterns import PATTERNS, Pattern, PatternModel
 from hpu_tp.checks.bench.workloads import Decoder, collectives_for, load_shard
+from hpu_tp.checks.counting import collectives_of
 from hpu_tp.collectives.steps import step
 from hpu_tp.tracing import watchdog
-from hpu_tp.tracing.groups import intercept_collectives
 
 
 def minimax(job: Job) -> Samples:
@@ -52,22 +51,9 @@ def _count_each(job: Job, make_decoder: Callable[[str], Callable[[], Tensor]]) -
     launches, collectives = {}, {}
     for name in job.variants:
         decode = make_decoder(name)
-        collectives[name] = _collectives_of(decode)  # Python sees them only in this first step, which captures.
+        collectives[name] = collectives_of(decode)  # Python sees them only in this first step, which captures.
         before = bridge.launches()
         decode()
         launches[name] = [float(bridge.launches() - before)]
         watchdog.show_progress()
     return {**launches, FLOOR: [min(collectives.values())]}
-
-
-def _collectives_of(action: Callable[[], object]) -> int:
-    count = 0
-
-    def counting(_call: Any, issue: Callable[[], Any]) -> Any:
-        nonlocal count
-        count += 1
-        return issue()
-
-    with intercept_collectives(counting):
-        action()
-    return count

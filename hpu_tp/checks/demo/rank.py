@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -12,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from hpu_tp import bridge
+from hpu_tp.checks.counting import collectives_of
 from hpu_tp.checks.demo.job import STEPS, Counts, Job, RankReport, Variant
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.collectives.stock import Stock
@@ -20,7 +20,6 @@ from hpu_tp.models.minimax_m2 import Collectives, ModelOptions
 from hpu_tp.models.runner import Runner
 from hpu_tp.models.shard import Shard
 from hpu_tp.settings import Settings
-from hpu_tp.tracing.groups import intercept_collectives
 
 
 def collectives_for(variant: Variant, settings: Settings) -> Collectives:
@@ -38,12 +37,6 @@ def measure(
     It feeds back `text`, [batch, step], or else its own greedy tokens.
     """
     history: list[Tensor] = []
-    collectives = 0
-
-    def count(_call: Any, issue: Callable[[], Any]) -> Any:
-        nonlocal collectives
-        collectives += 1
-        return issue()
 
     def advance() -> None:
         if history:
@@ -55,8 +48,7 @@ def measure(
 
     advance()
     # Python sees a graph's collectives only in the first decode step, which captures it. The later ones replay it.
-    with intercept_collectives(count):
-        advance()
+    collectives = collectives_of(advance)
     lazy = bridge.state() in (bridge.State.LAZY, bridge.State.LAZY_COLLECTIVES)
     launches = []
     while len(history) < STEPS:
