@@ -138,3 +138,18 @@ def test_without_the_bridge_a_script_uses_the_emulator_and_passes_on_the_status(
     ended = subprocess.run([scripts / script, "--layers", "0"], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (ended.returncode, "runs on the emulator" in ended.stderr) == (2, True)
     assert "--layers 0 is not valid" in failures_in(tmp_path / f"{script}.xml")["verify runs to its end"]
+
+
+@pytest.mark.parametrize(
+    ("wire", "error", "status", "told"),
+    [
+        ("bf16", 2**-8, 0, "with bf16 on the wire agrees with stock: relative error 3.9e-03 (limit 0.03)"),
+        ("bf16", 2**-4, 1, "beyond the tolerance of 0.03"),
+        ("native", 2**-8, 1, "FAILED  mode auto matches mode off"),
+    ],
+)
+def test_verify_holds_the_bf16_wire_to_a_tolerance(run, monkeypatch, wire, error, status, told):
+    monkeypatch.setenv("HPU_TP_WIRE", wire)
+    program = STAND_IN + f"join(mode); print(1.0 if mode == 'off' else {1 + error})"
+    actual, out, _ = run("verify", "--mode", "auto", "--repeats", 1, "--", sys.executable, "-c", program)
+    assert (actual, told in out) == (status, True), out
