@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import pytest
 
 from hpu_tp.bridge import State
 from hpu_tp.checks.doctor import examine as doctor
 from hpu_tp.checks.doctor.stack import Stack
-from tests.analysis.test_plan_file import FIXTURE
+
+PLAN = Path(__file__).parents[1] / "analysis" / "plans" / "version-1.json"
 
 
 @pytest.mark.parametrize(
@@ -18,6 +21,6 @@ from tests.analysis.test_plan_file import FIXTURE
 )
 def test_the_doctor_holds_the_plan_against_the_machine(monkeypatch, version, env, rule, told):
     monkeypatch.setattr(doctor, "load_stack", lambda env: Stack(State.LAZY_COLLECTIVES, version=version))
-    checkup = doctor.examine(emulate=True, environ={"HPU_TP_PLAN": str(FIXTURE), "HPU_TP_QK_NORM": "adaptive", **env})
+    checkup = doctor.examine(emulate=True, environ={"HPU_TP_PLAN": str(PLAN), "HPU_TP_QK_NORM": "adaptive", **env})
     (finding,) = [finding for finding in checkup.findings if finding.rule.startswith("plan-")]
     assert (finding.rule, told in finding.reason, checkup.ok) == (rule, True, rule == "plan-fits")
