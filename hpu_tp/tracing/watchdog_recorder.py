@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 import torch.distributed as dist
 
 from hpu_tp import bridge
+from hpu_tp.hooks import when_imported
 from hpu_tp.tracing.groups import Call, intercept_collectives
 from hpu_tp.tracing.locations import user_frame
 from hpu_tp.tracing.watchdog_journal import Group, Journal, Stage
+
+_COMMUNICATOR_MODULE = "hpu_tp.collectives.communicator"
 
 
 class Recorder:
@@ -26,8 +30,23 @@ class Recorder:
         self._hooks = contextlib.ExitStack()
         self._hooks.enter_context(intercept_collectives(self._around))
         self._hooks.enter_context(bridge.intercept_graphs(self._on_graph))
+        when_imported(_COMMUNICATOR_MODULE, self._watch_dicts)
         if watch_marks:
             bridge.when_loaded(self._watch_marks)
+
+    def _watch_dicts(self) -> None:
+        """`broadcast_dict` has routes that bypass the process group, so the call itself counts as a collective."""
+        communicator_class = sys.modules[_COMMUNICATOR_MODULE].Communicator
+        broadcast_dict = communicator_class.broadcast_dict
+
+        @functools.wraps(broadcast_dict)
+        def reported_broadcast_dict(communicator: Any, *args: Any, **kwargs: Any) -> Any:
+            results = []  # `_around` would take a returned value for a Work.
+            call = Call("broadcast_dict", communicator.group, [], [], ())
+            self._around(call, lambda: results.append(broadcast_dict(communicator, *args, **kwargs)))
+            return results.pop()
+
+        communicator_class.broadcast_dict = reported_broadcast_dict
 
     def _watch_marks(self) -> None:
         if bridge.state() is not bridge.State.EAGER:  # There, Dynamo would trace the listener.

@@ -8,15 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import hpu_tp
 from hpu_tp import bridge
+from hpu_tp.settings import Settings
 from hpu_tp.tracing.watchdog_journal import KEPT_ENTRIES
+from tests.checks.rank_work import Reduce, burn
 from tests.checks.supervised import supervised
-
-
-def burn(seconds):
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
-        pass
 
 
 def layers(device, fault, culprit, group=None):
@@ -116,13 +113,6 @@ def test_a_lazy_collective_that_was_issued_but_never_launched(hazard, why):
     assert re.search(f"Collective 2 .* never launched:\n  rank 1: all_gather .*; {why}", ending.diagnosis)
 
 
-class Reduce(torch.nn.Module):
-    def forward(self, x):
-        y = x * 2
-        dist.all_reduce(y)
-        return y + 1
-
-
 def replays(device, seconds, skipper):
     model = bridge.wrap_in_hpu_graph(Reduce())
     for step in range(20):
@@ -183,3 +173,38 @@ def test_names_the_rank_that_failed_first_and_not_those_that_lost_it(how, end):
     ending = supervised(fails, 3, how, timeout=30)
     assert ending.verdict == "rank 2 failed", ending.diagnosis
     assert ending.diagnosis.splitlines()[1].startswith(f"rank 2 {end}")
+
+
+def dicts(device, route, fault, steps=3):
+    comm = hpu_tp.Communicator(settings=Settings(broadcast=route))
+    for step in range(steps):
+        now = fault if (comm.rank, step) == (1, 2) else None
+        if now == "raise":
+            raise MemoryError("no room for the workspace")
+        if now != "skip":
+            assert comm.broadcast_dict(None if comm.rank else {"step": step}) == {"step": step}
+        time.sleep(0.1)
+    comm.all_reduce(torch.ones(2, device=device)).cpu()
+
+
+def dicts_after_start_up(device):
+    dist.barrier()
+    for route in ("gloo", "queue"):
+        dicts(device, route, None, steps=20)
+
+
+def test_a_long_run_of_dicts_is_progress():
+    assert supervised(dicts_after_start_up, 2) == (False, "")
+
+
+@pytest.mark.parametrize(("backend", "route"), [("gloo", "gloo"), ("hccl", "gloo"), ("hccl", "device")])
+def test_names_the_rank_that_skipped_a_dict(backend, route):
+    ending = supervised(dicts, 3, route, "skip", backend=backend)
+    assert ending.verdict == "rank 1 fell out of step", ending.diagnosis
+    assert f"  ranks 0, 2: broadcast_dict at {__file__}:" in ending.diagnosis
+
+
+def test_does_not_blame_a_rank_that_lost_its_peer_in_a_dict():
+    ending = supervised(dicts, 2, "gloo", "raise", timeout=30)
+    assert ending.verdict == "rank 1 failed", ending.diagnosis
+    assert "raised HpuTpError: broadcast_dict" in ending.section(0)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import hpu_tp
 from hpu_tp import bridge
 from hpu_tp.tracing import watchdog
-from tests.checks.test_hangs import Reduce, burn
+from tests.checks.rank_work import Reduce, burn
 from tests.ranks import run_on_ranks
 
 
@@ -86,6 +86,9 @@ def idle_then_parked_in_a_broadcast():
     dist.all_reduce(torch.ones(2))
     time.sleep(1.5 * (dist.get_rank() == 0))
     dist.broadcast(torch.ones(2), src=0)
+    comm = hpu_tp.Communicator()
+    time.sleep(1.5 * (comm.rank == 0))
+    comm.broadcast_dict({})
 
 
 def test_quiet_while_idle(tmp_path):

@@ -11,7 +11,9 @@ from hpu_tp.checks.hangs.ranks import Rank
 from hpu_tp.tracing.watchdog_journal import Entry, Group, Stage
 
 _UNEVEN_KINDS = re.compile(r"all_?to_?all|^_?(gather|scatter)")
-_FALLOUT = re.compile(r"gloo|hccl|connection (closed|reset)|broken pipe|Dist\w*Error", re.IGNORECASE)
+_FALLOUT = re.compile(
+    r"gloo|hccl|connection (closed|reset)|broken pipe|Dist\w*Error|^HpuTpError: .*broadcast_dict", re.IGNORECASE
+)
 
 Calls = dict[int, tuple[Group, Entry]]
 """One collective, as each rank issued it."""
