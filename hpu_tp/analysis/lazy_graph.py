@@ -155,9 +155,7 @@ class LazyGraph:
         elif kind is OpKind.MATMUL:
             permuted_by = None
         for tensor in event.results:
-            buffer = Buffer()
-            buffer.writer, buffer.permuted_by, buffer.depth = event, permuted_by, depth
-            buffer.born_epoch = self.epoch
+            buffer = Buffer(event, permuted_by, depth, self.epoch)
             self.tensors[tensor] = Tensor(tensor, buffer)
             self.pending.add(buffer)
         for tensor in event.writes:
@@ -269,12 +267,15 @@ class LazyGraph:
             buffer = tensor.buffer
             buffer.writer, buffer.reader, buffer.depth = event, None, depth
             # After two writes through views, the flag lands on a version that is never computed.
-            buffer.flagged, tensor.stuck = buffer.view_writes < 2, buffer.view_writes >= 2
+            buffer.flagged, tensor.stuck = buffer.view_writes < 2, False
+            if not buffer.flagged:
+                tensor.stick()
         if copied:
             self._break("cast back" if cast else "copy back", event.at)
             for tensor in copied:
                 self._write(tensor, event).depth = depth
-                tensor.stuck = tensor.stuck or not through_temporary
+                if not through_temporary:
+                    tensor.stick()
         if event.kind in _BREAKS_AFTER_ITSELF:
             self._break(event.kind, event.at)
         elif wire.is_padded(event) and event.kind in _PADDED:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from hpu_tp.analysis.events import At, Collective, Compute, Sync, TensorId
 
 Toucher = Compute | Collective | Sync
@@ -18,51 +20,39 @@ def access(event: Toucher) -> Access:
     return Access(event.kind if isinstance(event, Collective) else event.cause, event.at)
 
 
-class Buffer:
+class Buffer(msgspec.Struct, eq=False, gc=False):
     """The memory of a tensor and of all its views. An epoch is the span between two breaks."""
 
-    __slots__ = (
-        "born_epoch",
-        "depth",
-        "flagged",
-        "holders",
-        "permuted_by",
-        "read_epoch",
-        "reader",
-        "unseen",
-        "view_writes",
-        "writer",
-        "written_in_place",
-    )
-
-    def __init__(self) -> None:
-        self.holders = 1  # Live tensors and Works. With none, its pending value is never computed.
-        self.flagged = False  # A pending collective writes it.
-        self.writer: Toucher | None = None
-        self.written_in_place = False
-        self.view_writes = 0
-        self.reader: Compute | None = None  # The last one since the last write.
-        self.read_epoch = self.born_epoch = -1
-        self.permuted_by: Access | None = None
-        self.unseen = False
-        self.depth = 0  # How many collectives, one after another, its value has waited for.
+    writer: Toucher | None = None
+    permuted_by: Access | None = None
+    depth: int = 0  # How many collectives, one after another, its value has waited for.
+    born_epoch: int = -1
+    holders: int = 1  # Live tensors and Works. With none, its pending value is never computed.
+    flagged: bool = False  # A pending collective writes it.
+    written_in_place: bool = False
+    view_writes: int = 0
+    reader: Compute | None = None  # The last one since the last write.
+    read_epoch: int = -1
+    unseen: bool = False
+    ever_stuck: bool = False  # Whether any of its tensors is worth asking.
 
 
-class Tensor:
-    __slots__ = ("buffer", "number", "parent", "stuck", "whole")
+class Tensor(msgspec.Struct, eq=False):
+    number: TensorId
+    buffer: Buffer
+    parent: "Tensor | None" = None
+    whole: bool = True
+    stuck: bool = False  # A break clears the collective's flag only on what it computes, and it never computes a view.
 
-    def __init__(self, number: TensorId, buffer: Buffer, parent: "Tensor | None" = None, whole: bool = True) -> None:
-        self.number = number
-        self.buffer = buffer
-        self.parent = parent
-        self.whole = whole
-        # A break clears the collective's flag only on what it computes, and it never computes a view.
-        self.stuck = False
+    def stick(self) -> None:
+        self.stuck = self.buffer.ever_stuck = True
 
     def is_flagged(self) -> bool:
         return self.stuck or (self.parent is None and self.buffer.flagged)
 
     def is_flagged_through_parents(self) -> bool:
+        if not self.buffer.ever_stuck:
+            return self.buffer.flagged
         if self.stuck or self.buffer.flagged:
             return True
         ancestor = self.parent

@@ -3,7 +3,13 @@
 import itertools
 import weakref
 from collections import deque
-from functools import partial
+
+
+class _Reference(weakref.ref):
+    """It carries its own key, since a closure for each would keep the garbage collector busy."""
+
+    __slots__ = ("address",)
+    address: int
 
 
 class Identities:
@@ -11,8 +17,9 @@ class Identities:
         # Objects die at any moment, in any thread, so deaths wait here for the recorder.
         self.died: deque[int] = deque()
         self.by_address: dict[int, int] = {}
-        self._references: dict[int, weakref.ref] = {}
+        self._references: dict[int, _Reference] = {}
         self._next = itertools.count(1)
+        self._on_death = self._forget
 
     def find(self, thing: object) -> int | None:
         return self.by_address.get(id(thing))
@@ -20,14 +27,16 @@ class Identities:
     def add(self, thing: object, number: int | None = None) -> int:
         address = id(thing)
         if address in self.by_address:
-            self._forget(address)
+            self._forget(self._references[address])
         self.by_address[address] = number = number or next(self._next)
-        self._references[address] = weakref.ref(thing, partial(self._forget, address))
+        self._references[address] = reference = _Reference(thing, self._on_death)
+        reference.address = address
         return number
 
     def clear(self) -> None:
         self._references.clear()
+        self.by_address.clear()
 
-    def _forget(self, address: int, _reference: object = None) -> None:
-        self._references.pop(address, None)
-        self.died.append(self.by_address.pop(address))
+    def _forget(self, reference: _Reference) -> None:
+        if self._references.pop(reference.address, None) is not None:
+            self.died.append(self.by_address.pop(reference.address))

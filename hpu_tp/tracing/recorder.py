@@ -155,6 +155,10 @@ class Recorder(TorchDispatchMode):
 
     def _operands(self, info: OpInfo, args: Any, kwargs: Any) -> tuple[_Ids, _Ids, _Ids]:
         """What the op reads, reads through a list, and writes."""
+        if info.only_reads_first and not kwargs:
+            known: Any = tuple(map(self._numbers.get, map(id, args[: info.only_reads_first])))
+            if None not in known:
+                return known, (), ()
         reads: _Ids = ()
         listed: _Ids = ()
         writes: _Ids = ()
