@@ -1,17 +1,15 @@
-import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import textwrap
-import time
 
-import psutil
 import pytest
 
 from hpu_tp.checks.launch import launch
 from hpu_tp.errors import InputError
+from tests.checks.waiting import is_gone, wait_for
 
 RUN = [sys.executable, "-m", "hpu_tp", "run"]
 
@@ -27,19 +25,6 @@ def script(tmp_path):
 
 def run(*args, **env):
     return subprocess.run([*RUN, *args], capture_output=True, text=True, timeout=120, env={**os.environ, **env})
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def is_gone(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_a_script_sees_what_it_would_under_torchrun(script, tmp_path, monkeypatch):

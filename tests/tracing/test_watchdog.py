@@ -1,7 +1,7 @@
-import contextlib
 import ctypes
 import functools
 import os
+import socket
 import threading
 import time
 import weakref
@@ -14,13 +14,15 @@ import hpu_tp
 from hpu_tp import bridge
 from hpu_tp.tracing import watchdog
 from tests.checks.rank_work import Reduce, burn
+from tests.checks.waiting import is_gone, wait_for
 from tests.ranks import run_on_ranks
 
 
-def serve(log, scenario):
+def serve(log, scenario, hosts):
     """Runs `scenario` in a watched server until it ends or a dump appears. Returns the watchdog's process ids."""
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
     dist.barrier()
+    socket.gethostname = lambda: f"host-{dist.get_rank() % hosts}"
     hpu_tp.Communicator()
     hpu_tp.Communicator()
     worker = threading.Thread(target=scenario, daemon=True)
@@ -30,15 +32,12 @@ def serve(log, scenario):
     return [child.pid for child in psutil.Process().children()]
 
 
-def dump_of(scenario, tmp_path, nproc=2, emulate=False):
+def dump_of(scenario, tmp_path, nproc=2, emulate=False, hosts=1):
     log = tmp_path / "log"
-    children = run_on_ranks(serve, nproc, log, scenario, emulate=emulate, env={"HPU_TP_WATCHDOG": "0.6"})
-    (supervisor,) = [pid for pids in children for pid in pids]
-    deadline = time.monotonic() + 30
-    with contextlib.suppress(psutil.NoSuchProcess):
-        while psutil.Process(supervisor).status() != psutil.STATUS_ZOMBIE:
-            assert time.monotonic() < deadline, "the watchdog outlived the server"
-            time.sleep(0.05)
+    children = run_on_ranks(serve, nproc, log, scenario, hosts, emulate=emulate, env={"HPU_TP_WATCHDOG": "0.6"})
+    supervisors = [pid for pids in children for pid in pids]
+    assert len(supervisors) == hosts
+    wait_for(lambda: all(map(is_gone, supervisors)))
     return log.read_text()
 
 
@@ -93,6 +92,18 @@ def idle_then_parked_in_a_broadcast():
 
 def test_quiet_while_idle(tmp_path):
     assert "watchdog" not in dump_of(idle_then_parked_in_a_broadcast, tmp_path)
+
+
+def parked_for_a_leader_elsewhere():
+    comm = hpu_tp.Communicator()
+    comm.broadcast_dict({})
+    for broadcast in (lambda: comm.broadcast_dict({}), lambda: dist.broadcast(torch.ones(2), src=0)):
+        time.sleep(2 * (comm.rank == 0))
+        broadcast()
+
+
+def test_quiet_while_the_leader_idles_on_another_host(tmp_path):
+    assert "watchdog" not in dump_of(parked_for_a_leader_elsewhere, tmp_path, hosts=2)
 
 
 class Unfinished:

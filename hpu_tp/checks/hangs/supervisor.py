@@ -138,7 +138,9 @@ def _someone_waits(ranks: Sequence[Rank], unmoved: set[int]) -> bool:
         )
     ]
     a_leader_is_free = len(waiting) < len(ranks) and all(rank.alive for rank in ranks)
-    return any(not (a_leader_is_free and _awaits_a_request(rank, ranks)) for rank in waiting)
+    return not all(
+        (a_leader_is_free and _awaits_a_request(rank, ranks)) or _follows_another_host(rank, ranks) for rank in waiting
+    )
 
 
 def _awaits_a_request(rank: Rank, ranks: Sequence[Rank]) -> bool:
@@ -146,3 +148,12 @@ def _awaits_a_request(rank: Rank, ranks: Sequence[Rank]) -> bool:
     open_entries = [entry for entry, _ in unmatched(rank, ranks)]
     open_entries += [entry for entry in rank.record.entries[-1:] if not entry.number]
     return bool(open_entries) and bool(_AWAITS_A_REQUEST.search(open_entries[0].kind))
+
+
+def _follows_another_host(rank: Rank, ranks: Sequence[Rank]) -> bool:
+    """Whether it is parked for a group's first rank that cannot be seen from here, and so may be idle."""
+    here = {peer.rank for peer in ranks}
+    return any(
+        _AWAITS_A_REQUEST.search(last.kind) and rank.group_of(last).members[0] not in here
+        for last in rank.record.entries[-1:]
+    )
