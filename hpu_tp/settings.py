@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from hpu_tp.errors import InputError
 
 PREFIX = "HPU_TP_"
 _A_YEAR = 365 * 24 * 3600
+_UNSET: Any = ""  # For a default that depends on another setting.
 
 Mode = Literal["off", "safe", "auto"]
 QkNorm = Literal["split", "fused", "replicated", "adaptive"]
@@ -25,9 +27,9 @@ PathText = Annotated[str, Meta(description="a path")]
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """The field `qk_norm` is the variable HPU_TP_QK_NORM, and so on. docs/settings.md describes each."""
 
-    mode: Mode = "safe"
+    mode: Mode = _UNSET
     plan: PathText | None = None
-    qk_norm: QkNorm = "fused"
+    qk_norm: QkNorm = _UNSET
     qk_norm_tokens: Count = 256  # This and the next are what analysis/costs.py gives for its default inputs.
     isolate_bytes: Count = 8 * 2**20
     broadcast: BroadcastRoute | None = None
@@ -41,6 +43,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     start_timeout: Seconds = 120.0
 
     def __post_init__(self) -> None:
+        force_setattr(self, "mode", self.mode or ("auto" if self.plan else "safe"))
+        force_setattr(self, "qk_norm", self.qk_norm or ("split" if self.mode == "off" else "fused"))
         for name, kind in (("mode", Mode), ("qk_norm", QkNorm), ("wire", Wire)):
             if getattr(self, name) not in get_args(kind):
                 raise InputError(f"{name}={getattr(self, name)!r} is not valid: use {_valid_values(kind)}")
@@ -49,12 +53,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
-        values = given_values(environ)
-        if "plan" in values:
-            values.setdefault("mode", "auto")
-        if values.get("mode") == "off":
-            values.setdefault("qk_norm", "split")
-        return cls(**values)
+        return cls(**given_values(environ))
 
 
 def given_values(environ: Mapping[str, str] = os.environ) -> dict[str, Any]:

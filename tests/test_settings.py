@@ -50,6 +50,10 @@ def test_bad_settings_list_what_is_valid(environ, message):
         Settings.from_env(environ)
 
 
+def test_settings_made_in_code_have_the_same_defaults():
+    assert (Settings(plan="plan.json").mode, Settings(mode="off").qk_norm) == ("auto", "split")
+
+
 def test_settings_made_in_code_are_checked_too():
     with pytest.raises(InputError, match="off, safe, auto"):
         Settings(mode="fast")
