@@ -7,6 +7,7 @@ from hpu_tp.analysis import wire
 from hpu_tp.analysis.lazy_graph import Break, LazyGraph, Queued
 from hpu_tp.analysis.memory import Access, Buffer, access
 from hpu_tp.analysis.operands import pending_reader
+from hpu_tp.analysis.unread_outputs import UnreadOutputs
 
 HAZARDS = {
     "racing-reader": "H2: under signal-from-graph the collective may overwrite a tensor that a pending op still reads. "
@@ -59,6 +60,8 @@ class Hazards:
         self._still_read: dict[Buffer, Queued] = {}
         self._overwrites: list[tuple[int, Queued, ev.Compute]] = []
         self._in_flight_inputs: dict[Buffer, Queued] = {}
+        self._unread = UnreadOutputs(graph)
+        self._spoiled: dict[Buffer, tuple[int, Hazard]] = {}  # Harmless unless something reads them after all.
 
     def _report(self, rule: str, at: ev.At, *conflict: Access, position: int | None = None) -> None:
         self.found.setdefault((rule, self.position if position is None else position), Hazard(rule, at, conflict))
@@ -70,6 +73,10 @@ class Hazards:
             buffer = self._graph.tensors[tensor].buffer
             if buffer in self._still_read:
                 self._overwrites.append((self.position, self._still_read.pop(buffer), event))
+
+    def after_compute(self, event: ev.Compute) -> None:
+        if self._unread.buffers:
+            self._unread.follow(event.reads + event.listed + event.writes, event.results + event.writes)
 
     def _check_against_queued(self, event: ev.Compute) -> None:
         graph = self._graph
@@ -126,6 +133,7 @@ class Hazards:
                     self._report("racing-reader", event.at, reader, access(event))
 
     def after_collective(self, event: ev.Collective) -> None:
+        self._unread.follow(event.inputs, event.outputs)
         if self._graph.queued and self._graph.queued[-1].event is event:
             queued = self._graph.queued[-1]
             self._unwaited.update(dict.fromkeys(queued.outputs, queued))
@@ -143,7 +151,9 @@ class Hazards:
         if event.cause == "synchronize":
             self._still_read.clear()
         elif event.tensor is not None and event.cause != "upload":
-            self._graph.tensors[event.tensor].buffer.reader = ev.Compute(event.cause, (), (), (), (), event.at)
+            buffer = self._graph.tensors[event.tensor].buffer
+            buffer.reader = ev.Compute(event.cause, (), (), (), (), event.at)
+            self._note_read(buffer)
 
     def before_graph(self, event: ev.Graph) -> None:
         if event.action != "replay":
@@ -161,18 +171,34 @@ class Hazards:
     def at_break(self, done: Break) -> None:
         self._launches += done.launched
         self._launched_in.update({queued.event.work: self._launches for queued in done.collectives})
+        for output in self._unread.read_by_launch():
+            self._note_read(output)
         for position, queued, write in self._overwrites:
-            if all(output.reader is None for output in queued.outputs):
-                between = self._launches - self._launched_in[queued.event.work]
-                conflict = (access(queued.event), access(write))
-                self.found["input-overwritten", position] = Hazard("input-overwritten", write.at, conflict, between)
+            self._check_overwrite(position, queued, write)
         self._overwrites.clear()
         for queued in done.collectives:
             if not _is_held(queued):
                 self._report("dropped-collective", queued.event.at, access(queued.event), position=-queued.event.work)
-            self._still_read.update({read: queued for read in queued.inputs if read not in queued.outputs})
+            if only_read := [read for read in queued.inputs if read not in queued.outputs]:
+                self._still_read.update(dict.fromkeys(only_read, queued))
+                self._unread.buffers.update(queued.outputs)
         self._unwaited.clear()
         self._in_flight_inputs.clear()
+
+    def _check_overwrite(self, position: int, queued: Queued, write: ev.Compute) -> None:
+        """A launch waits for the collective only if it, or an earlier one, reads the output."""
+        between = self._launches - self._launched_in[queued.event.work]
+        hazard = Hazard("input-overwritten", write.at, (access(queued.event), access(write)), between)
+        if all(output.reader is None for output in queued.outputs):
+            self.found[hazard.rule, position] = hazard
+        elif self._unread.buffers.issuperset(queued.outputs):
+            self._spoiled.update(dict.fromkeys(queued.outputs, (position, hazard)))
+
+    def _note_read(self, output: Buffer) -> None:
+        self._unread.buffers.discard(output)
+        if output in self._spoiled:
+            position, hazard = self._spoiled.pop(output)
+            self.found[hazard.rule, position] = hazard
 
 
 def _is_held(queued: Queued) -> bool:

@@ -71,6 +71,7 @@ class Simulation:
     def _compute(self, event: ev.Compute) -> None:
         self.hazards.before_compute(event)
         self.graph.apply(event)
+        self.hazards.after_compute(event)
 
     def _collective(self, event: ev.Collective) -> None:
         self.hazards.before_collective(event)

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.fuzz import programs
-from tests.fuzz.campaign import REPORTED, examine, examine_seeds, main, on_a_pair
+from tests.fuzz.campaign import FAULTS, examine, examine_seeds, main, on_a_pair
 
 CASES = 100
 RACING = {"PT_HPU_ENABLE_SFG": "1"}
@@ -22,7 +22,7 @@ def search(pair, random_seed):
     def holds(random):
         program = programs.generate(random)
         tally = examine(pair, program, thorough=False)
-        assert not [fault for fault in REPORTED if tally[fault]], programs.source_of(program)
+        assert not [fault for fault in FAULTS if tally[fault]], programs.source_of(program)
         total.update(tally)
 
     holds()
@@ -54,6 +54,11 @@ RARE = {
 def test_rare_programs():
     total, failures = on_a_pair(examine_seeds, [seed for seeds in RARE.values() for seed in seeds], 1, flags=RACING)
     assert (total["right with all breaks"], failures) == (9, [])
+
+
+def test_a_reader_that_never_runs_hides_no_overwritten_input():
+    total, failures = on_a_pair(examine_seeds, [28871, 60837, 64473], 1)
+    assert (total["right with all breaks"], failures) == (0, [])
 
 
 def test_the_long_campaign_runs_and_reports(monkeypatch, capsys):

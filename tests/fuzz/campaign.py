@@ -17,8 +17,7 @@ from tests.fuzz.eager import run_eagerly
 from tests.fuzz.pair import FILE, Job, Pair
 from tests.ranks import run_on_ranks
 
-FAULTS = ("unsafe verdicts", "launches mispredicted", "wrong in auto")
-REPORTED = (*FAULTS, "harm with no finding")
+FAULTS = ("unsafe verdicts", "launches mispredicted", "wrong in auto", "harm with no finding")
 
 
 def examine(pair, program, thorough):
@@ -89,7 +88,7 @@ def examine_seeds(pair, seeds, thorough_every):
         program = programs.generate(random.Random(seed))
         tally = examine(pair, program, thorough=seed % thorough_every == 0)
         total.update(tally)
-        failures += [f"seed {seed}: {fault}\n{programs.source_of(program)}" for fault in REPORTED if tally[fault]]
+        failures += [f"seed {seed}: {fault}\n{programs.source_of(program)}" for fault in FAULTS if tally[fault]]
     return total, failures
 
 
