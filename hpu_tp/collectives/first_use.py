@@ -1,6 +1,7 @@
 """Notices the first use of a parameter's value, wherever that happens. A module's hooks miss uses outside it."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,9 @@ _IGNORED = frozenset(
     + [Tensor.grad.__set__]  # type: ignore[union-attr]
 )
 
+# Both by the id of a watched parameter. The weak reference removes the entries of one that is dropped unused.
 _callbacks: dict[int, dict[object, Callable[[], None]]] = {}
+_references: dict[int, weakref.ref[Tensor]] = {}
 
 
 def _before_use(cls: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,14 +56,21 @@ def _watched_class(original: Any) -> type:
 
 
 def watch(parameter: Tensor, watcher: object, callback: Callable[[], None]) -> None:
-    """Calls `callback` before the parameter is next read or written. It must keep the parameter alive."""
-    if id(parameter) not in _callbacks:
+    """Calls `callback` before the parameter is next read or written. Neither it nor `watcher` may refer to the
+    parameter, which could then never be freed."""
+    key = id(parameter)
+    if key not in _callbacks:
         parameter.__class__ = _watched_class(type(parameter))
-    _callbacks.setdefault(id(parameter), {})[watcher] = callback
+        _references[key] = weakref.ref(parameter, lambda _: _forget(key))
+    _callbacks.setdefault(key, {})[watcher] = callback
 
 
 def unwatch(parameter: Tensor, watcher: object) -> None:
     callbacks = _callbacks.get(id(parameter), {})
     if callbacks.pop(watcher, None) is not None and not callbacks:
-        del _callbacks[id(parameter)]
+        _forget(id(parameter))
         parameter.__class__ = type(parameter).__bases__[0]
+
+
+def _forget(key: int) -> None:
+    del _references[key], _callbacks[key]

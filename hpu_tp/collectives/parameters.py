@@ -20,20 +20,59 @@ from hpu_tp.errors import InputError
 _LESSONS = 4  # An order that keeps changing is fixed after this many, because new buckets mean new compilations.
 
 
-@dataclass(eq=False)
+@dataclass
 class _Bucket:
-    """Parameters with one owner, dtype and device.
+    """Parameters with one owner, dtype and device."""
+
+    owner: int
+    parameters: list[Tensor] = field(default_factory=list)
+    nbytes: int = 0
+
+
+class _Transfer:
+    """A bucket on its way. Its watched parameters keep it alive, so it must not refer to them.
 
     `values` reach their memory without counting as a use. A receiver gets them in `staged`, unless a lone one is
     written directly.
     """
 
-    owner: int
-    parameters: list[Tensor] = field(default_factory=list)
-    values: list[Tensor] = field(default_factory=list)
-    nbytes: int = 0
-    staged: Tensor | None = None
-    work: dist.Work | None = None
+    def __init__(self, work: dist.Work, values: list[Tensor], staged: Tensor | None) -> None:
+        self._work: dist.Work | None = work
+        self._values, self._staged = values, staged
+        # A replay runs no Python, and a wait inside a capture would be repeated by every replay.
+        self._graph_hook = contextlib.ExitStack()
+        self._graph_hook.enter_context(bridge.intercept_graphs(functools.partial(_before_graph, weakref.ref(self))))
+        self._if_abandoned = weakref.finalize(self, _abandon, work, self._graph_hook)
+
+    def finish(self) -> None:
+        if self._work is None:
+            return
+        self._work.wait()
+        if self._staged is not None:
+            start = 0
+            for value in self._values:
+                value.copy_(self._staged[start : start + value.numel()].view(value.shape))
+                start += value.numel()
+        self._work, self._staged, self._values = None, None, []
+        self._if_abandoned.detach()
+        self._graph_hook.close()
+
+
+def _before_graph(reference: weakref.ref[_Transfer], action: str, graph: object) -> None:
+    if (transfer := reference()) is not None:
+        transfer.finish()
+
+
+def _abandon(work: dist.Work, graph_hook: contextlib.ExitStack) -> None:
+    """Peers may still need this rank, although it drops its model or ends."""
+    with graph_hook, contextlib.suppress(RuntimeError):
+        work.wait()
+
+
+def _on_use(used: dict[int, None], number: int, transfer: _Transfer | None) -> None:
+    used[number] = None
+    if transfer is not None:
+        transfer.finish()
 
 
 class ParameterBroadcast:
@@ -55,14 +94,13 @@ class ParameterBroadcast:
         }
         self._overlaps = comm.settings.mode != "off" and comm.size > 1
         self._buckets: list[_Bucket] = []
-        self._in_flight: dict[_Bucket, None] = {}
+        self._transfers: dict[Tensor, _Transfer] = {}
         self._order: list[int] = []
         self._used: dict[int, None] = {}
         self._lessons_left = _LESSONS
-        self._graph_hook = contextlib.ExitStack()
+        self._watcher = object()  # Not `self`, which would keep a model that is never used again in memory.
         if self._overlaps:
             self._watch_all()
-            weakref.finalize(self, _wait_for_all, self._in_flight)  # Peers may still need this rank as it ends.
 
     @classmethod
     def after_steps_of(cls, optimizer: Any, model: nn.Module) -> "ParameterBroadcast":
@@ -96,28 +134,21 @@ class ParameterBroadcast:
             self._agree_on_order()
         bridge.mark_step()  # The optimizer wrote in place, and a lone parameter is sent from where it lies (H5).
         for bucket in self._buckets:
-            self._send(bucket)
+            self._transfers |= dict.fromkeys(bucket.parameters, self._send(bucket))
         self._watch_all()
-        # A replay runs no Python, and a wait inside a capture would be repeated by every replay.
-        if self._in_flight:
-            self._graph_hook.enter_context(bridge.intercept_graphs(lambda action, graph: self.wait()))
 
     def wait(self) -> None:
         """Finishes every bucket. Only code that reads parameters behind torch's back, or older views, needs it."""
-        for bucket in list(self._in_flight):
-            self._finish(bucket)
+        for transfer in self._transfers.values():
+            transfer.finish()
+        self._transfers.clear()
         for parameter in self._owners:
-            first_use.unwatch(parameter, self)
+            first_use.unwatch(parameter, self._watcher)
 
     def _watch_all(self) -> None:
-        bucket_of = {parameter: bucket for bucket in self._in_flight for parameter in bucket.parameters}
         for number, parameter in enumerate(self._owners):
-            first_use.watch(parameter, self, functools.partial(self._on_use, number, bucket_of.get(parameter)))
-
-    def _on_use(self, number: int, bucket: _Bucket | None) -> None:
-        self._used[number] = None
-        if bucket is not None and bucket in self._in_flight:
-            self._finish(bucket)
+            on_use = functools.partial(_on_use, self._used, number, self._transfers.get(parameter))
+            first_use.watch(parameter, self._watcher, on_use)
 
     def _agree_on_order(self) -> None:
         """Rank 0's order holds for all: other ranks may have taken other branches, or not yet run the model."""
@@ -141,41 +172,21 @@ class ParameterBroadcast:
             latest[key].nbytes += parameter.nbytes
         return buckets
 
-    def _send(self, bucket: _Bucket) -> None:
-        values = bucket.values = [parameter.detach() for parameter in bucket.parameters]
+    def _send(self, bucket: _Bucket) -> _Transfer:
+        values = [parameter.detach() for parameter in bucket.parameters]
         first, count = values[0], sum(value.numel() for value in values)
         pads = dtypes.needs_padding(first, count)
+        staged = None
         if len(values) == 1 and not pads and self._can_travel_itself(first):
             operand = first
         elif bucket.owner == self._comm.rank:
             operand = self._comm.operands.isolated(dtypes.evened(joined([value.reshape(-1) for value in values])))
         else:
             with torch.inference_mode(False):
-                operand = bucket.staged = first.new_empty(count + pads)
-        bucket.work = self._comm.transport.start_broadcast(operand, bucket.owner)
-        self._in_flight[bucket] = None
+                operand = staged = first.new_empty(count + pads)
+        return _Transfer(self._comm.transport.start_broadcast(operand, bucket.owner), values, staged)
 
     def _can_travel_itself(self, value: Tensor) -> bool:
         if not self._comm.operands.are_deferred(value):
             return value.is_contiguous()
         return value.dim() <= 2 and not bridge.is_view(value)  # Larger ranks may be stored permuted (H6).
-
-    def _finish(self, bucket: _Bucket) -> None:
-        if bucket.work is not None:
-            bucket.work.wait()
-        if bucket.staged is not None:
-            start = 0
-            for value in bucket.values:
-                value.copy_(bucket.staged[start : start + value.numel()].view(value.shape))
-                start += value.numel()
-        bucket.work, bucket.staged, bucket.values = None, None, []
-        del self._in_flight[bucket]
-        if not self._in_flight:
-            self._graph_hook.close()
-
-
-def _wait_for_all(buckets: dict[_Bucket, None]) -> None:
-    for bucket in buckets:
-        if bucket.work is not None:
-            with contextlib.suppress(RuntimeError):
-                bucket.work.wait()

@@ -1,5 +1,7 @@
 import copy
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -181,6 +183,18 @@ def test_a_second_broadcast_of_the_model_does_not_hide_the_first():
     hpu_tp.ParameterBroadcast(model, communicator()).wait()
     assert_same(model(inputs()), expected(inputs()))
     first.wait()
+
+
+@on_ranks("gloo 2", "lazy 2")
+def test_a_model_outlives_its_broadcast_and_is_freed_with_buckets_in_flight():
+    model, broadcast, expected = refreshed()
+    del broadcast
+    gc.collect()
+    assert_same(model.first.weight, expected.first.weight)
+    references = [weakref.ref(parameter) for parameter in model.parameters()]
+    del model
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 6
 
 
 @on_ranks("gloo 2")
