@@ -22,14 +22,14 @@ class Metadata:
     """Without `packed` it is the plain form: a broadcast for each tensor."""
 
     def __init__(self, transport: Transport, operands: Operands, routes: Routes, packed: bool) -> None:
-        self._transport, self._operands, self.routes, self._packed = transport, operands, routes, packed
+        self._transport, self._operands, self._routes, self._packed = transport, operands, routes, packed
 
     def send(
         self, values: dict[Any, Any] | None, src: int, objects: ObjectCodec | None, route: Route | None
     ) -> dict[Any, Any]:
         if self._transport.size == 1:
             return _checked(values)
-        route = route or self.routes.chosen
+        route = route or self._routes.chosen
         try:
             encoded, apart = self._encode(values, objects)
         except Exception as error:  # Whatever it is, the other ranks are waiting to hear.
@@ -42,7 +42,7 @@ class Metadata:
         return _checked(values)
 
     def receive(self, src: int, objects: ObjectCodec | None, route: Route | None) -> dict[Any, Any]:
-        message = _decode((route or self.routes.chosen).receive(src))
+        message = _decode((route or self._routes.chosen).receive(src))
         if message.refusal:
             raise InputError(message.refusal)
         # All arrive before any is cut up, so that the cutting shares one launch.
@@ -67,10 +67,7 @@ class Metadata:
         if not self._packed:
             return [x.contiguous() for (x,) in packs]
         flats = iter(self._operands.after_break([x for pack in packs for x in pack]) if packs else ())
-        operands = []
-        for pack in packs:
-            operands.append(self._operands.isolated(dtypes.evened(joined([next(flats) for _ in pack]))))
-        return operands
+        return [self._operands.isolated(dtypes.evened(joined([next(flats) for _ in pack]))) for pack in packs]
 
     def _receive_pack(self, pack: Pack, src: int) -> Tensor:
         dtype = getattr(torch, pack.dtype)
@@ -87,7 +84,8 @@ class Metadata:
 
     def _broadcast(self, buffer: Tensor, src: int) -> None:
         if buffer.is_cpu:
-            self.routes.gloo.broadcast(buffer.view(-1).view(torch.uint8), src)
+            # `view(-1)` would keep the stride of a single element, which then cannot be seen as bytes.
+            self._routes.gloo.broadcast(buffer.as_strided([buffer.numel()], [1]).view(torch.uint8), src)
         else:
             self._transport.broadcast(buffer, src)
 

@@ -29,6 +29,11 @@ class Narrowed:
     def all_reduce(self, x: Tensor) -> Tensor:
         return self._comm.all_reduce(self.summand(x)).to(x.dtype)
 
+    def all_reduce_(self, x: Tensor) -> Tensor:
+        total = self.all_reduce(x)
+        with torch.no_grad():
+            return x if total is x else x.copy_(total)
+
     def reduce_scatter(self, x: Tensor, dim: int = 0) -> Tensor:
         return self._comm.reduce_scatter(self.summand(x), dim).to(x.dtype)
 
@@ -39,10 +44,11 @@ class Narrowed:
         return self._comm.all_to_all(_narrowed(x, dtypes.is_exchanged_natively)).to(x.dtype)
 
     def all_to_all_then_all_gather(
-        self, x: Tensor, gather_on: "Communicator", dim: int = 0, chunks: int | None = None
+        self, x: Tensor, gather_on: "Communicator | Narrowed", dim: int = 0, chunks: int | None = None
     ) -> Tensor:
         sent = _narrowed(x, dtypes.is_exchanged_natively)
-        return self._comm.all_to_all_then_all_gather(sent, gather_on, dim, chunks).to(x.dtype)
+        plain = gather_on._comm if isinstance(gather_on, Narrowed) else gather_on
+        return self._comm.all_to_all_then_all_gather(sent, plain, dim, chunks).to(x.dtype)
 
     def all_reduce_many(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return _restored(self._comm.all_reduce_many([self.summand(x) for x in tensors]), tensors)

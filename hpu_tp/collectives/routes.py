@@ -1,6 +1,5 @@
 """The ways that a message of bytes gets from one rank to the rest of its group, and the choice between them."""
 
-import collections
 import functools
 import logging
 import statistics
@@ -22,7 +21,6 @@ _LENGTH_BYTES = 8
 _SMALLEST_FRAME, _LARGEST_FRAME = 2**12, 2**18
 _TIMED_MESSAGE = bytes(2048)
 _TIMED_ROUNDS = 15
-_opened: collections.Counter[str] = collections.Counter()
 
 
 class Route(Protocol):
@@ -102,9 +100,10 @@ class Routes:
     def gloo(self) -> Framed:
         """On a gloo group of its own: torch's `new_group` would need the ranks outside this group to take part."""
         timeout = timedelta(seconds=self._settings.broadcast_timeout)
-        _opened[self._group.group_name] += 1
-        prefix = f"hpu_tp/routes/{_opened[self._group.group_name]}"
-        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(self._group))
+        group_store = dist.distributed_c10d._get_process_group_store(self._group)
+        # A rank's nth route on this group meets the nth of each other rank.
+        number = group_store.add(f"hpu_tp/routes/opened/{self._group.rank()}", 1)
+        store = dist.PrefixStore(f"hpu_tp/routes/{number}", group_store)
         try:
             backend: Any = dist.ProcessGroupGloo(store, self._group.rank(), self._group.size(), timeout)
         except RuntimeError as error:

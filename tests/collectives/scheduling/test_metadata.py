@@ -29,6 +29,7 @@ def everything():
         "scalar": on_device((), torch.bfloat16),
         "empty": [on_device((0, 3), torch.int64), on_device((0,), torch.float16), torch.empty(2, 0)],
         "host": [data(1, (5,), torch.bfloat16), data(2, (2, 3)).t(), torch.tensor([2**40 + 1]), torch.tensor(True)],
+        "one of a column": data(3, (2, 3), torch.int64)[:1, 0],
         "nested": {"deeper": ({7: [on_device((2, 2), torch.float32), None]}, [], (), {})},
         "plain": [None, True, -(2**63), 0.1, float("inf"), "é", b"\0", ["tensor", 0, 0]],
         (1, "key"): collections.OrderedDict(b={1, 2}, a=frozenset("x"), shape=torch.Size([2]), dtype=torch.bfloat16),

@@ -17,10 +17,14 @@ from tests.collectives.scheduling.support import (
 
 def every_collective(comm, sender, x):
     yield sender.all_reduce(x.clone())
+    summed = x.clone()
+    sender.all_reduce_(summed)
+    yield summed
     yield sender.all_gather(x)
     yield sender.reduce_scatter(x)
     yield sender.all_to_all(x)
     yield sender.all_to_all_then_all_gather(x, comm, chunks=2)
+    yield sender.all_to_all_then_all_gather(x, sender, chunks=2)
     yield from sender.all_reduce_many([x])
     yield from sender.all_gather_many([x])
     with sender.gathered([x]) as (gathered,):
