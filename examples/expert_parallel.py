@@ -3,7 +3,7 @@
 hpu-tp run --emulate --nproc 2 examples/expert_parallel.py CHECKPOINT_FOLDER [TP_SIZE]
 """
 
-import sys
+import argparse
 
 import habana_frameworks.torch  # noqa: F401
 import torch.distributed as dist
@@ -11,8 +11,8 @@ import torch.distributed as dist
 from hpu_tp.models.data_parallel import DataParallelRunner, Grid
 
 
-def main(folder: str, tp_size: str = "1") -> None:
-    grid = Grid.of_world(int(tp_size))
+def main(folder: str, tp_size: int) -> None:
+    grid = Grid.of_world(tp_size)
     for dispatch in ("all_gather", "all_to_all"):
         runner = DataParallelRunner.load(folder, grid, dispatch=dispatch)
         tokens = runner.generate([[1, 2, 3], [4, 5]], steps=3).tokens
@@ -21,8 +21,10 @@ def main(folder: str, tp_size: str = "1") -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (2, 3):
-        sys.exit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint_folder")
+    parser.add_argument("tp_size", type=int, nargs="?", default=1)
+    arguments = parser.parse_args()
     dist.init_process_group("hccl")
-    main(*sys.argv[1:])
+    main(arguments.checkpoint_folder, arguments.tp_size)
     dist.destroy_process_group()

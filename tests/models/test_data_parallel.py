@@ -10,8 +10,7 @@ from hpu_tp.models.runner import Runner
 from hpu_tp.models.shard import Shard
 from hpu_tp.settings import Settings
 from hpu_tp.tracing.groups import intercept_collectives
-from tests.collectives.scheduling.support import COUNTING, launches_of
-from tests.collectives.scheduling.test_examples import run_example
+from tests.collectives.scheduling.support import COUNTING, launches_of, run_example
 from tests.models.tiny import LAYERS, OneRank, assert_same_answers, greedy_logits
 from tests.ranks import run_on_ranks
 

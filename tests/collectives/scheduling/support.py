@@ -1,10 +1,14 @@
-"""Starting ranks costs more than these checks do, so each backend's ranks start once and run all of them."""
+"""Starting ranks costs more than these checks do, so they start once for each test module and backend."""
 
 import collections
+import contextlib
 import functools
 import importlib
+import io
+import runpy
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -25,21 +29,21 @@ BACKENDS = {
     "eager 2": (2, {"PT_HPU_LAZY_MODE": "0"}),
 }
 MODES = ("off", "safe", "auto")
-_MODULES = ("test_grouped", "test_metadata", "test_wire", "test_parameters")
-_checks = {}
+ROOT = Path(__file__).parents[3]
+_checks = collections.defaultdict(list)
 
 
 def on_ranks(*backends):
     """Makes a test of a function that asserts on every rank of each of these backends, or else of all."""
 
     def register(check):
-        name = f"{check.__module__}.{check.__name__}"
-        _checks[name] = check, backends or tuple(BACKENDS)
+        for backend in backends or BACKENDS:
+            _checks[check.__module__, backend].append(check)
 
-        @pytest.mark.parametrize("backend", _checks[name][1])
+        @pytest.mark.parametrize("backend", backends or BACKENDS)
         def test(backend):
-            passed, failure = _outcome(backend)
-            assert name in passed, failure
+            passed, failure = _outcome(check.__module__, backend)
+            assert check.__name__ in passed, failure
 
         return test
 
@@ -47,26 +51,39 @@ def on_ranks(*backends):
 
 
 @functools.cache
-def _outcome(backend):
+def _outcome(module, backend):
     """The checks that all ranks passed. The first failure ends the rest, since it leaves the ranks out of step."""
     size, flags = BACKENDS[backend]
     with tempfile.TemporaryDirectory() as folder:
         failure = None
         try:
-            run_on_ranks(_run_checks, size, backend, folder, emulate=flags is not None, env=COUNTING | (flags or {}))
+            env = COUNTING | (flags or {})
+            run_on_ranks(_run_checks, size, module, backend, folder, emulate=flags is not None, env=env)
         except (RankFailedError, TimeoutError) as error:
             failure = str(error)
         passes = collections.Counter(path.stem for path in Path(folder).iterdir())
     return {name for name, count in passes.items() if count == size}, failure
 
 
-def _run_checks(backend, folder):
-    for module in _MODULES:
-        importlib.import_module(f"{__package__}.{module}")
-    for name, (check, backends) in _checks.items():
-        if backend in backends:
-            check()
-            Path(folder, f"{name}.{dist.get_rank()}").touch()
+def _run_checks(module, backend, folder):
+    importlib.import_module(module)
+    for check in _checks[module, backend]:
+        check()
+        Path(folder, f"{check.__name__}.{dist.get_rank()}").touch()
+
+
+def run_example(name, *arguments):
+    """What it prints on this rank, which must be one of as many as its own first lines ask for."""
+    path = ROOT / "examples" / f"{name}.py"
+    assert f"\nhpu-tp run --emulate --nproc {dist.get_world_size()} examples/{name}.py" in path.read_text()
+    with (
+        mock.patch("sys.argv", [str(path), *map(str, arguments)]),
+        mock.patch("torch.distributed.init_process_group"),
+        mock.patch("torch.distributed.destroy_process_group"),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(str(path), run_name="__main__")
+    return printed.getvalue()
 
 
 def device():

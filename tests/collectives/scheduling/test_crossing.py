@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import hpu_tp
 from hpu_tp import bridge
 from hpu_tp.collectives.crossing import default_chunks
 from hpu_tp.errors import InputError
@@ -43,6 +44,8 @@ def check_values_and_count():
             everyone = shards(shape, dtype)
             result = ep.all_to_all_then_all_gather(everyone[dist.get_rank()].to(device()), tp, dim, chunks)
             assert_same(result, expected_result(everyone, dim), (mode, dtype))
+        if bridge.state() is bridge.State.LAZY_COLLECTIVES:
+            check_replays(ep, tp)
         if bridge.state() in (bridge.State.LAZY, bridge.State.LAZY_COLLECTIVES):
             counts[mode] = [
                 count(ep, tp, chunks, dtype) for dtype in (torch.bfloat16, torch.float16) for chunks in (1, 3)
@@ -52,6 +55,17 @@ def check_values_and_count():
     with pytest.raises(InputError, match="pad it to a multiple"):
         ep.all_to_all_then_all_gather(torch.ones(3, 2), tp)
     return counts
+
+
+def check_replays(ep, tp):
+    class Exchange(torch.nn.Module):
+        def forward(self, x):
+            return ep.all_to_all_then_all_gather(x + 1, tp, 1, 3) * 2
+
+    model = bridge.wrap_in_hpu_graph(hpu_tp.optimize(Exchange()), disable_tensor_cache=True)
+    for scale in (1, 2):
+        everyone = [x * scale for x in shards((4, 7))]
+        assert_same(model(everyone[dist.get_rank()].to("hpu")), (expected_result(everyone, 1) + 1) * 2)
 
 
 def count(ep, tp, chunks, dtype):
