@@ -44,10 +44,13 @@ class _Dispatch:
             self._unfinished.pop(0).wait()
 
 
-def install() -> None:
-    """Call it once the model is built, which imports its MoE methods. Other runners and bridge modes are left alone."""
+def install() -> bool:
+    """Call it once the model is built, which imports its MoE methods.
+
+    Returns whether it took over: other runners and bridge modes are left alone.
+    """
     if _UTILITIES not in sys.modules or bridge.state() is not bridge.State.LAZY_COLLECTIVES:
-        return
+        return False
     stock_dispatch = find(_UTILITIES, "dispatch_tensor")
     callers = [
         module
@@ -56,7 +59,7 @@ def install() -> None:
     ]
     experts = getattr(find("vllm.distributed.parallel_state", "_EP"), "device_communicator", None)
     if not callers or not isinstance(experts, Improvements):
-        return
+        return False
     require_parameters(stock_dispatch, "input", "output", "is_sequence_parallel")
     require_parameters(experts.combine, "hidden_states", "is_sequence_parallel")  # type: ignore[attr-defined]
     step_buffers, dispatch, sums = find(_UTILITIES, "get_hpu_dp_metadata"), _Dispatch(), dtypes.Sums()
@@ -77,6 +80,7 @@ def install() -> None:
     # Not in the utilities themselves: there the tokens are gathered alone, from inside the experts' kernel.
     for module in callers:
         vars(module)["dispatch_tensor"] = dispatch
+    return True
 
 
 def _communicator(is_sequence_parallel: bool) -> Communicator:

@@ -37,7 +37,7 @@ def _adapt(settings: Settings, model: nn.Module, vllm_config: object) -> None:
     tensor_parallel = communicator.of_tensor_parallel_group()
     norms = minimax.apply_qk_norm(model, vllm_config, settings) if tensor_parallel else None
     optimize(model)
-    dispatch.install()
+    groups_dispatch = dispatch.install()
     # The runners call compute_logits, and with it the logits gather, outside the model's forward pass.
     for module in model.modules():
         if isinstance(module, find("vllm.model_executor.layers.logits_processor", "LogitsProcessor")):
@@ -47,4 +47,4 @@ def _adapt(settings: Settings, model: nn.Module, vllm_config: object) -> None:
         wire.narrow_hidden_states(tensor_parallel, vllm_config)
     # A draft model comes after the one that is served.
     if next(_models) == 0 and find("vllm.distributed", "get_world_group")().rank == 0:
-        logger.info("%s", summary.describe(model, tensor_parallel, norms))
+        logger.info("%s", summary.describe(model, tensor_parallel, norms, groups_dispatch))

@@ -3,29 +3,55 @@
 from torch import nn
 
 from hpu_tp import bridge
+from hpu_tp.analysis.plan import model_misfit
+from hpu_tp.analysis.plan_file import load_plan
+from hpu_tp.collectives import steps
 from hpu_tp.integrations import extension
 from hpu_tp.integrations.vllm.communicator import Improvements
 from hpu_tp.integrations.vllm.minimax import AppliedNorms
+from hpu_tp.settings import Settings
 
 _NORM_COLLECTIVES = {"split": 2, "fused": 1, "replicated": 0, "adaptive": 0}
 
 
-def describe(model: nn.Module, communicator: Improvements | None, norms: AppliedNorms | None) -> str:
+def describe(
+    model: nn.Module, communicator: Improvements | None, norms: AppliedNorms | None, groups_dispatch: bool
+) -> str:
+    """Call it once the model has gone through `optimize`, since a plan may be for another."""
     if communicator is None:
-        return f"hpu_tp: {type(model).__name__} is not tensor-parallel, so its layers have no collectives to improve."
-    mode = communicator.hpu_tp.settings.mode
+        sentences = [f"hpu_tp: {type(model).__name__} is not tensor-parallel, so it has no all-reduces to improve."]
+    else:
+        sentences = _about_tensor_parallelism(model, communicator, norms)
+    if groups_dispatch:
+        sentences.append("Where vllm-gaudi dispatches tokens to experts, its three gathers share a launch.")
+    return " ".join(sentences)
+
+
+def _about_tensor_parallelism(model: nn.Module, communicator: Improvements, norms: AppliedNorms | None) -> list[str]:
+    settings = communicator.hpu_tp.settings
+    mode = _mode_in_force(settings)
+    reason = "" if mode == communicator.settings.mode else " (the plan does not fit)"
     sentences = [
-        f"hpu_tp: mode {mode}, for {type(model).__name__} at TP={communicator.hpu_tp.size}.",
+        f"hpu_tp: mode {mode}{reason}, for {type(model).__name__} at TP={communicator.hpu_tp.size}.",
         f"It replaces all_reduce, all_gather and gather of {communicator.platform_class.__name__}.",
         _about_breaks(mode),
     ]
+    if settings.wire == "bf16":
+        sentences.append("Hidden states that would be summed as fp32 are rounded to bf16 first.")
     if norms is not None:
         sentences += _about_norms(norms)
     if chunking := extension.row_parallel_chunking():
         sentences.append(
             f"From {chunking.tokens} tokens on, VLLM_ROW_PARALLEL_CHUNKS={chunking.chunks} keeps its own all-reduces."
         )
-    return " ".join(sentences)
+    return sentences
+
+
+def _mode_in_force(settings: Settings) -> str:
+    """vLLM makes its groups before its model, so their settings do not show a plan that is for another model."""
+    if settings.mode == "auto" and settings.plan and model_misfit(load_plan(settings.plan), steps.optimized_models):
+        return "safe"
+    return settings.mode
 
 
 def _about_breaks(mode: str) -> str:

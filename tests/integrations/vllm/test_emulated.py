@@ -16,13 +16,14 @@ TAIL = 1
 GRAPH_END = 1
 
 
-def measure(checkpoint, env):
+def measure(checkpoint, env, logged=""):
     """The collectives of a step, and its launches when lazy and when replayed."""
 
     def use(config):
         return bare.emulated_steps(bare.load(config), config, checkpoint.sequences)
 
-    ranks, _ = bare.on_ranks(use, checkpoint.path, 2, env, emulate=True)
+    ranks, log = bare.on_ranks(use, checkpoint.path, 2, env, emulate=True)
+    assert logged in log
     for lazy, replay, _ in ranks:
         torch.testing.assert_close(
             torch.stack([lazy.logprobs, replay.logprobs]), checkpoint.logprobs, atol=1e-4, rtol=0
@@ -65,5 +66,6 @@ def test_a_plan_holds_for_its_model_and_no_other(checkpoint, tmp_path):
     save_plan(plan, tmp_path / "plan.json")
 
     env = {"HPU_TP_PLAN": str(tmp_path / "plan.json")}
-    assert measure(llama, env) == expected(COLLECTIVES, COLLECTIVES + 1)
-    assert measure(checkpoint(family="Mixtral"), env) == expected(COLLECTIVES, 2 * COLLECTIVES)
+    assert measure(llama, env, logged="hpu_tp: mode auto, for Llama") == expected(COLLECTIVES, COLLECTIVES + 1)
+    counts = measure(checkpoint(family="Mixtral"), env, logged="hpu_tp: mode safe (the plan does not fit), for Mixtral")
+    assert counts == expected(COLLECTIVES, 2 * COLLECTIVES)

@@ -90,8 +90,9 @@ def test_metadata_and_dispatch_take_fewer_launches(checkpoint, mode, route, broa
         return broadcast_metadata(), run_moe(methods)
 
     env = {"HPU_TP_MODE": mode, "HPU_TP_BROADCAST": route}
-    ranks, _ = bare.on_ranks(use, checkpoint(family="Mixtral").path, 2, env, emulate=True)
+    ranks, log = bare.on_ranks(use, checkpoint(family="Mixtral").path, 2, env, emulate=True)
     assert ranks == [(launches, moe) for launches in broadcasts]
+    assert ("its three gathers share a launch" in log) == (mode != "off")
 
 
 def test_the_bf16_wire_spares_the_norm_variances(checkpoint):
@@ -109,6 +110,7 @@ def test_the_bf16_wire_spares_the_norm_variances(checkpoint):
             return bare.emulated_steps(model, config, minimax.sequences)[0].logprobs, sums
 
     env = {"HPU_TP_MODE": "safe", "HPU_TP_QK_NORM": "fused", "HPU_TP_WIRE": "bf16"}
-    ((logprobs, sums), _), _ = bare.on_ranks(use, minimax.path, 2, env, emulate=True)
+    ((logprobs, sums), _), log = bare.on_ranks(use, minimax.path, 2, env, emulate=True)
+    assert "rounded to bf16" in log
     assert sums[: 1 + 3 * LAYERS] == [torch.bfloat16, *[torch.float32, torch.bfloat16, torch.bfloat16] * LAYERS]
     assert 0 < (logprobs - minimax.logprobs[0]).abs().median() < 2**-5

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -16,6 +18,18 @@ from vllm import SamplingParams
 
 from tests.integrations.vllm.checkpoints import NEW_TOKENS, PROMPTS
 from tests.integrations.vllm.engines import OPTIONS, with_engine
+from tests.integrations.vllm.manual import vllm_commands
+
+
+def readme_script(model, port):
+    """The README's lines after the install, with a small model on two CPU ranks and on loopback."""
+    _, export, serve = vllm_commands()
+    serve = re.sub(r"(?<=--tensor-parallel-size )\d+", "2", serve).replace("MODEL", shlex.quote(model))
+    options = ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--skip-tokenizer-init"]
+    for name, value in OPTIONS.items():
+        flag = name.replace("_", "-")
+        options.append(f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}")
+    return f"{export}\nexec {serve} {shlex.join(options)}"
 
 
 @contextlib.contextmanager
@@ -23,13 +37,10 @@ def serving(model, env, log):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--tensor-parallel-size", "2"]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--skip-tokenizer-init"]
-    for name, value in OPTIONS.items():
-        flag = name.replace("_", "-")
-        command.append(f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}")
+    command = ["bash", "-c", readme_script(model, port)]
+    env = os.environ | env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     with log.open("w") as output:
-        server = subprocess.Popen(command, env=os.environ | env, stdout=output, stderr=output, start_new_session=True)
+        server = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
     try:
         deadline = time.monotonic() + 500
         while "Application startup complete" not in log.read_text():
@@ -46,11 +57,10 @@ def serving(model, env, log):
 
 
 @pytest.mark.timeout(600)
-def test_vllm_serve_answers_through_spawned_workers(checkpoint, tmp_path):
+def test_the_readmes_vllm_serve_answers_through_spawned_workers(checkpoint, tmp_path):
     model, log = checkpoint(kv_heads=2), tmp_path / "server.log"
     # The Gaudi platforms spawn their workers, so nothing that the first process patched is inherited.
-    env = {"HPU_TP_MODE": "safe", "HPU_TP_QK_NORM": "replicated", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-    env["TORCHDYNAMO_DISABLE"] = "1"
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "TORCHDYNAMO_DISABLE": "1"}
     request = {"prompt": PROMPTS[0], "max_tokens": NEW_TOKENS, "temperature": 0, "return_token_ids": True}
     with serving(model.path, env, log) as address, requests.Session() as session:
         session.trust_env = False  # No proxy.
@@ -58,7 +68,12 @@ def test_vllm_serve_answers_through_spawned_workers(checkpoint, tmp_path):
 
     assert response.json()["choices"][0]["token_ids"] == model.tokens[0], response.text
     (summary,) = [line for line in log.read_text().splitlines() if "hpu_tp: mode" in line]
-    assert "The q/k norm is replicated in 3 layers: 0 all-reduces per forward pass, instead of 3." in summary
+    assert "hpu_tp: mode safe, for MiniMaxM2ForCausalLM at TP=2." in summary
+    assert "adaptive in 3 layers: 0 all-reduces per forward pass up to 256 tokens and 3 above, instead of 3." in summary
+
+
+def test_the_page_on_runners_gives_the_same_commands():
+    assert vllm_commands("docs/runners.md") == vllm_commands()[1:]
 
 
 def test_a_pretrained_model_writes_the_same_text_with_the_plugin_on_and_off():
