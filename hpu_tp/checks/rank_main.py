@@ -1,5 +1,6 @@
 """Runs the user's script in one rank. It imports no torch, since scripts set PT_HPU_* flags before they do."""
 
+import builtins
 import os
 import runpy
 import sys
@@ -54,7 +55,7 @@ def _run(command: list[str]) -> None:
     sys.path.insert(0, str(script.resolve().parent))
     # Unlike runpy's, this module is still __main__ for the threads and exit handlers that outlive the script's body.
     module = sys.modules["__main__"] = types.ModuleType("__main__")
-    module.__file__ = str(script)
+    vars(module).update(__file__=str(script), __builtins__=builtins)
     exec(compile(script.read_bytes(), str(script), "exec"), vars(module))
 
 

@@ -33,6 +33,7 @@ def test_a_script_sees_what_it_would_under_torchrun(script, tmp_path, monkeypatc
     path = script("""
         import json, os, sys
         import neighbour
+        __builtins__.print = None
         names = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR OMP_NUM_THREADS".split()
         facts = [__name__, __file__, sys.argv, sys.path[0], "torch" in sys.modules, neighbour.VALUE]
         sys.stdout.write(json.dumps([*(os.environ[name] for name in names), *facts]) + "\\n")
