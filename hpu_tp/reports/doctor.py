@@ -17,7 +17,7 @@ def render(checkup: Checkup) -> Group:
         ("Bridge", state),
         *((name, version or "not installed") for name, version in checkup.versions.items()),
         *((PREFIX + name.upper(), str(value)) for name, value in settings.items() if value is not None),
-        *((name, value if value.isprintable() else repr(value)) for name, value in checkup.flags.items()),
+        *checkup.flags.items(),
     ]
     table = Table(box=None, show_header=False, pad_edge=False)
     table.add_column(style="bold", overflow="fold")

@@ -27,12 +27,14 @@ def summary(findings):
 
 
 def test_a_healthy_emulator(tmp_path):
-    result = doctor("--emulate", "--json", tmp_path / "report.json", HPU_TP_MODE=" Auto\r", PT_HPU_OTHER="[red]x[/]")
+    env = {"HPU_TP_MODE": " Auto\r", "PT_HPU_OTHER": "[red]x[/]", "PT_HPU_NOT_UTF8": os.fsdecode(b"1\xa0")}
+    result = doctor("--emulate", "--json", tmp_path / "report.json", **env)
     report = json.loads((tmp_path / "report.json").read_text())
     assert (result.returncode, report["ok"], report["findings"]) == (0, True, [])
     assert (report["settings"]["mode"], report["bridge"]["state"]) == ("auto", "lazy with lazy collectives")
     assert report["versions"]["torch"].startswith("2.")
     assert "lazy with lazy collectives (the emulator)" in result.stdout
+    assert report["flags"]["PT_HPU_NOT_UTF8"] == r"'1\udca0'"
     assert "[red]x[/]" in result.stdout
 
 

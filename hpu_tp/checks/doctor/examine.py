@@ -48,7 +48,11 @@ def examine(*, emulate: bool, script: Path | None = None, environ: Mapping[str, 
         "habana-torch-plugin": stack.version or installed_version("habana-torch-plugin"),
         **{name: installed_version(name) for name in _PACKAGES},
     }
-    flags = {name: env[name] for name in sorted(env) if name.startswith(("PT_HPU_", "PT_ENABLE_", "VLLM_PLUGINS"))}
+    flags = {
+        name: value if value.isprintable() else repr(value)
+        for name, value in sorted(env.items())
+        if name.startswith(("PT_HPU_", "PT_ENABLE_", "VLLM_PLUGINS"))
+    }
     findings.sort(key=lambda finding: finding.severity != "problem")
     return Checkup(all(finding.severity == "note" for finding in findings), settings, stack, versions, flags, findings)
 
