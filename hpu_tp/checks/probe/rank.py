@@ -14,26 +14,21 @@ def run_job(folder: Path) -> None:
     import torch
     import torch.distributed as dist
 
-    from hpu_tp.checks.probe import costs as probe_costs
-    from hpu_tp.checks.probe import hazards as probe_hazards
-    from hpu_tp.checks.probe import isolation as probe_isolation
-    from hpu_tp.checks.probe import launches as probe_launches
-    from hpu_tp.checks.probe import rules as probe_rules
-    from hpu_tp.checks.probe import tools as probe_tools
+    from hpu_tp.checks.probe import costs, hazards, isolation, launches, rules, tools
     from hpu_tp.tracing.recorder import current_stack
 
     rank, stack = dist.get_rank(), current_stack()
     # Without lazy collectives no break can be saved, and there is only the rule that says so.
-    parts = (probe_launches, probe_hazards, probe_isolation, probe_rules, probe_costs)
-    checks = [check for part in (parts if stack.group == "lazy" else [probe_rules]) for check in part.checks(stack)]
+    parts = (launches, hazards, isolation, rules, costs)
+    checks = [check for part in (parts if stack.group == "lazy" else [rules]) for check in part.checks(stack)]
     headings = [check.heading for check in checks]
     with torch.inference_mode():
-        probe_tools.warm_up()
+        tools.warm_up()
         device = torch.get_device_module("hpu").get_device_name()
         write_record(folder, rank, Started(device, str(torch.__version__), stack, headings))
         for heading in read_job(folder).remaining(headings):
             # No rank runs ahead, so a hang or a crash belongs to the first case that some rank has not reported.
-            probe_tools.meet_on_host()
+            tools.meet_on_host()
             try:
                 seen = dict(checks)[heading]()
                 bridge.synchronize()
@@ -41,7 +36,7 @@ def run_job(folder: Path) -> None:
                 write_record(folder, rank, Raised(type(error).__name__))
                 raise
             write_record(folder, rank, msgspec.structs.replace(seen, key=heading.key))
-        probe_tools.meet_on_host()
+        tools.meet_on_host()
 
 
 def main(folder: Path) -> None:
