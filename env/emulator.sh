@@ -1,4 +1,7 @@
-: 2>/dev/null || : # This line absorbs a byte-order mark, and the # that ends each line absorbs a carriage return.
+: 2>/dev/null || :; [ ! -f "${BASH_SOURCE:-}" ] || { eval "$(awk 'rest { sub(/\r$/, ""); print } /BASH_SOURCE/ { rest = 1 }' <"$BASH_SOURCE")"; return; } #
+# Keep that line first: it absorbs a byte-order mark, and has bash read the rest without carriage returns.
+# In other shells, the # that ends each line absorbs them.
+#
 # Makes `import habana_frameworks.torch` load the emulator in any Python that has hpu_tp. Usage: . env/emulator.sh
 _face="$(dirname "${BASH_SOURCE:-$0}")/../hpu_tp/emulator/face" #
 # A copy of this file, or one sourced by plain sh, cannot find the emulator by its own path.

@@ -1,4 +1,7 @@
-: 2>/dev/null || : # This line absorbs a byte-order mark, and the # that ends each line absorbs a carriage return.
+: 2>/dev/null || :; [ ! -f "${BASH_SOURCE:-}" ] || { eval "$(awk 'rest { sub(/\r$/, ""); print } /BASH_SOURCE/ { rest = 1 }' <"$BASH_SOURCE")"; return; } #
+# Keep that line first: it absorbs a byte-order mark, and has bash read the rest without carriage returns.
+# In other shells, the # that ends each line absorbs them.
+#
 # Gaudi in lazy mode, with collectives that HPU graphs can capture. Usage: . env/gaudi-lazy.sh
 export PT_HPU_LAZY_MODE=1 #
 export PT_HPU_ENABLE_LAZY_COLLECTIVES=true #

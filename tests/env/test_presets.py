@@ -50,6 +50,13 @@ def test_a_preset_works_however_it_was_saved(tmp_path, preset, saved_as, name):
     assert not list(unreadable_flags(found))
 
 
+@pytest.mark.parametrize("preset", EXPECTED)
+def test_bash_takes_added_lines_with_crlf(tmp_path, preset):
+    text = (PRESETS / preset).read_text().replace("\n", "\n\n \t\n") + "export HPU_TP_WATCHDOG=30\n\n"
+    (copy := tmp_path / "a=b.sh").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert variables(f". '{copy}'") == {**EXPECTED[preset], "HPU_TP_WATCHDOG": "30"}
+
+
 def test_presets_keep_the_users_mode_plan_and_path():
     assert variables(". env/gaudi-lazy.sh; . env/minimax-m2.sh", HPU_TP_MODE="off")["HPU_TP_MODE"] == "off"
     assert Settings.from_env(variables(". env/gaudi-lazy.sh; . env/minimax-m2.sh", HPU_TP_PLAN="p")).mode == "auto"
