@@ -100,6 +100,29 @@ def test_output_files_are_compared_by_their_content(tmp_path, suffix):
     assert baseline.difference(saved(-2.0, 1.5))
 
 
+@pytest.mark.parametrize("suffix", ["npy", "npz", "safetensors", "pt"])
+@pytest.mark.parametrize("damage", [lambda data: data[:-30], lambda data: b"hello"], ids=["cut", "text"])
+def test_a_damaged_output_file_gets_one_line(tmp_path, suffix, damage):
+    WRITERS[suffix](torch.arange(40.0), path := tmp_path / f"out.{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(HpuTpError, match=r"\Acannot read .*\Z"):
+        read_file(path)
+
+
+def test_a_zero_byte_is_not_taken_for_a_number():
+    first, second, candidate = printed("\0 7 \0", "\0 7 \0", "1 7 2")
+    assert "is missing" in Baseline(first, second).difference(candidate)
+
+
+def test_tokens_beside_the_logits_do_not_dilute_their_error(tmp_path):
+    def saved(logits):
+        np.savez(tmp_path / "logits.npz", scores=logits, tokens=np.arange(150_000, 150_008))
+        return read_file(tmp_path / "logits.npz")
+
+    ok, figures = closeness(saved(LOGITS), saved(LOGITS + 0.5), 1e-3)
+    assert (ok, f"error {0.5 / np.sqrt(np.square(LOGITS).mean()):.1e}" in figures) == (False, True)
+
+
 def test_an_output_file_is_never_unpickled(tmp_path):
     torch.save(Baseline({}, {}), tmp_path / "out.pt")
     with pytest.raises(HpuTpError, match="cannot read"):

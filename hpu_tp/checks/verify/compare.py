@@ -83,7 +83,7 @@ def closeness(expected: Output, actual: Output, tolerance: float) -> tuple[bool,
             return False, f"{_quoted(part)} is missing"
         if other.values.shape != part.values.shape:
             return False, _describe(part, other)
-        if part.text is None and part.values.ndim and ("logit" in key.lower() or "logprob" in key.lower()):
+        if _holds_logits(key, part):
             logits.append((part, other))
         elif _gap(part, other):
             errors.append(_error(part, other))
@@ -105,6 +105,12 @@ def closeness(expected: Output, actual: Output, tolerance: float) -> tuple[bool,
     )
     first = [a.name for a, b in logits if not ok and not _error(a, b) <= tolerance][:1]
     return ok, figures + "".join(f". The first to differ: {name}" for name in first)
+
+
+def _holds_logits(key: str, part: Part) -> bool:
+    """The key includes the file's name, so the tokens in `logits.npz` are told apart by their type."""
+    is_named_so = "logit" in key.lower() or "logprob" in key.lower()
+    return is_named_so and part.text is None and part.values.size > 1 and part.values.dtype.kind == "f"
 
 
 def _timings_in(first: Part, second: Part) -> np.ndarray | None:

@@ -1,6 +1,5 @@
 """Reads what a workload printed or saved, as named arrays that can be compared one by one."""
 
-import pickle
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError
 
 from hpu_tp.errors import HpuTpError, InputError
 
@@ -33,9 +31,10 @@ Output = dict[str, Part]
 
 def parse_text(text: str, *, ordered: bool) -> Output:
     """Ranks that share a stream write in any order, so without `ordered` lines are paired by their content."""
+    text = _DATE_OR_TIME.sub("", text).replace("\0", r"\x00")  # In a wording, NUL stands for a number.
     lines = [
         (_NUMBER.sub("\0", line), [float(number) for number in _NUMBER.findall(line)], index, line)
-        for index, line in enumerate(_DATE_OR_TIME.sub("", text).splitlines(), start=1)
+        for index, line in enumerate(text.splitlines(), start=1)
         if line.strip() and _OWN_LOG_LINE not in line
     ]
     counts: Counter[str] = Counter()
@@ -51,10 +50,11 @@ def parse_text(text: str, *, ordered: bool) -> Output:
 def read_file(path: Path) -> Output:
     try:
         content = _load(path)
-    except (OSError, ValueError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
-        if isinstance(error, InputError):
-            raise
-        raise HpuTpError(f"cannot read {path} ({str(error).partition(chr(10))[0]})") from None
+    except InputError:
+        raise
+    except Exception as error:  # The loaders fail in many ways on a damaged file, down to KeyError.
+        reason = str(error).partition("\n")[0]
+        raise HpuTpError(f"cannot read {path} ({type(error).__name__}: {reason})") from None
     if isinstance(content, str):
         return parse_text(content, ordered=True)
     return {part.name: part for part in _parts(path.name, content)}
