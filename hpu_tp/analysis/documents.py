@@ -1,5 +1,6 @@
 """Files that hold one versioned JSON object: plans and probes."""
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -49,17 +50,21 @@ class Document(Generic[Content]):
 
     def save(self, content: Content, path: Path) -> None:
         """Readers see the old file or the whole new one, whenever this process dies."""
-        draft = path.with_name(f".{path.name}.draft")
+        target = path.resolve()  # A link stays a link.
+        draft = target.with_name(f".{target.name}.draft")
         try:
             with draft.open("wb") as file:
                 file.write(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            draft.replace(target)
         except OSError as error:
             raise InputError(
                 f"cannot write {path} ({error.strerror}): free some space, or choose another file"
             ) from None
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
 
     def _read(self, path: str | Path) -> bytes:
         try:

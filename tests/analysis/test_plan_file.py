@@ -72,7 +72,13 @@ def test_a_failed_save_leaves_the_old_plan(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", disk_full)
     with pytest.raises(InputError, match="No space"):
         save_plan(msgspec.structs.replace(plan, sites={}), path)
-    assert load_plan(path) == plan
+    assert (load_plan(path), list(tmp_path.iterdir())) == (plan, [path])
+
+
+def test_a_plan_is_saved_through_a_link(tmp_path):
+    (tmp_path / "link.json").symlink_to("shared.json")
+    save_plan(load_plan(FIXTURE), tmp_path / "link.json")
+    assert load_plan(tmp_path / "shared.json") == load_plan(FIXTURE)
 
 
 @pytest.mark.parametrize(
