@@ -1,6 +1,6 @@
 """Plans: the sites whose breaks a run has shown to be removable, and the stack on which it did."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -102,15 +102,20 @@ def stack_misfit(planned: PlanStack, actual: PlanStack) -> str | None:
     ]
     for name in sorted(planned.settings.keys() | actual.settings.keys()):
         pairs.append((f"{name}=", planned.settings.get(name, "(unset)"), actual.settings.get(name, "(unset)")))
-    for name in sorted(planned.flags.keys() | actual.flags.keys()):
-        default = _FLAG_DEFAULTS.get(name) or "(unset)"
-        then, now = planned.flags.get(name, default), actual.flags.get(name, default)
-        if not _same(then, now):
-            pairs.append((f"{name}=", then, now))
+    pairs += [(f"{name}=", then, now) for name, then, now in changed_flags(planned.flags, actual.flags)]
     for label, then_value, now_value in pairs:
         if then_value != now_value:
             return f"it was verified with {label}{then_value}, and this run has {label}{now_value}"
     return None
+
+
+def changed_flags(before: Mapping[str, str], after: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """The name and both values of each flag whose meaning differs."""
+    for name in sorted(before.keys() | after.keys()):
+        default = _FLAG_DEFAULTS.get(name) or "(unset)"
+        then, now = before.get(name, default), after.get(name, default)
+        if not _same(then, now):
+            yield name, then, now
 
 
 def group_misfit(plan: Plan, group: str) -> str | None:

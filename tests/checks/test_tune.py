@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import re
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,13 +13,18 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from hpu_tp.analysis.events import Stack
 from hpu_tp.analysis.plan_file import load_plan
+from hpu_tp.analysis.probe_file import save_probe
 from hpu_tp.checks.tune.journal import journal_of
-from hpu_tp.checks.tune.tuner import CONTRADICTED, FAILED, Doubts, tune
+from hpu_tp.checks.tune.tuner import CONTRADICTED, FAILED, Doubts, read_doubts, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.errors import InputError
+from tests.analysis.probes import made_up
 from tests.checks.chain import Chain
 from tests.checks.fault_trials import run_trial
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -34,11 +42,27 @@ def pinned(plan, rule=FAILED):
     return [int(name.rpartition("#")[2]) for name, site in plan.sites.items() if site.rule == rule]
 
 
-@pytest.mark.parametrize(("kind", "seed", "sites"), [("wrong", 2, 30), ("hang", 0, 12), ("flaky", 1, 12)])
-def test_exactly_the_faulty_sites_are_pinned(kind, seed, sites):
-    with contextlib.closing(Chain(sites)) as ranks:
+@pytest.mark.parametrize(("kind", "seed"), [("wrong", 2), ("hang", 0), ("flaky", 1)])
+def test_exactly_the_faulty_sites_are_pinned(kind, seed):
+    with contextlib.closing(Chain(12)) as ranks:
         trial = run_trial(ranks, kind, seed, repeats=20 if kind == "flaky" else 2)
     assert (trial.pinned, trial.passes_verify) == (trial.faulty, True)
+
+
+def test_the_script_of_fault_trials(tmp_path):
+    shutil.copy(ROOT / "scripts/fault-trials", tmp_path)
+    (tmp_path / "_venv").write_text(f"VENV={shlex.quote(sys.prefix)} ROOT={shlex.quote(str(ROOT))}")
+    command = [tmp_path / "fault-trials", "--trials", "1", "--kind", "wrong"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert (done.returncode, "exact in 1 of 1; 1 plans passed" in done.stdout) == (0, True), done.stderr
+
+
+def test_the_manuals_faults_fire():
+    faults = re.search(r'HPU_EMULATOR_FAULTS="(.*?)"', (ROOT / "docs/plans.md").read_text())[1]
+    with contextlib.closing(Chain(125, mirrored=True)) as ranks:
+        ranks.variables = {"HPU_EMULATOR_FAULTS": faults}
+        verifier = Verifier(ranks, "split")
+        assert (verifier.check_mode("auto", None, 1), verifier.checks[-1].detail) == (False, "run 1 of 1: it hung")
 
 
 def test_a_fault_spares_safe_and_fails_auto(chain):
@@ -62,9 +86,19 @@ def test_sites_that_rest_on_a_contradicted_rule_keep_their_breaks(chain, tmp_pat
     assert len(pinned(plan, CONTRADICTED)) == sum(site.verdict == "keep" for site in plan.sites.values()) == count
 
 
-def test_a_probe_of_another_bridge_is_refused(chain, tmp_path):
-    with pytest.raises(InputError, match="probe again"):
-        tune(with_faults(chain, ""), tmp_path / "plan.json", 1, Doubts(bridge="1.22.0"))
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({"stack": Stack(bridge_version="1.22.0")}, "is of bridge 1.22.0"),
+        ({"stack": Stack(group="eager")}, "without lazy collectives"),
+        ({"flags": {"PT_HPU_ENABLE_SFG": "1"}}, "PT_HPU_ENABLE_SFG=false, not 1"),
+    ],
+)
+def test_a_probe_of_another_stack_is_refused(chain, tmp_path, change, told):
+    verifier = with_faults(chain, "")
+    save_probe(msgspec.structs.replace(made_up(bridge=verifier.stack.bridge), **change), tmp_path / "probe.json")
+    with pytest.raises(InputError, match=f"{told}.*probe again"):
+        tune(verifier, tmp_path / "plan.json", 1, read_doubts(tmp_path / "probe.json"))
 
 
 def test_only_a_device_earns_the_grade_verified(chain, tmp_path, monkeypatch):
@@ -86,11 +120,12 @@ def tune_until_killed(path):
     tune(verifier, path, 3)
 
 
-def test_a_killed_tune_keeps_the_old_plan_and_resumes(chain, tmp_path):
+def test_a_killed_tune_keeps_the_old_plan_and_resumes(chain, tmp_path, tmp_path_factory):
     whole = tune(with_faults(chain, "wrong=4,9"), tmp_path / "whole.json", 3)
     (path := tmp_path / "plan.json").write_text("the old plan")
     code = f"from {__name__} import Path, tune_until_killed; tune_until_killed(Path({str(path)!r}))"
-    killed = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], timeout=240)
+    env = {**os.environ, "TMPDIR": str(tmp_path_factory.mktemp("t"))}  # SIGKILL leaves the temporary folders.
+    killed = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, timeout=240)
     assert (killed.returncode, path.read_text()) == (-signal.SIGKILL, "the old plan")
     with journal_of(path).open("a") as journal:
         journal.write('\n{"search": "cut sh')

@@ -2,13 +2,13 @@
 
 import tempfile
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from hpu_tp.analysis import plan_sightings as seen
-from hpu_tp.analysis.plan import Plan, Site, Verification, stack_misfit
+from hpu_tp.analysis.plan import Plan, PlanStack, Site, Verification, changed_flags, stack_misfit
 from hpu_tp.analysis.plan_file import digest, save_plan
 from hpu_tp.analysis.plan_search import Found, NoPlanError, Note, Relaxed, Search, fault_rate, miss_chance
 from hpu_tp.analysis.probe_file import load_probe
@@ -24,11 +24,12 @@ _LONGEST_EVIDENCE = 400
 
 @dataclass(frozen=True)
 class Doubts:
-    """What a probe of the device found untrue."""
+    """What a probe of the device found untrue, and where. `bridge` is None without a probe."""
 
     rules: Collection[str] = ()
     isolation: bool = False
     bridge: str | None = None
+    flags: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ def read_doubts(probe: str | Path | None) -> Doubts:
     if probe is None:
         return Doubts()
     found = load_probe(probe)
-    return Doubts(found.contradicted_rules, not found.isolation_holds, found.stack.bridge_version)
+    if found.stack.group != "lazy":
+        raise InputError(f"the probe {probe} ran without lazy collectives: run hpu-tp probe again, with them")
+    return Doubts(found.contradicted_rules, not found.isolation_holds, found.stack.bridge_version, found.flags)
 
 
 def tune(verifier: Verifier, path: Path, repeats: int, doubts: Doubts | None = None) -> Tuned:
@@ -98,10 +101,19 @@ def _record(verifier: Verifier, doubts: Doubts) -> Plan:
             f"the workload has no breaks to remove ({stack.bridge_mode}, world size {stack.world_size}): it needs "
             "PT_HPU_LAZY_MODE=1, PT_HPU_ENABLE_LAZY_COLLECTIVES=true and collectives on the hpu device"
         )
-    if doubts.bridge and doubts.bridge != stack.bridge:
-        raise InputError(f"the probe is of bridge {doubts.bridge}, and this is {stack.bridge}: run hpu-tp probe again")
+    if doubts.bridge:
+        _refuse_foreign_probe(doubts, stack)
     sites = {name: _judge(verdicts, doubts) for name, verdicts in sightings.sites.items()}
     return Plan(stack=stack, groups=sorted(sightings.groups), models=sorted(sightings.models), sites=sites)
+
+
+def _refuse_foreign_probe(doubts: Doubts, stack: PlanStack) -> None:
+    if doubts.bridge != stack.bridge:
+        raise InputError(f"the probe is of bridge {doubts.bridge}, and this is {stack.bridge}: run hpu-tp probe again")
+    if changes := [f"{name}={now}, not {then}" for name, then, now in changed_flags(doubts.flags, stack.flags)]:
+        raise InputError(
+            f"the workload has other flags than the probe ({'; '.join(changes)}): run hpu-tp probe again with these"
+        )
 
 
 def _judge(verdicts: set[tuple[Verdict, str]], doubts: Doubts) -> Site:
