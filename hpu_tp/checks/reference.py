@@ -3,12 +3,18 @@
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.config import read_json
+
+FP32_TOLERANCE = 1e-4
+"""Of the largest error in a logit. It grows in proportion where logits exceed 10, as their rounding does."""
+BF16_TOLERANCE = 0.1
+"""Of the errors' root mean square over the logits'. Rounding can change a choice of expert, so maxima say little."""
 
 # The real model's depth and head counts, so that the same TP sizes fit. No TP size above 1 divides the vocabulary.
 NARROW = {
@@ -39,6 +45,18 @@ def load_transformers() -> Any:
             f"transformers {transformers.__version__} is too old for MiniMax-M2: pip install --upgrade transformers"
         )
     return transformers
+
+
+def check_memory(checkpoint: Checkpoint, dtype: str, *, ranks_on_host: bool, use_reference: bool) -> None:
+    on_ranks = getattr(torch, dtype).itemsize if ranks_on_host else 0
+    # transformers holds the experts twice while it stacks them. It runs after the ranks have ended.
+    in_reference = 2 * torch.float32.itemsize if use_reference else 0
+    needed, available = checkpoint.parameters * max(on_ranks, in_reference), psutil.virtual_memory().available
+    if needed > available:
+        remedy = "run fewer --layers" + (", or pass --no-reference" if use_reference else "")
+        raise InputError(
+            f"this needs about {needed / 2**30:.1f} GiB of host memory, and {available / 2**30:.1f} is free: {remedy}"
+        )
 
 
 def write_random_checkpoint(folder: Path, *, seed: int = 0, **config: Any) -> None:

@@ -1,8 +1,6 @@
 """hpu-tp demo"""
 
-import os
 from contextlib import ExitStack
-from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,27 +9,20 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
+from hpu_tp.cli import workloads as shared
+from hpu_tp.cli.workloads import Dtype
 from hpu_tp.errors import InputError
-
-_MAX_LAYERS = 1000
-
-
-class Dtype(str, Enum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
 
 
 def demo(
-    layers: Annotated[
-        int | None, typer.Option(metavar="N", help="Layers to run: by default 62, or all of --model's.")
-    ] = None,
+    layers: shared.Layers = None,
     tp: Annotated[int, typer.Option(metavar="N", help="Tensor-parallel ranks.")] = 2,
     model: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A Hugging Face checkpoint, in place of a narrow random one.")
     ] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results here.")] = None,
     dtype: Annotated[Dtype, typer.Option(case_sensitive=False, help="Of weights and activations.")] = Dtype.float32,
-    expert_parallel: Annotated[bool, typer.Option("--expert-parallel", help="Give each rank whole experts.")] = False,
+    expert_parallel: shared.ExpertParallel = False,
     no_bridge: Annotated[bool, typer.Option("--no-bridge", help="Run on plain gloo, with no launches.")] = False,
     no_reference: Annotated[
         bool, typer.Option("--no-reference", help="Compare with stock, for a model too large for transformers.")
@@ -41,10 +32,9 @@ def demo(
 
     It uses the Gaudi bridge if one is installed, and otherwise the emulator.
     """
-    if layers is not None and not 1 <= layers <= _MAX_LAYERS:
-        raise InputError(f"--layers {layers} is not valid: use a number from 1 to {_MAX_LAYERS}")
-    if json and (json.is_dir() or not json.parent.is_dir() or not os.access(json.parent, os.W_OK)):
-        raise InputError(f"cannot write {json}: give --json a file in a writable folder that exists")
+    shared.check_count("--layers", layers, shared.MAX_LAYERS)
+    if json:
+        shared.check_writable("--json", json)
 
     from hpu_tp.checks.demo.run import run_demo
     from hpu_tp.reports.demo import render

@@ -1,9 +1,10 @@
 """hpu-tp verify"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -11,7 +12,7 @@ from rich.console import Console
 from hpu_tp.analysis.plan_file import load_plan
 from hpu_tp.cli import workloads as shared
 from hpu_tp.errors import HpuTpError, InputError
-from hpu_tp.settings import Mode, Settings, given_values
+from hpu_tp.settings import Mode, given_values
 
 if TYPE_CHECKING:
     from hpu_tp.checks.verify.verifier import Check, Verifier
@@ -24,8 +25,8 @@ class Candidate(str, Enum):
     auto = "auto"
 
 
+@shared.with_choice_options
 def verify(
-    command: shared.Command = None,
     mode: Annotated[
         Candidate | None, typer.Option(case_sensitive=False, help="The mode to check. Default: HPU_TP_MODE, or both.")
     ] = None,
@@ -35,17 +36,7 @@ def verify(
         int | None, typer.Option(metavar="STEPS", help="Run this many steps, by default of 2 layers, and watch memory.")
     ] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the checks here, as JUnit.")] = None,
-    emulate: shared.Emulate = False,
-    nproc: shared.Nproc = 2,
-    output: shared.OutputFile = None,
-    model: shared.Model = None,
-    layers: shared.Layers = None,
-    dtype: shared.DtypeOption = None,
-    expert_parallel: shared.ExpertParallel = False,
-    no_reference: shared.NoReference = False,
-    no_stock: shared.NoStock = False,
-    timeout: shared.Timeout = None,
-    tolerance: shared.Tolerance = None,
+    **options: Any,
 ) -> None:
     """Check that a mode or a plan gives the same answers as mode off, and does not hang."""
     from hpu_tp.reports.verify import render_checks, title
@@ -57,21 +48,7 @@ def verify(
         shared.check_count("--repeats", repeats)
         shared.check_count("--soak", soak)
         modes, plan = _candidates(mode, plan, soaking=soak is not None)
-        choice = shared.Choice(
-            command=command,
-            emulate=emulate,
-            nproc=nproc,
-            output=output,
-            model=model,
-            layers=_SOAK_LAYERS if soak and layers is None and not (model or plan or command) else layers,
-            dtype=dtype,
-            expert_parallel=expert_parallel,
-            no_reference=no_reference,
-            timeout=timeout,
-            tolerance=tolerance,
-            soak=soak is not None,
-        )
-        verifier = _check(choice, modes, plan, repeats, soak, use_stock=not no_stock)
+        verifier = _check(shared.Choice(**options), modes, plan, repeats, soak)
     except HpuTpError as error:
         _write_unfinished(junit, str(error))
         raise
@@ -92,14 +69,13 @@ def _candidates(mode: Candidate | None, plan: Path | None, *, soaking: bool) -> 
     return ["auto"] if chosen == "auto" or plan or soaking else ["safe", "auto"], plan
 
 
-def _check(
-    choice: shared.Choice, modes: list[Mode], plan: Path | None, repeats: int, soak: int | None, *, use_stock: bool
-) -> "Verifier":
-    from hpu_tp.checks.verify.verifier import Verifier
-
-    usual_norm = load_plan(plan).stack.qk_norm if plan else Settings().qk_norm if choice.command else "adaptive"
-    with choice.workload() as workload, shared.progress_bar() as show:
-        verifier = Verifier(workload, given_values().get("qk_norm", usual_norm), use_stock=use_stock, on_progress=show)
+def _check(choice: shared.Choice, modes: list[Mode], plan: Path | None, repeats: int, soak: int | None) -> "Verifier":
+    if soak and choice.command:
+        raise InputError("--soak is for the built-in workload: use --repeats for a command")
+    if soak and not (choice.layers or choice.model or plan):
+        choice = replace(choice, layers=_SOAK_LAYERS)
+    usual_norm = load_plan(plan).stack.qk_norm if plan else None
+    with choice.verifier(usual_norm=usual_norm, watch_memory=bool(soak)) as verifier:
         for mode in modes:
             if soak:
                 from hpu_tp.checks.verify.soak import check_soak

@@ -1,12 +1,13 @@
 """The options that `verify` and `tune` share, and the workload that they choose."""
 
 import contextlib
+import inspect
 import math
 import os
 import sys
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,15 +15,21 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from hpu_tp.cli.demo import Dtype
 from hpu_tp.errors import InputError
+from hpu_tp.settings import Settings, given_values
 
 if TYPE_CHECKING:
-    from hpu_tp.checks.verify.verifier import OnProgress
+    from hpu_tp.checks.verify.verifier import OnProgress, Verifier
     from hpu_tp.checks.verify.workload import Workload
 
-_MAX_LAYERS = 1000
-_MAX_REPEATS = 10_000_000
+MAX_LAYERS = 1000
+_MAX_COUNT = 10_000_000
+
+
+class Dtype(str, Enum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
 
 Command = Annotated[
     list[str] | None,
@@ -53,27 +60,28 @@ Tolerance = Annotated[float | None, typer.Option(metavar="X", help="The relative
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
-    command: list[str] | None
-    emulate: bool
-    nproc: int
-    output: Path | None
-    model: Path | None
-    layers: int | None
-    dtype: Dtype | None
-    expert_parallel: bool
-    no_reference: bool
-    timeout: float | None
-    tolerance: float | None
-    soak: bool = False
+    """The fields are the options."""
+
+    command: Command = None
+    emulate: Emulate = False
+    nproc: Nproc = 2
+    output: OutputFile = None
+    model: Model = None
+    layers: Layers = None
+    dtype: DtypeOption = None
+    expert_parallel: ExpertParallel = False
+    no_reference: NoReference = False
+    no_stock: NoStock = False
+    timeout: Timeout = None
+    tolerance: Tolerance = None
 
     def __post_init__(self) -> None:
-        for name in ("model", "layers", "dtype", "expert_parallel", "no_reference", "soak"):
+        check_count("--layers", self.layers, MAX_LAYERS)
+        for name in ("model", "layers", "dtype", "expert_parallel", "no_reference"):
             if self.command and getattr(self, name):
                 raise InputError(f"--{name.replace('_', '-')} is for the built-in workload: drop it, or the command")
         if self.output and not self.command:
             raise InputError("--output names a file that your command writes: give that command after --")
-        if self.layers is not None and not 1 <= self.layers <= _MAX_LAYERS:
-            raise InputError(f"--layers {self.layers} is not valid: use a number from 1 to {_MAX_LAYERS}")
         if self.nproc < 2:
             raise InputError(f"--nproc {self.nproc} leaves no collectives to check: use 2 or more")
         for name in ("timeout", "tolerance"):
@@ -81,11 +89,22 @@ class Choice:
                 raise InputError(f"--{name} {value:g} is not valid: use a number above 0")
 
     @contextlib.contextmanager
-    def workload(self) -> Iterator["Workload"]:
+    def verifier(self, *, usual_norm: str | None = None, watch_memory: bool = False) -> Iterator["Verifier"]:
+        """Runs the baselines, under a progress bar. HPU_TP_QK_NORM overrides `usual_norm`."""
+        from hpu_tp.checks.scratch import scratch_folder
+        from hpu_tp.checks.verify.verifier import Verifier
+
+        qk_norm = given_values().get("qk_norm", usual_norm or (Settings().qk_norm if self.command else "adaptive"))
+        with scratch_folder("model") as scratch:
+            workload = self._workload(scratch, watch_memory)
+            with progress_bar() as show:
+                yield Verifier(workload, qk_norm, use_stock=not self.no_stock, on_progress=show)
+
+    def _workload(self, scratch: Path, watch_memory: bool) -> "Workload":
         if self.command:
             from hpu_tp.checks.verify.command import CommandWorkload
 
-            yield CommandWorkload(
+            return CommandWorkload(
                 self.command,
                 nproc=self.nproc,
                 emulate=self.emulate,
@@ -93,28 +112,34 @@ class Choice:
                 timeout=self.timeout,
                 tolerance=self.tolerance,
             )
-            return
         from hpu_tp.checks.verify.minimax import MiniMaxWorkload
 
-        with tempfile.TemporaryDirectory(prefix="hpu-tp-model-") as scratch:
-            yield MiniMaxWorkload(
-                Path(scratch),
-                model=self.model,
-                layers=self.layers,
-                nproc=self.nproc,
-                emulate=self.emulate,
-                dtype=(self.dtype or Dtype.float32).value,
-                expert_parallel=self.expert_parallel,
-                use_reference=not self.no_reference,
-                watch_memory=self.soak,
-                timeout=self.timeout,
-                tolerance=self.tolerance,
-            )
+        return MiniMaxWorkload(
+            scratch,
+            model=self.model,
+            layers=self.layers,
+            nproc=self.nproc,
+            emulate=self.emulate,
+            dtype=(self.dtype or Dtype.float32).value,
+            expert_parallel=self.expert_parallel,
+            use_reference=not self.no_reference,
+            watch_memory=watch_memory,
+            timeout=self.timeout,
+            tolerance=self.tolerance,
+        )
 
 
-def check_count(option: str, count: int | None) -> None:
-    if count is not None and not 1 <= count <= _MAX_REPEATS:
-        raise InputError(f"{option} {count} is not valid: use a number from 1 to {_MAX_REPEATS:,}")
+def with_choice_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of `Choice` in place of the command's `**options`."""
+    *own, _options = inspect.signature(command).parameters.values()
+    signature = inspect.Signature([*own, *inspect.signature(Choice).parameters.values()])
+    command.__signature__ = signature  # type: ignore[attr-defined]
+    return command
+
+
+def check_count(option: str, count: int | None, most: int = _MAX_COUNT) -> None:
+    if count is not None and not 1 <= count <= most:
+        raise InputError(f"{option} {count} is not valid: use a number from 1 to {most:,}")
 
 
 def check_writable(option: str, path: Path) -> None:

@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import types
@@ -10,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from hpu_tp.checks import reference
-from hpu_tp.checks.demo import run as demo
 from tests.models.tiny import TINY, greedy_logits
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "minimax-m2.md").read_text()
@@ -89,6 +89,18 @@ def test_the_manuals_script(run, folder, tmp_path):
     assert str(greedy_logits(model, [[5, 17, 3], [42]], 8).argmax(dim=-1).tolist()) in done.stdout
 
 
+@pytest.mark.parametrize("command", ["demo", "verify --emulate", "tune --emulate"])
+def test_termination_while_no_ranks_run_leaves_no_folder(run, monkeypatch, tmp_path, command):
+    def terminate(folder, **config):
+        assert folder.parent.parent == tmp_path
+        assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL, "the signal would end the tests"
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(reference, "write_random_checkpoint", terminate)
+    assert (run(*command.split())[0], list(tmp_path.glob("hpu-tp-*"))) == (143, [])
+
+
 def assert_refused(outcome, message):
     status, out, err = outcome
     assert (status, out, len(err.splitlines())) == (2, "", 1)
@@ -120,9 +132,10 @@ def test_a_truncated_checkpoint_and_another_architecture(run, folder, tmp_path):
     assert_refused(run("demo", "--model", copy), "'llama'")
 
 
-def test_a_model_too_large_for_the_host(run, folder, monkeypatch):
-    monkeypatch.setattr(demo.psutil, "virtual_memory", lambda: types.SimpleNamespace(available=1000))
-    assert_refused(run("demo", "--model", folder), "run fewer --layers")
+@pytest.mark.parametrize("command", ["demo", "verify --emulate"])
+def test_a_model_too_large_for_the_host(run, folder, monkeypatch, command):
+    monkeypatch.setattr(reference.psutil, "virtual_memory", lambda: types.SimpleNamespace(available=1000))
+    assert_refused(run(*command.split(), "--model", folder), "run fewer --layers")
 
 
 def test_transformers_missing_or_too_old(run, monkeypatch):

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -117,6 +118,7 @@ def test_tune_refuses_a_command_with_no_breaks_and_writes_nothing(run, monkeypat
         ("verify -- no-such-program", "cannot find the command"),
         ("verify --junit gone/j.xml", "cannot write"),
         ("verify", "pass --emulate"),
+        ("verify --soak 10 -- true", "--soak is for the built-in workload"),
         ("tune --plan .", "cannot write"),
         ("tune --probe gone.json", "cannot read the probe"),
         ("tune --output plan.json -- true", "would overwrite"),
@@ -125,6 +127,22 @@ def test_tune_refuses_a_command_with_no_breaks_and_writes_nothing(run, monkeypat
 def test_bad_usage_gets_one_line(run, arguments, told):
     status, out, err = run(*arguments.split())
     assert (status, out, err.count("\n"), told in err) == (2, "", 1, True)
+
+
+def test_tune_does_not_replace_a_special_file(run):
+    os.mkfifo("pipe")
+    status, _, err = run("tune", "--plan", "pipe")
+    assert (status, "not an ordinary file" in err) == (2, True)
+
+
+def test_a_script_does_not_take_the_current_folder_for_an_install(tmp_path):
+    for module in ("site/habana_frameworks/__init__.py", "hpu_tp/cli/app.py"):
+        (tmp_path / module).parent.mkdir(parents=True)
+        (tmp_path / module).touch()
+    venv.create(tmp_path / "bare")
+    env = {**os.environ, "PYTHON": "bare/bin/python", "PYTHONPATH": str(tmp_path / "site")}
+    ended = subprocess.run([ROOT / "scripts/accuracy"], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (ended.returncode, "has Intel's bridge but not hpu_tp" in ended.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("script", ["accuracy", "hang"])

@@ -195,7 +195,6 @@ def met(tmp_path_factory):
     ],
 )
 def test_every_rank_names_the_one_that_differs(met, case, message):
-
     assert [bool(re.fullmatch(message, told[case])) for told in met] == [True] * 3, [told[case] for told in met]
 
 

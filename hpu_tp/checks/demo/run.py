@@ -1,12 +1,10 @@
 """Decodes MiniMax-M2 under each variant on real ranks, and compares the answers with transformers'."""
 
 import random
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
-import psutil
 import torch
 from msgspec import Struct
 from safetensors.torch import load_file
@@ -16,15 +14,11 @@ from hpu_tp import bridge
 from hpu_tp.checks import reference
 from hpu_tp.checks.demo.job import STEPS, Backend, Job, RankReport, variants
 from hpu_tp.checks.launch import launch
-from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.checks.scratch import scratch_folder
+from hpu_tp.errors import HpuTpError
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.config import ModelConfig
 from hpu_tp.settings import Settings, given_values
-
-FP32_TOLERANCE = 1e-4
-"""Of the largest error in a logit. It grows in proportion where logits exceed 10, as their rounding does."""
-BF16_TOLERANCE = 0.1
-"""Of the errors' root mean square over the logits'. Rounding can change a choice of expert, so maxima say little."""
 
 _PROMPT_LENGTHS = (8, 5)
 _STALL_SECONDS = 3600.0  # Long enough to read the real model, or to compile it on a device.
@@ -81,12 +75,11 @@ def run_demo(
     config = checkpoint.config if checkpoint else msgspec.convert(reference.NARROW, ModelConfig)
     config.check_layout(tp, expert_parallel=expert_parallel)
     if checkpoint:
-        _check_memory(checkpoint, dtype, backend, use_reference)
+        reference.check_memory(checkpoint, dtype, ranks_on_host=backend != "gaudi", use_reference=use_reference)
     if use_reference or checkpoint is None:
         reference.load_transformers()
 
-    with tempfile.TemporaryDirectory(prefix="hpu-tp-demo-") as name:
-        folder = Path(name)
+    with scratch_folder("demo") as folder:
         if checkpoint is None:
             on_progress("Writing a random checkpoint", 0.05)
             reference.write_random_checkpoint(folder / "model", num_hidden_layers=layers or config.num_hidden_layers)
@@ -132,9 +125,9 @@ def judge(name: str, job: Job, reports: list[RankReport], logits: Tensor, expect
     largest = errors.abs().max().item()
     relative = (errors.flatten(1).norm(dim=1).max() / expected.norm()).item()
     if job.dtype == "float32":
-        ok = tokens_equal and largest <= FP32_TOLERANCE * max(1, expected.abs().max().item() / 10)
+        ok = tokens_equal and largest <= reference.FP32_TOLERANCE * max(1, expected.abs().max().item() / 10)
     else:
-        ok = relative <= BF16_TOLERANCE
+        ok = relative <= reference.BF16_TOLERANCE
     counts = [report.counts[name] for report in reports]
     return VariantResult(
         qk_norm=job.variants[name].qk_norm,
@@ -146,18 +139,6 @@ def judge(name: str, job: Job, reports: list[RankReport], logits: Tensor, expect
         tokens_equal=tokens_equal,
         ok=ok,
     )
-
-
-def _check_memory(checkpoint: Checkpoint, dtype: str, backend: Backend, use_reference: bool) -> None:
-    on_ranks = 0 if backend == "gaudi" else getattr(torch, dtype).itemsize
-    # transformers holds the experts twice while it stacks them. It runs after the ranks have ended.
-    in_reference = 2 * torch.float32.itemsize if use_reference else 0
-    needed, available = checkpoint.parameters * max(on_ranks, in_reference), psutil.virtual_memory().available
-    if needed > available:
-        remedy = "run fewer --layers" + (", or pass --no-reference" if use_reference else "")
-        raise InputError(
-            f"this needs about {needed / 2**30:.1f} GiB of host memory, and {available / 2**30:.1f} is free: {remedy}"
-        )
 
 
 def _run_ranks(job: Job, tp: int, folder: Path, on_progress: OnProgress) -> None:

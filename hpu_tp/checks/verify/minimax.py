@@ -12,7 +12,6 @@ from safetensors.numpy import load_file
 
 from hpu_tp import bridge
 from hpu_tp.checks import reference
-from hpu_tp.checks.demo.run import BF16_TOLERANCE, FP32_TOLERANCE
 from hpu_tp.checks.launch import launch
 from hpu_tp.checks.verify.job import MEMORY, Batch, Job, result_file
 from hpu_tp.checks.verify.outputs import Output, Part
@@ -64,6 +63,7 @@ class MiniMaxWorkload:
         if model is None:
             reference.write_random_checkpoint(scratch / "model", num_hidden_layers=layers or config.num_hidden_layers)
         self._checkpoint = Checkpoint(model or scratch / "model", layers=layers)
+        reference.check_memory(self._checkpoint, dtype, ranks_on_host=emulate, use_reference=use_reference)
         self._nproc, self._emulate = nproc, emulate
         self._use_reference, self._watch_memory = use_reference, watch_memory
         self._timeout = timeout or (_SECONDS_ON_EMULATOR if emulate else _SECONDS_ON_DEVICE)
@@ -80,7 +80,8 @@ class MiniMaxWorkload:
         self.memory: list[np.ndarray] = []
         self.name = f"MiniMax-M2 ({model or 'narrow, random weights'}), {self._job.layers} layers, TP {nproc}, {dtype}"
         self.fingerprint = f"{self.name} {expert_parallel} {self._timeout}"
-        self.tolerance = tolerance or allowing_for_wire(FP32_TOLERANCE if dtype == "float32" else BF16_TOLERANCE)
+        usual_tolerance = reference.FP32_TOLERANCE if dtype == "float32" else reference.BF16_TOLERANCE
+        self.tolerance = tolerance or allowing_for_wire(usual_tolerance)
 
     def run(self, env: Mapping[str, str], times: int, accept: Accept) -> str | None:
         memory_every = max(1, times // _MEMORY_SAMPLES) if self._watch_memory else None

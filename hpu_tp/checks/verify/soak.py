@@ -3,21 +3,19 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from hpu_tp.checks.verify.minimax import STEPS_PER_RUN, MiniMaxWorkload
 from hpu_tp.checks.verify.verifier import Verifier
-from hpu_tp.errors import InputError
 from hpu_tp.settings import Mode
 
 MOST_GROWTH = 16 * 2**20
 
 
 def check_soak(verifier: Verifier, mode: Mode, plan: Path | None, steps: int) -> None:
-    workload = verifier.workload
-    if not isinstance(workload, MiniMaxWorkload):
-        raise InputError("only the built-in workload can be soaked: use --repeats for a command")
+    workload = cast(MiniMaxWorkload, verifier.workload)
     runs = max(3, math.ceil(steps / STEPS_PER_RUN))
     if verifier.check_mode(mode, plan, runs):
         verifier.add(f"memory stays flat over {runs * STEPS_PER_RUN:,} steps", *judge_memory(workload.memory))
