@@ -49,22 +49,7 @@ class Document(Generic[Content]):
         return content
 
     def save(self, content: Content, path: Path) -> None:
-        """Readers see the old file or the whole new one, whenever this process dies."""
-        target = path.resolve()  # A link stays a link.
-        draft = target.with_name(f".{target.name}.draft")
-        try:
-            with draft.open("wb") as file:
-                file.write(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        except OSError as error:
-            raise InputError(
-                f"cannot write {path} ({error.strerror}): free some space, or choose another file"
-            ) from None
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        replace_file(path, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
 
     def _read(self, path: str | Path) -> bytes:
         try:
@@ -80,3 +65,20 @@ class Document(Generic[Content]):
                 f"give one from {self.command}"
             )
         return data
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Readers see the old file or the whole new one, whenever this process dies."""
+    target = path.resolve()  # A link stays a link.
+    draft = target.with_name(f".{target.name}.draft")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {path} ({error.strerror}): free some space, or choose another file") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -1,7 +1,6 @@
 """Records a script, or reads a saved trace, and explains it."""
 
 import codecs
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from hpu_tp.analysis import trace_file
 from hpu_tp.analysis.explain import explain
 from hpu_tp.analysis.report import Report
 from hpu_tp.checks.launch import Outcome, launch
+from hpu_tp.checks.scratch import scratch_folder
 from hpu_tp.errors import InputError
 
 # The emulator compiles nothing, so a quiet spell there is a hang much sooner than on a Gaudi.
@@ -54,8 +54,7 @@ def record_script(
         trace_file.make_folder(keep_in)
     started = time.time_ns() // 1000
     # A fresh folder, so that an earlier run's files are neither mixed in nor lost to a run that fails to start.
-    with tempfile.TemporaryDirectory(prefix="hpu-tp-", dir=keep_in) as name:
-        folder = Path(name).absolute()
+    with scratch_folder("traces", keep_in) as folder:
         outcome = launch(
             command,
             nproc=nproc,

@@ -7,10 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -19,6 +17,7 @@ from typing import Protocol
 from hpu_tp import emulator
 from hpu_tp.checks.hangs.supervisor import DEFAULT_SECONDS, Supervisor
 from hpu_tp.checks.hangs.text import dump
+from hpu_tp.checks.scratch import scratch_folder
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
 
@@ -64,12 +63,7 @@ def launch(
     variables = {**os.environ, **env}
     _check(command, nproc, timeout)
     Settings.from_env(variables)
-    with (
-        _exit_on_signals(),
-        tempfile.TemporaryDirectory(prefix="hpu-tp-") as name,
-        contextlib.closing(_Rendezvous()) as rendezvous,
-    ):
-        folder = Path(name)
+    with scratch_folder("ranks") as folder, contextlib.closing(_Rendezvous()) as rendezvous:
         variables = _rank_environment(emulator.environment(variables) if emulate else variables, nproc, rendezvous.port)
 
         def attend() -> None:
@@ -155,20 +149,6 @@ def _rank_environment(base: Mapping[str, str], nproc: int, port: int) -> dict[st
 
 def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8", errors="replace")
-
-
-@contextlib.contextmanager
-def _exit_on_signals() -> Iterator[None]:
-    """Turns SIGTERM and SIGHUP into an exit that unwinds, so that the ranks are gone before this process is."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if in_main_thread and signal.getsignal(n) is signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
 
 
 class _Rendezvous:

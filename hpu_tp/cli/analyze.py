@@ -1,6 +1,5 @@
 """hpu-tp analyze"""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import msgspec
 import typer
 from rich.console import Console
 
+from hpu_tp.cli.outputs import check_outputs, write, write_json
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
 
@@ -70,7 +70,7 @@ def analyze(
     inputs = trace_files(script) if script.is_dir() else [script]
     settings = Settings.from_env()
     probe = probe or (Path(settings.probe) if settings.probe else None)
-    _check_outputs({"--json": json, "--html": html, "--perfetto": perfetto}, [*inputs, probe] if probe else inputs)
+    check_outputs({"--json": json, "--html": html, "--perfetto": perfetto}, [*inputs, probe])
     probed = load_probe(probe) if probe else None
 
     if runs_script:
@@ -89,30 +89,10 @@ def analyze(
     for caveat in caveats(probed, report.stack) if probed else ():
         print(caveat)
     if json:
-        _write(json, msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+        write_json(json, report)
     if html:
-        _write(html, analysis_html.render(report, script.absolute().name).encode(errors="replace"))
+        write(html, analysis_html.render(report, script.absolute().name).encode(errors="replace"))
     if perfetto:
-        _write(perfetto, analysis_perfetto.render(explanation.ranks))
+        write(perfetto, analysis_perfetto.render(explanation.ranks))
     if reasons := failures(report, max_launches):
         raise HpuTpError("; ".join(reasons))
-
-
-def _check_outputs(outputs: dict[str, Path | None], inputs: list[Path]) -> None:
-    taken = {path.resolve() for path in inputs}
-    for option, path in outputs.items():
-        if path is None:
-            continue
-        writable = os.access(path if path.exists() else path.parent, os.W_OK)
-        if path.is_dir() or not path.parent.is_dir() or not writable:
-            raise InputError(f"cannot write {path}: give {option} a file in a writable folder that exists")
-        if path.resolve() in taken:
-            raise InputError(f"{path} is already the input or another output: give {option} a file of its own")
-        taken.add(path.resolve())
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        path.write_bytes(content)
-    except OSError as error:
-        raise InputError(f"cannot write {path} ({error.strerror}): name another file") from None

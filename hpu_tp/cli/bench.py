@@ -1,23 +1,23 @@
 """hpu-tp bench"""
 
-import contextlib
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
 from rich.console import Console
 
 from hpu_tp import bridge
+from hpu_tp.analysis.documents import replace_file
 from hpu_tp.cli import workloads as shared
+from hpu_tp.cli.outputs import check_outputs, check_replaceable, write, write_json
+from hpu_tp.cli.progress import progress_bar
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
 
 if TYPE_CHECKING:
     from hpu_tp.checks.bench.results import Report
 
-_LIMITS = {"--layers": 1000, "--batch": 4096, "--rounds": 100_000}
 _FIGURES = "launches, patterns, calls, gloo, tracing, graphs, emulator, batch, thresholds, depth or device"
 
 
@@ -55,19 +55,17 @@ def bench(
     names = list(dict.fromkeys(" ".join(only or usual).replace(",", " ").lower().split()))
     if not names or not set(names) <= figures.FIGURES.keys():
         raise InputError(f"--only {','.join(only or ())!r} is not valid: choose from {_FIGURES}")
-    for (option, limit), value in zip(_LIMITS.items(), (layers, batch, rounds), strict=True):
-        if value is not None and not 1 <= value <= limit:
-            raise InputError(f"{option} {value} is not valid: use a number from 1 to {limit:,}")
+    shared.check_count("--layers", layers, shared.MAX_LAYERS)
+    shared.check_count("--batch", batch, 4096)
+    shared.check_count("--rounds", rounds, 100_000)
     if chart and "launches" not in names:
         raise InputError("--chart draws the figure `launches`: add it to --only")
-    for option, path in {"--json": json, "--chart": chart, "--markdown": markdown}.items():
-        if path:
-            shared.check_writable(option, path)
+    probe_path = probe or Settings.from_env().probe
+    check_outputs({"--json": json, "--chart": chart, "--markdown": markdown}, [probe_path])
     if markdown:
+        check_replaceable("--markdown", markdown)
         _read_page(markdown)
     sizes = tuple(dict.fromkeys(tp or ([2] if on_gaudi or model else [2, 4, 8])))
-    settings = Settings.from_env()
-    probe_path = probe or settings.probe
     session = Session(
         backend="gaudi" if on_gaudi else "emulator",
         tp_sizes=sizes,
@@ -78,7 +76,7 @@ def bench(
         probe=load_probe(probe_path) if probe_path else None,
     )
 
-    with shared.progress_bar() as show:
+    with progress_bar() as show:
         report = figures.run_bench(session, names, show)
     Console().print(render(report), crop=False)
     save(report, json=json, chart=chart, markdown=markdown)
@@ -105,28 +103,16 @@ def save(report: "Report", *, json: Path | None, chart: Path | None = None, mark
     from hpu_tp.reports import bench_chart
     from hpu_tp.reports.bench import refreshed
 
-    try:
-        if json:
-            json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-        if chart and "launches" in report.figures:
-            chart.write_text(bench_chart.chart(report.figures["launches"].tables[0]), encoding="utf-8")
-        if markdown:
-            _replace_page(markdown.resolve(), refreshed(_read_page(markdown), report))
-    except OSError as error:
-        raise InputError(f"cannot write the results ({error}): free some space, or choose another file") from None
+    if json:
+        write_json(json, report)
+    if chart and "launches" in report.figures:
+        write(chart, bench_chart.chart(report.figures["launches"].tables[0]).encode())
+    if markdown:  # It holds the user's own text, so a full disk must leave the old one whole.
+        replace_file(markdown, refreshed(_read_page(markdown), report).encode())
 
 
 def _read_page(path: Path) -> str:
-    if not path.exists():
-        return ""
-    with contextlib.suppress(OSError, UnicodeError):
-        if path.is_file():
-            return path.read_bytes().decode()
-    raise InputError(f"cannot read {path} as UTF-8: give --markdown a Markdown page, or a new file")
-
-
-def _replace_page(path: Path, text: str) -> None:
-    """It holds the user's own text, so a full disk must leave the old one whole."""
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_bytes(text.encode())
-    draft.replace(path)
+    try:
+        return path.read_bytes().decode() if path.exists() else ""
+    except (OSError, UnicodeError):
+        raise InputError(f"cannot read {path} as UTF-8: give --markdown a Markdown page, or a new file") from None

@@ -4,14 +4,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from hpu_tp.cli import workloads as shared
+from hpu_tp.cli.outputs import check_outputs, write_json
 from hpu_tp.cli.workloads import Dtype
-from hpu_tp.errors import InputError
 
 
 def demo(
@@ -33,8 +32,7 @@ def demo(
     It uses the Gaudi bridge if one is installed, and otherwise the emulator.
     """
     shared.check_count("--layers", layers, shared.MAX_LAYERS)
-    if json:
-        shared.check_writable("--json", json)
+    check_outputs({"--json": json}, model.glob("*") if model else ())
 
     from hpu_tp.checks.demo.run import run_demo
     from hpu_tp.reports.demo import render
@@ -60,9 +58,6 @@ def demo(
         )
     Console().print(render(result))
     if json:
-        try:
-            json.write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
-        except OSError as error:
-            raise InputError(f"cannot write {json} ({error.strerror}): give --json another file") from None
+        write_json(json, result)
     if result.failures:
         raise typer.Exit(1)

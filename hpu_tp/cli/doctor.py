@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hpu_tp.errors import InputError
+from hpu_tp.cli.outputs import check_outputs, write_json
 
 
 def doctor(
@@ -16,20 +16,15 @@ def doctor(
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report here.")] = None,
 ) -> None:
     """Show the effective mode and versions, and find flags that conflict or come too late."""
-    import msgspec
     from rich.console import Console
 
     from hpu_tp.checks.doctor.examine import examine
     from hpu_tp.reports.doctor import render
 
-    if json and script and json.resolve() == script.resolve():
-        raise InputError(f"--json would overwrite the script {script}: give it another file")
+    check_outputs({"--json": json}, [script])
     checkup = examine(emulate=emulate, script=script)
     Console().print(render(checkup), soft_wrap=True)  # Remedies stay on one line, to be copied.
     if json:
-        try:
-            json.write_bytes(msgspec.json.format(msgspec.json.encode(checkup)) + b"\n")
-        except OSError as error:
-            raise InputError(f"cannot write {json} ({error.strerror}): give --json another file") from None
+        write_json(json, checkup)
     if not checkup.ok:
         raise typer.Exit(1)

@@ -9,6 +9,8 @@ import typer
 from rich.console import Console
 
 from hpu_tp.cli import workloads as shared
+from hpu_tp.cli.outputs import check_outputs, check_replaceable
+from hpu_tp.cli.progress import progress_bar
 from hpu_tp.errors import HpuTpError, InputError
 
 
@@ -25,10 +27,9 @@ def probe(
 
     if not 0 < timeout < math.inf:
         raise InputError(f"--timeout {timeout:g} is not valid: use a number of seconds above 0")
-    shared.check_writable("--output", output)
-    if output.exists() and not output.is_file():
-        raise InputError(f"{output} is not an ordinary file: give --output one that is")
-    with shared.progress_bar() as show:
+    check_outputs({"--output": output})
+    check_replaceable("--output", output)
+    with progress_bar() as show:
         found = Prober(nproc=nproc, emulate=emulate, timeout=timeout, on_progress=show, on_trouble=_tell).run()
     Console().print(render(found), soft_wrap=True)
     save_probe(found, output)

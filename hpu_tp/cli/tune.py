@@ -7,7 +7,8 @@ import typer
 from rich.console import Console
 
 from hpu_tp.cli import workloads as shared
-from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.cli.outputs import check_outputs, check_replaceable
+from hpu_tp.errors import HpuTpError
 from hpu_tp.settings import Settings
 
 
@@ -25,13 +26,11 @@ def tune(
     from hpu_tp.reports.verify import render_checks, render_tuned
 
     shared.check_count("--repeats", repeats)
-    shared.check_writable("--plan", plan)
-    if plan.exists() and not plan.is_file():
-        raise InputError(f"{plan} is not an ordinary file: give --plan one that is")
     choice = shared.Choice(**options)
-    if choice.output and choice.output.resolve() == plan.resolve():
-        raise InputError(f"the plan would overwrite the command's output {choice.output}: give --plan another file")
-    doubts = tuning.read_doubts(probe or Settings.from_env().probe)
+    probe_path = probe or Settings.from_env().probe
+    check_outputs({"--plan": plan}, [probe_path, choice.output, *(choice.command or ())])
+    check_replaceable("--plan", plan)
+    doubts = tuning.read_doubts(probe_path)
     with choice.verifier() as verifier:
         tuned = tuning.tune(verifier, plan, repeats, doubts) if verifier.ok else None
     Console().print(render_checks(verifier), soft_wrap=True)

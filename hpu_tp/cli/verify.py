@@ -11,6 +11,7 @@ from rich.console import Console
 
 from hpu_tp.analysis.plan_file import load_plan
 from hpu_tp.cli import workloads as shared
+from hpu_tp.cli.outputs import check_outputs, write
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Mode, given_values
 
@@ -41,8 +42,7 @@ def verify(
     """Check that a mode or a plan gives the same answers as mode off, and does not hang."""
     from hpu_tp.reports.verify import render_checks, title
 
-    if junit:
-        shared.check_writable("--junit", junit)
+    check_outputs({"--junit": junit}, [plan, options["output"], *(options["command"] or ())])
     _write_unfinished(junit, "it was interrupted")  # Last night's file must not pass for tonight's.
     try:
         shared.check_count("--repeats", repeats)
@@ -96,7 +96,4 @@ def _write_junit(path: Path | None, suite: str, checks: Sequence["Check"]) -> No
     from hpu_tp.reports.verify import junit
 
     if path:
-        try:
-            path.write_bytes(junit(suite, checks))
-        except OSError as error:
-            raise InputError(f"cannot write {path} ({error.strerror}): give --junit another file") from None
+        write(path, junit(suite, checks))

@@ -1,10 +1,8 @@
-"""The options that `verify` and `tune` share, and the workload that they choose."""
+"""The options that commands share, and the workload that they choose for `verify` and `tune`."""
 
 import contextlib
 import inspect
 import math
-import os
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
@@ -12,14 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from hpu_tp.cli.progress import progress_bar
 from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings, given_values
 
 if TYPE_CHECKING:
-    from hpu_tp.checks.verify.verifier import OnProgress, Verifier
+    from hpu_tp.checks.verify.verifier import Verifier
     from hpu_tp.checks.verify.workload import Workload
 
 MAX_LAYERS = 1000
@@ -140,28 +137,3 @@ def with_choice_options(command: Callable[..., None]) -> Callable[..., None]:
 def check_count(option: str, count: int | None, most: int = _MAX_COUNT) -> None:
     if count is not None and not 1 <= count <= most:
         raise InputError(f"{option} {count} is not valid: use a number from 1 to {most:,}")
-
-
-def check_writable(option: str, path: Path) -> None:
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: give {option} a file in a writable folder that exists")
-
-
-@contextlib.contextmanager
-def progress_bar() -> Iterator["OnProgress"]:
-    """A bar on a terminal. A log gets a line for each tenth of each stage."""
-    console = Console(stderr=True)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    logged: tuple[str, int] | None = None
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Preparing", total=1)
-
-        def show(doing: str, done: int, total: int) -> None:
-            nonlocal logged
-            bar.update(task, description=doing, completed=done, total=total)
-            tenths = min(10, 10 * done // total)
-            if not console.is_terminal and logged != (doing, tenths):
-                logged = doing, tenths
-                print(f"[{'#' * tenths:.<10}] {doing}: {done}/{total}", file=sys.stderr, flush=True)
-
-        yield show

@@ -1,7 +1,6 @@
 import json
 import re
 import shlex
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,24 +12,10 @@ from hpu_tp.analysis.events import Stack
 from hpu_tp.analysis.probe_file import Case, Costs, Probe, save_probe
 from hpu_tp.checks.bench import figures
 from hpu_tp.checks.bench.results import Figure, Report, Spread, Table
-from hpu_tp.cli import app
 from hpu_tp.reports.bench import refreshed
 from hpu_tp.reports.bench_chart import chart
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "performance.md").read_text()
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["hpu-tp", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exited:
-            app.main()
-        return exited.value.code, *capsys.readouterr()
-
-    return run
 
 
 def documented(option):
@@ -107,6 +92,7 @@ def test_an_installed_bridge_is_used_and_a_failure_is_reported(run, monkeypatch,
         (["--model", "nowhere"], "is not a folder"),
         (["--probe", "nowhere.json"], "cannot read the probe"),
         (["--json", "no/folder.json"], "cannot write"),
+        (["--json", "page.md", "--markdown", "page.md"], "would overwrite"),
         (["--only", "calls", "--chart", "a.svg"], "add it to --only"),
         (["--markdown", "binary"], "as UTF-8"),
     ],

@@ -122,6 +122,9 @@ def test_tune_refuses_a_command_with_no_breaks_and_writes_nothing(run, monkeypat
         ("tune --plan .", "cannot write"),
         ("tune --probe gone.json", "cannot read the probe"),
         ("tune --output plan.json -- true", "would overwrite"),
+        ("tune --probe plan.json", "would overwrite"),
+        ("verify --plan plan.json --junit plan.json", "would overwrite"),
+        ("verify --junit program.py -- program.py", "would overwrite"),
     ],
 )
 def test_bad_usage_gets_one_line(run, arguments, told):

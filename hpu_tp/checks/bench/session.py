@@ -1,8 +1,6 @@
 """The choices for one benchmark, and the ranks that carry out its jobs."""
 
-import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +11,7 @@ from hpu_tp.checks.bench.job import Backend, Job, RankReport, Samples
 from hpu_tp.checks.bench.results import Source
 from hpu_tp.checks.hangs.supervisor import DEFAULT_SECONDS
 from hpu_tp.checks.launch import launch
+from hpu_tp.checks.scratch import scratch_folder
 from hpu_tp.errors import HpuTpError
 
 
@@ -80,11 +79,10 @@ def rank_environment(job: Job) -> dict[str, str]:
 
 
 def run_ranks(job: Job) -> list[RankReport]:
-    with tempfile.TemporaryDirectory(prefix="hpu-tp-bench-") as name:
-        folder = Path(name)
+    with scratch_folder("bench") as folder:
         (folder / "job.json").write_bytes(msgspec.json.encode(job))
         outcome = launch(
-            ["-m", "hpu_tp.checks.bench.rank", name],
+            ["-m", "hpu_tp.checks.bench.rank", str(folder)],
             nproc=job.nproc,
             emulate=job.backend == "emulator",
             env=rank_environment(job),

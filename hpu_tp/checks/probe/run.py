@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from hpu_tp.analysis.plan import relevant_flags
 from hpu_tp.analysis.probe_file import Case, Costs, Probe, Status
 from hpu_tp.checks.launch import Outcome, launch
 from hpu_tp.checks.probe.job import SETUPS, Heading, Job, Raised, Record, Seen, Setup, Started, read_records, write_job
+from hpu_tp.checks.scratch import scratch_folder
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import PREFIX, given_values
 
@@ -70,8 +70,7 @@ class Prober:
         self._starts[setup] += 1
         self._records = []
         job = Job(setup, list(self._seen))
-        with tempfile.TemporaryDirectory(prefix="hpu-tp-probe-") as name:
-            folder = Path(name)
+        with scratch_folder("probe") as folder:
             write_job(folder, job)
             outcome = self._launch(job, folder)
             if outcome:  # Otherwise the overdue case may have ended since, and the next would get the blame.

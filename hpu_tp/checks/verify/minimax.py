@@ -1,7 +1,6 @@
 """The built-in workload: MiniMax-M2 on batches of several shapes, with a random delay on each rank before each step."""
 
 import random
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from safetensors.numpy import load_file
 from hpu_tp import bridge
 from hpu_tp.checks import reference
 from hpu_tp.checks.launch import launch
+from hpu_tp.checks.scratch import scratch_folder
 from hpu_tp.checks.verify.job import MEMORY, Batch, Job, result_file
 from hpu_tp.checks.verify.outputs import Output, Part
 from hpu_tp.checks.verify.workload import Accept, allowing_for_wire, describe_ending
@@ -87,8 +87,8 @@ class MiniMaxWorkload:
         memory_every = max(1, times // _MEMORY_SAMPLES) if self._watch_memory else None
         self._job = msgspec.structs.replace(self._job, runs=times, seed=self._job.seed + 1, memory_every=memory_every)
         self.memory = []
-        with tempfile.TemporaryDirectory(prefix="hpu-tp-verify-") as name:
-            folder, runs_read = Path(name), 0
+        with scratch_folder("verify") as folder:
+            runs_read = 0
             (folder / "job.json").write_bytes(msgspec.json.encode(self._job))
 
             def read_finished_runs() -> None:
@@ -100,7 +100,7 @@ class MiniMaxWorkload:
 
             try:
                 outcome = launch(
-                    ["-m", "hpu_tp.checks.verify.rank", name],
+                    ["-m", "hpu_tp.checks.verify.rank", str(folder)],
                     nproc=self._nproc,
                     emulate=self._emulate,
                     env={**bridge.lazy_collective_flags(), **env},
