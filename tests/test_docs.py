@@ -1,18 +1,16 @@
 """The README and the pages that no other test runs."""
 
-import os
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
 import msgspec
 import pytest
 
+from hpu_tp.analysis.plan_file import load_plan
 from hpu_tp.settings import PREFIX, Settings, given_values
+from tests.commands import ROOT, finished, output_of
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "env/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -21,12 +19,7 @@ def blocks(page, language):
 
 
 def run_command(command, folder):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(
-        shlex.split(command), cwd=folder, env={**os.environ, "PATH": path}, capture_output=True, text=True, timeout=240
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return output_of(*shlex.split(command), cwd=folder)
 
 
 def test_the_settings_page_lists_every_variable_with_its_default():
@@ -65,3 +58,15 @@ def test_the_readme_repeats_the_figures_of_the_demo_page():
 def test_the_communicator_example_runs(tmp_path):
     (tmp_path / "example.py").write_text(blocks("docs/communicator.md", "python")[0])
     assert run_command("hpu-tp run --emulate --nproc 2 example.py", tmp_path).count("torch.Size([2, 8])") == 2
+
+
+def test_tune_takes_a_command_that_starts_its_own_ranks(tmp_path):
+    """torchrun's store listens on every interface, so it gets a network of its own, with only a loopback."""
+    private_network = ["unshare", "--net", "--map-root-user", "bash", "-ec"]
+    if not shutil.which("unshare") or finished(*private_network, "ip link set lo up").returncode:
+        pytest.skip("this user cannot make a network namespace")
+    shutil.copy(ROOT / "tests/checks/small_program.py", tmp_path / "program.py")
+    [command] = re.findall(r"^hpu-tp tune -- torchrun .*", (ROOT / "docs/plans.md").read_text(), re.MULTILINE)
+    command = command.replace("tune", "tune --emulate --no-stock --repeats 1", 1)
+    output_of(*private_network, f"ip link set lo up; {command}", cwd=tmp_path)
+    assert [site.verdict for site in load_plan(tmp_path / "plan.json").sites.values()] == ["isolate"] * 6

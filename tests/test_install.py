@@ -1,42 +1,20 @@
 """Installs the committed project outside the checkout, beside packages that are already there."""
 
 import json
-import subprocess
 import sys
-import sysconfig
-import venv
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-
-
-def run(*command, cwd):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+from tests.commands import ROOT, layered_environment, output_of
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """A folder whose environment sees this one's packages, and has hpu_tp from a git URL."""
+    """A folder whose environment sees this one's packages, and has hpu_tp from a git URL. pip builds it a wheel."""
     home = tmp_path_factory.mktemp("home")
-    venv.create(home / "venv", symlinks=True)
-    [packages] = home.glob("venv/lib/*/site-packages")
-    (packages / "existing.pth").write_text(sysconfig.get_path("purelib"))
-    requirement = f"hpu-tp[demo] @ git+file://localhost{ROOT.as_posix()}"
-    run(
-        home / "venv/bin/python",
-        "-m",
-        "pip",
-        "install",
-        "--no-compile",
-        "--report",
-        "report.json",
-        requirement,
-        cwd=home,
-    )
+    layered_environment(home / "venv")
+    install = ["-m", "pip", "install", "--no-compile", "--report", "report.json"]
+    output_of(home / "venv/bin/python", *install, f"hpu-tp[demo] @ git+file://localhost{ROOT.as_posix()}", cwd=home)
     return home
 
 
@@ -49,7 +27,7 @@ def test_installing_changes_no_other_package_and_shadows_no_bridge(home):
 
 
 def test_the_installed_demo_runs(home):
-    run(home / "venv/bin/hpu-tp", "demo", "--layers", "2", "--json", "demo.json", cwd=home)
+    output_of(home / "venv/bin/hpu-tp", "demo", "--layers", "2", "--json", "demo.json", cwd=home)
     variants = json.loads((home / "demo.json").read_text())["variants"]
     assert variants["stock"]["collectives_per_step"] == 4 * 2 + 2
     assert variants["auto"]["max_abs_error"] < 1e-4
@@ -65,4 +43,4 @@ assert variables == os.environ
 print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 print(*(name for name in sys.modules if name.startswith(("hpu_tp.emulator", "hpu_tp.checks"))))
 """
-    assert set(run(sys.executable, "-c", program, cwd=tmp_path).split()) - {"torch"} == {"hpu_tp"}
+    assert set(output_of(sys.executable, "-c", program, cwd=tmp_path).split()) - {"torch"} == {"hpu_tp"}

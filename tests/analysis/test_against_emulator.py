@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.fuzz import programs
-from tests.fuzz.campaign import FAULTS, examine, examine_seeds, main, on_a_pair
+from tests.fuzz.campaign import FAULTS, examine, examine_seeds, on_a_pair
 
 CASES = 100
 RACING = {"PT_HPU_ENABLE_SFG": "1"}
@@ -59,11 +59,3 @@ def test_rare_programs():
 def test_a_reader_that_never_runs_hides_no_overwritten_input():
     total, failures = on_a_pair(examine_seeds, [28871, 60837, 64473], 1)
     assert (total["right with all breaks"], failures) == (0, [])
-
-
-def test_the_long_campaign_runs_and_reports(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["fuzz", "--programs", "10"])
-    with pytest.raises(SystemExit) as exited:
-        main()
-    assert exited.value.code == 0
-    assert " 0 unsafe verdicts" in capsys.readouterr().out

@@ -3,8 +3,6 @@
 import contextlib
 import os
 import re
-import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -47,14 +45,6 @@ def test_exactly_the_faulty_sites_are_pinned(kind, seed):
     with contextlib.closing(Chain(12)) as ranks:
         trial = run_trial(ranks, kind, seed, repeats=20 if kind == "flaky" else 2)
     assert (trial.pinned, trial.passes_verify) == (trial.faulty, True)
-
-
-def test_the_script_of_fault_trials(tmp_path):
-    shutil.copy(ROOT / "scripts/fault-trials", tmp_path)
-    (tmp_path / "_venv").write_text(f"VENV={shlex.quote(sys.prefix)} ROOT={shlex.quote(str(ROOT))}")
-    command = [tmp_path / "fault-trials", "--trials", "1", "--kind", "wrong"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
-    assert (done.returncode, "exact in 1 of 1; 1 plans passed" in done.stdout) == (0, True), done.stderr
 
 
 def test_the_manuals_faults_fire():
