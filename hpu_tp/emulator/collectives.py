@@ -102,19 +102,19 @@ class Collectives:
         self._issue("reduce_scatter", source, wide, reduction=_reduction(op))
         _cast_back(target, wide)
 
-    def all_to_all(self, output: torch.Tensor, tensor: torch.Tensor, splits: Sequence[int]) -> None:
-        source, target, size = lazy_of(tensor), lazy_of(output), self.transport.size
-        rows = source.shape[0] if source.shape else 1
-        if (len(splits), sum(splits)) != (size, rows) if splits else rows % size:
-            raise RuntimeError(f"all_to_all cannot split {rows} rows among {size} ranks as {list(splits) or 'equals'}")
+    def all_to_all(
+        self, output: torch.Tensor, tensor: torch.Tensor, output_splits: Sequence[int], splits: Sequence[int]
+    ) -> None:
+        source, target = lazy_of(tensor), lazy_of(output)
+        counts = self._split(source, splits)
+        expected = self._split(target, output_splits) if splits or output_splits else ()
         wide = target
         if target.dtype not in _EXCHANGEABLE:
             wide, source = _cast(target, torch.float32), _cast(source, torch.float32)
-        counts = [count * math.prod(source.shape[1:]) for count in splits] or [source.numel // size]
         undefined = source.dtype.itemsize == 1 and any(count % 2 for count in counts)
         if undefined:
             _warn_undefined("all_to_all_single sends fp8 in pairs, and does not pad an odd count")
-        self._issue("all_to_all", source, wide, source_splits=tuple(splits), undefined=undefined)
+        self._issue("all_to_all", source, wide, source_splits=tuple(splits), expected=expected, undefined=undefined)
         _cast_back(target, wide)
 
     def transfer(self, kind: str, tensor: torch.Tensor, peer: int, tag: int) -> None:
@@ -133,6 +133,8 @@ class Collectives:
 
     def _issue(self, kind: str, source: LazyTensor, target: LazyTensor, **options: Any) -> None:
         exchange = Exchange(self.transport, kind, **options)
+        if not 0 <= exchange.peer < self.transport.size:
+            raise RuntimeError(f"{kind} names rank {exchange.peer}, but its group has {self.transport.size} ranks")
         if self.is_lazy:
             issue_lazily(exchange, source, target)
         elif finish := issue_directly(exchange, source, target):
@@ -145,6 +147,13 @@ class Collectives:
     def _meet_on_host(self) -> None:
         with OnHost():
             self.transport.swap("barrier", [b""] * self.transport.size, BARRIERS)
+
+    def _split(self, lazy: LazyTensor, splits: Sequence[int]) -> tuple[int, ...]:
+        """The elements of each rank's part in an all_to_all."""
+        rows, size = lazy.shape[0] if lazy.shape else 1, self.transport.size
+        if (len(splits), sum(splits)) != (size, rows) if splits else rows % size:
+            raise RuntimeError(f"all_to_all cannot split {rows} rows among {size} ranks as {list(splits) or 'equals'}")
+        return tuple(count * math.prod(lazy.shape[1:]) for count in splits or [rows // size] * size)
 
     def _check_sizes(self, kind: str, whole: LazyTensor, part: LazyTensor) -> None:
         if whole.dtype != part.dtype or whole.numel != part.numel * self.transport.size:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -23,7 +23,10 @@ REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 
 @dataclass(frozen=True)
 class Exchange:
-    """`peer` is the root or the other end. An `undefined` exchange takes place, but its result is poison."""
+    """`peer` is the root or the other end. An `undefined` exchange takes place, but its result is poison.
+
+    An all_to_all sends `source_splits` rows to each rank, and has room for `expected` elements from each.
+    """
 
     transport: Transport
     kind: str
@@ -31,6 +34,7 @@ class Exchange:
     peer: int = 0
     tag: int = 0
     source_splits: tuple[int, ...] = ()
+    expected: tuple[int, ...] = field(default=(), compare=False)
     undefined: bool = False
 
     @property
@@ -50,6 +54,9 @@ class Exchange:
             arrival = self.transport.receive(f"a transfer of {target.nbytes} bytes", self.peer, self.tag, target.nbytes)
             return lambda: _store(target, from_bytes(arrival(), target.dtype))
         received = self.transport.swap(self._label(source), self._parts(source))
+        arrived = tuple(len(payload) // target.itemsize for payload in received)
+        if self.expected and arrived != self.expected:
+            raise HpuTpError(f"the ranks disagree: all_to_all brought {arrived} elements in place of {self.expected}")
         if self.undefined:
             poison(target)
         elif self.kind == "reduce" and self.transport.rank != self.peer:

@@ -138,7 +138,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def alltoall_base(
         self, output: torch.Tensor, tensor: torch.Tensor, output_splits: Any, splits: Any, opts: Any = None
     ) -> None:
-        self._calls.all_to_all(output, tensor, splits or ())
+        self._calls.all_to_all(output, tensor, output_splits or (), splits or ())
 
     @_collective
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> None:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from hpu_tp.errors import HpuTpError
 from tests.emulator.support import Cases, every_rank, launches_of, mark_step, pending, ready, same, total
 
 lazy = Cases(3)
@@ -52,6 +53,21 @@ def uneven_all_to_all():
     out = torch.empty(3 * rank, 2, device="hpu")
     dist.all_to_all_single(out, pending(3, 2), [rank] * 3, [0, 1, 2])
     assert same(out, torch.cat([sent.split([0, 1, 2])[rank] for sent in every_rank(3, 2)]))
+
+
+@both
+def all_to_all_checks_the_splits_of_its_output():
+    with pytest.raises(HpuTpError, match=r"brought \(2, 2, 2\) elements in place of \(1, 2, 3\)"):
+        dist.all_to_all_single(ready(6), ready(6), [1, 2, 3], [2, 2, 2])
+    with pytest.raises(RuntimeError, match="cannot split 5 rows among 3 ranks"):
+        dist.all_to_all_single(ready(5), ready(6), None, [2, 2, 2])
+
+
+@both
+def a_rank_outside_the_group_is_refused():
+    for call in (dist.send, dist.recv, dist.broadcast, dist.reduce):
+        with pytest.raises(RuntimeError, match="names rank 3, but its group has 3 ranks"):
+            call(ready(2), 3)
 
 
 @both
@@ -114,8 +130,8 @@ def direct_calls_under_the_old_names():
 
 @lazy.add
 def a_call_passes_through_one_public_method():
-    group_class = type(dist.group.WORLD)
-    with mock.patch.object(group_class, "_allgather_base", side_effect=AssertionError):
+    other_name = "_allgather_base" if hasattr(dist, "all_gather_single") else "all_gather_single"
+    with mock.patch.object(type(dist.group.WORLD), other_name, side_effect=AssertionError):
         out = torch.empty(12, device="hpu")
         dist.all_gather_into_tensor(out, ready(4))
     assert same(out, torch.cat(every_rank(4)))
@@ -157,6 +173,8 @@ def what_the_bridge_garbles_is_named_and_poisoned():
 def unsupported_calls_are_named():
     with pytest.raises(NotImplementedError, match="all_to_all of lists"):
         dist.all_to_all(list(ready(3, 2)), list(ready(3, 2)))
+    with pytest.raises(NotImplementedError, match="gather is not emulated"):
+        dist.gather(ready(2), list(ready(3, 2)) if dist.get_rank() == 0 else None)
     with pytest.raises(RuntimeError, match="cannot pair 4 x"):
         dist.all_gather_into_tensor(ready(4), ready(4))
     mark_step()
