@@ -2,22 +2,24 @@
 
 import functools
 import os
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import torch
 
-from hpu_tp.emulator import autocast, custom_ops, metrics
+from hpu_tp.emulator import autocast, custom_ops, metrics, storages
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.flags import Flags
 from hpu_tp.emulator.kernels import KERNELS
 from hpu_tp.emulator.operators import dispatch
+from hpu_tp.emulator.unsupported import NotEmulatedError
 
 # torch would take these apart, and a 3-D linear would come out as a view. The bridge has one kernel for each.
 _ATOMIC = {"linear", "matmul"}
-# torch's own definitions of these read no values: they share a tensor, or allocate one and fill it.
-_LEFT_TO_TORCH = {"detach", "detach_", "lift", "lift_fresh", "is_pinned", "is_same_size", "_pin_memory", "is_set_to"}
+# torch's own definitions of these do on a Gaudi too: they share or allocate a tensor, or check it through other ops.
+_LEFT_TO_TORCH = {
+    *("detach", "detach_", "lift", "lift_fresh", "is_pinned", "is_same_size", "_pin_memory", "is_set_to"),
+    *("_assert_tensor_metadata", "_linalg_check_errors"),
+}
 _libraries: list[torch.library.Library] = []  # A library's kernels last only as long as it does.
 
 
@@ -33,8 +35,13 @@ def boot(device_module: ModuleType) -> None:
         aten.m.impl(name, "PrivateUse1", kernel, False)  # type: ignore[union-attr]  # Library.impl is 10 times slower.
     autocast.register(aten, every_namespace)
     custom_ops.register(hpu)
-    _copy_and_pickle_by_value()
+    storages.register()
     metrics.start_global_metrics()
+    torch.accelerator.synchronize = _refuse_synchronize  # Some releases of torch would return without a step.
+
+
+def _refuse_synchronize(device: object = None, /) -> None:
+    raise NotEmulatedError("torch.accelerator.synchronize")
 
 
 def _operator_names() -> set[str]:
@@ -47,23 +54,3 @@ def _operator_names() -> set[str]:
             if namespace == "aten" and not (allocates or stem in _LEFT_TO_TORCH or stem.startswith("_foreach_")):
                 names.add(name)
     return names
-
-
-def _copy_and_pickle_by_value() -> None:
-    """torch copies and pickles a tensor through its storage, which holds no bytes here."""
-    deepcopy: Callable[..., Any] = torch.Tensor.__deepcopy__
-    reduce: Callable[..., Any] = torch.Tensor._reduce_ex_internal
-
-    def deepcopy_by_value(tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
-        if tensor.device.type != "hpu" or not tensor.is_leaf:
-            return deepcopy(tensor, memo)
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-    def reduce_by_value(tensor: torch.Tensor, protocol: int) -> Any:
-        if tensor.device.type != "hpu":
-            return reduce(tensor, protocol)
-        state = (tensor.detach().cpu(), tensor.dtype, str(tensor.device), tensor.requires_grad)
-        return torch._utils._rebuild_device_tensor_from_cpu_tensor, state
-
-    torch.Tensor.__deepcopy__ = deepcopy_by_value  # type: ignore[method-assign]
-    torch.Tensor._reduce_ex_internal = reduce_by_value  # type: ignore[method-assign]

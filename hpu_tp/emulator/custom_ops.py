@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -43,18 +44,8 @@ def _mixture_of_experts(
     return total
 
 
-def _fused_mixture_of_experts(
-    hidden: torch.Tensor,
-    routes: torch.Tensor,
-    route_weights: torch.Tensor,
-    fused: Sequence[torch.Tensor],
-    downs: Sequence[torch.Tensor],
-    permuted: bool,
-    activation: str,
-    first_expert: int,
-    last_expert: int,
-) -> torch.Tensor:
+def _fused_mixture_of_experts(*args: Any) -> torch.Tensor:
+    """Each expert's gate and up projections come as one weight."""
+    hidden, routes, route_weights, fused, downs, permuted, *options = args
     gates, ups = zip(*(weight.chunk(2, dim=0 if permuted else 1) for weight in fused), strict=True)
-    return _mixture_of_experts(
-        hidden, routes, route_weights, gates, ups, downs, permuted, activation, first_expert, last_expert
-    )
+    return _mixture_of_experts(hidden, routes, route_weights, gates, ups, downs, permuted, *options)

@@ -14,6 +14,7 @@ _FIXED_SWITCHES = {
     "PT_HPU_LAZY_COLLECTIVES_HOLD_TENSORS": True,
 }
 _FIXED_NUMBERS = {"PT_HPU_LAZY_ACC_VIEW_OPS_MODE": 0, "PT_HPU_STAGE_SUBMISSION_MODE": 2}
+_FIXED_EMPTY = ("PT_HPU_AUTOCAST_FP32_OPS_LIST", "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST")
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,10 @@ class Flags:
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> "Flags":
         _refuse_unemulated(env)
-        # Unlike its C++ side, the bridge's Python side takes anything it does not know for "off".
-        lazy_collectives = env.get("PT_HPU_ENABLE_LAZY_COLLECTIVES", "").lower() in ("1", "true")
-        switch(env, "PT_HPU_ENABLE_LAZY_COLLECTIVES", False)
         lazy_mode = int(env.get("PT_HPU_LAZY_MODE", "1"))
         return cls(
             lazy_mode=lazy_mode,
-            lazy_collectives=lazy_collectives and lazy_mode != 0,
+            lazy_collectives=switch(env, "PT_HPU_ENABLE_LAZY_COLLECTIVES", False) and lazy_mode != 0,
             signal_from_graph=switch(env, "PT_HPU_ENABLE_SFG", False),
             output_permute=switch(env, "PT_HPU_ENABLE_SYNAPSE_OUTPUT_PERMUTE", True),
             accumulation_thread=lazy_mode == 1 and _number(env, "PT_HPU_LAZY_ACC_PAR_MODE", 1) != 0,
@@ -76,5 +74,6 @@ def _refuse_unemulated(env: Mapping[str, str]) -> None:
         raise InputError(f"PT_HPU_LAZY_MODE={env['PT_HPU_LAZY_MODE']!r} is not emulated: use 0, 1 or 2")
     changed = [name for name, value in _FIXED_SWITCHES.items() if switch(env, name, value) != value]
     changed += [name for name, value in _FIXED_NUMBERS.items() if _number(env, name, value) != value]
+    changed += [name for name in _FIXED_EMPTY if env.get(name)]
     if changed:
         raise InputError(f"{changed[0]}={env[changed[0]]!r} is not emulated: unset it")

@@ -10,7 +10,7 @@ from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.handles import handle_for, lazy_of, repoint
 from hpu_tp.emulator.memory import OnHost, allocate
 from hpu_tp.emulator.operators import dispatch
-from hpu_tp.emulator.unsupported import NotEmulatedError
+from hpu_tp.emulator.storages import set_storage
 
 
 def _empty(
@@ -82,10 +82,6 @@ def _set_(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _set_storage(*args: Any, **kwargs: Any) -> None:
-    raise NotEmulatedError("Tensor.set_ with a storage")
-
-
 def _histc(tensor: torch.Tensor, *args: Any) -> torch.Tensor:
     """Expert routers count integers with it on accelerators, which the CPU kernel cannot."""
     counts = dispatch("aten::histc", tensor if tensor.is_floating_point() else tensor.double(), *args)
@@ -127,8 +123,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "resize_as_": lambda tensor, other, **options: _resize_(tensor, other.shape),
     "set_": lambda tensor: _resize_(tensor, [0]),
     "set_.source_Tensor": _set_,
-    "set_.source_Storage": _set_storage,
-    "set_.source_Storage_storage_offset": _set_storage,
+    "set_.source_Storage": set_storage,
+    "set_.source_Storage_storage_offset": set_storage,
     "histc": _histc,
     "matmul_backward": _matmul_backward,
     "linear_backward": _linear_backward,

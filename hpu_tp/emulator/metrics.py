@@ -7,6 +7,7 @@ from typing import Any
 
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.events import EventDispatcher, EventId
+from hpu_tp.emulator.unsupported import NotEmulatedError
 
 _EVENTS = {
     "graph_compilation": [EventId.GRAPH_COMPILATION],
@@ -73,6 +74,8 @@ def start_global_metrics() -> None:
 
 
 def metric_global(name: str) -> Metric | None:
+    if name == "memory_defragmentation":
+        raise NotEmulatedError(f"the metric {name!r}")
     return _global_metrics.get(name)
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from hpu_tp.emulator.memory import Buffer, Operand
+from hpu_tp.emulator.memory import Buffer, Operand, resolve
 
 if TYPE_CHECKING:
     from hpu_tp.emulator.exchanges import Exchange
@@ -41,10 +41,7 @@ class Compute(Node):
         self.kernel = kernel
 
     def run(self) -> None:
-        tensors = [
-            buffer.contents() if geometry is None else geometry.within(buffer.contents())
-            for buffer, geometry in self.operands
-        ]
+        tensors = [resolve(operand) for operand in self.operands]
         for buffer, result in zip(self.results, self.kernel(tensors), strict=False):
             if not result.is_contiguous() or result.storage_offset():
                 result = result.clone(memory_format=torch.contiguous_format)

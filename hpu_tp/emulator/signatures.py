@@ -95,6 +95,8 @@ class Signature:
                 self._widens_fp8 = True
                 tensors, returned = self._try_placeholders(operands)
             self.describe(returned, tensors)
+        if returned is None and not self.written:  # No live tensor would need it, so it would never run.
+            raise self.operator.refusal("(an op without a result)")
         if not self.operator.is_view:
             shapes = {position: tuple(tensors[position].shape) for position in self.written}
             self.resized = {position: shape for position, shape in shapes.items() if shape != operands[position].shape}
@@ -105,6 +107,8 @@ class Signature:
             return tensors, self.run(tensors)
         try:  # Zero is a valid index, and one a valid divisor or weight.
             tensors = [torch.zeros(lazy.shape, dtype=lazy.dtype) for lazy in operands]
+            if self.operator.name == "repeat_interleave":  # The repeats must add up to the size that was promised.
+                tensors[0][:1] = self._kwargs["output_size"]
             return tensors, self.run(tensors)
         except (RuntimeError, ZeroDivisionError):
             tensors = [torch.ones(lazy.shape, dtype=lazy.dtype) for lazy in operands]

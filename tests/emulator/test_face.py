@@ -51,6 +51,7 @@ def test_the_flags_pick_one_group(env, expected):
         "PT_HPU_MAX_COMPOUND_OP_SIZE=many",
         "PT_HPU_LAZY_ACC_VIEW_OPS_MODE=1",
         "PT_HPU_EMULATE_DISTRIBUTED=1",
+        "PT_HPU_AUTOCAST_FP32_OPS_LIST=ops.txt",
     ],
 )
 def test_a_bad_or_unemulated_flag_is_named(setting):

@@ -10,6 +10,7 @@ from tests.emulator.support import Cases, launches_of, mark_step, pending, ready
 
 cases = Cases(2)
 direct = Cases(PT_HPU_ENABLE_LAZY_COLLECTIVES="false")
+eager = Cases(PT_HPU_LAZY_MODE="0")
 
 
 class Layers(nn.Module):
@@ -122,6 +123,12 @@ def the_direct_group_cannot_be_captured():
         torch.hpu.wrap_in_hpu_graph(Layers())(ready(4))
 
 
-@pytest.mark.parametrize(("group", "name"), [(group, name) for group in (cases, direct) for name in group])
+@eager.add
+def eager_mode_has_no_graphs():
+    with pytest.raises(NotImplementedError, match="an HPU graph with PT_HPU_LAZY_MODE=0 is not emulated"):
+        torch.hpu.HPUGraph().capture_begin()
+
+
+@pytest.mark.parametrize(("group", "name"), [(group, name) for group in (cases, direct, eager) for name in group])
 def test_on_ranks(group, name):
     group.check(sys.modules[__name__], name)

@@ -1,6 +1,7 @@
 """Values on the device against eager PyTorch."""
 
 import copy
+import importlib
 import io
 import math
 import sys
@@ -12,10 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.emulator.support import Cases, is_view, launches_of, mark_step, ready, same, values
+from tests.emulator.support import Cases, is_view, mark_step, ready, same, values
 
 cases = Cases()
-training = Cases(modes=("grad",))
 FP8 = torch.float8_e4m3fn
 
 
@@ -49,6 +49,7 @@ PROGRAMS = {
     "masks": lambda x, y, ids: (x[x > 0], assign(y, y > 0, 0.0), x.nonzero(), torch.where(x > 0, x, 0.5), ids.unique()),
     "scatter": lambda x, y, ids: (x.gather(1, ids[None]), y.scatter_add_(1, ids[None], x), F.one_hot(ids, 5)),
     "sorting": lambda x, y, ids: (*x.topk(2), *x.sort(0), x.repeat_interleave(2, 0), ids.repeat_interleave(ids)),
+    "repeats of a known size": lambda x, y, ids: x[:3].repeat_interleave(ids, 0, output_size=5),
     "joining": lambda x, y, ids: (torch.cat([x, y], 1), torch.stack([x, y]), F.pad(x, (1, 2)), x.repeat(2, 1)),
     "layers": lambda x, y, ids: (
         F.embedding(ids, x),
@@ -151,6 +152,22 @@ def copies_and_pickles_are_by_value():
     assert same(twin, values(0, 2, 3)) and same(loaded, values(0, 2, 3))
 
 
+def saved(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file, **options)
+    file.seek(0)
+    return file
+
+
+@cases.each({"name": ("hpu",), "index": ("hpu:0",), "mapping": ({"cpu": "hpu"},)})
+def a_checkpoint_loads_onto_the_device(location):
+    whole = values(0, 4, 3)
+    state = [whole, whole.t()[1:], whole.bfloat16(), torch.tensor(3), torch.empty(0), nn.Parameter(whole), ready(2)]
+    for loaded, expected in zip(torch.load(saved(state), map_location=location), state, strict=True):
+        assert (loaded.device.type, type(loaded), is_view(loaded)) == ("hpu", type(expected), False)
+        assert same(loaded.detach(), expected.detach().cpu())
+
+
 @cases.add
 def random_numbers_follow_the_seed_and_spare_the_host():
     def draw(stepping):
@@ -206,10 +223,39 @@ def mistakes_fail_at_the_call():
         ready(3) + ready(4)
     with pytest.raises(RuntimeError, match="cannot broadcast"):
         ready(3).copy_(ready(4))
-    with pytest.raises(NotImplementedError, match=r"to_sparse.* not emulated"):
-        ready(3).to_sparse()
-    with pytest.raises(AttributeError, match=r"hpu\.enable_quantization is not emulated"):
-        torch.hpu.enable_quantization()
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        torch.linalg.inv(torch.zeros(2, 2, device="hpu"))
+
+
+def load_the_old_format():
+    torch.load(saved(torch.ones(2), _use_new_zipfile_serialization=False), map_location="hpu")
+
+
+# name: (a call, what its error says). docs/emulator.md lists these.
+NOT_EMULATED = {
+    "function": (lambda: torch.hpu.enable_quantization(), r"hpu\.enable_quantization is not emulated"),
+    "module": (lambda: importlib.import_module("habana_frameworks.torch.hpex"), "No module named .*hpex"),
+    "custom op": (lambda: torch.ops.hpu.cast_to_fp8_v2, "no attribute 'cast_to_fp8_v2'"),
+    "metric": (lambda: torch.hpu.metrics.metric_global("memory_defragmentation"), "defragmentation' is not emulated"),
+    "timing": (lambda: torch.hpu.Event(True).elapsed_time(torch.hpu.Event(True)), "device time .* is not emulated"),
+    "lstm": (lambda: nn.LSTM(3, 2).to("hpu")(ready(2, 3)), "Could not run 'aten::_thnn_fused_lstm_cell"),
+    "gru": (lambda: nn.GRU(3, 2).to("hpu")(ready(2, 3)), "Could not run 'aten::_thnn_fused_gru_cell"),
+    "sparse": (lambda: ready(3).to_sparse(), "to_sparse.* is not emulated"),
+    "conjugate": (lambda: torch.polar(ready(3), ready(3)).conj(), "_conj .* is not emulated"),
+    "assertion": (lambda: torch._assert_async(ready(1)), "_assert_async .* is not emulated"),
+    "new storage": (lambda: torch.ones(2).untyped_storage().to(device="hpu"), "a raw storage .* is not emulated"),
+    "shared storage": (lambda: ready(3).set_(ready(3).untyped_storage()), "set_ with a storage is not emulated"),
+    "old checkpoint": (load_the_old_format, "format before zip files is not emulated"),
+    "pinned memory": (lambda: torch.ones(2).pin_memory(), "getPinnedMemoryAllocator"),
+    "generator": (lambda: torch.Generator("hpu"), "getNewGenerator"),
+    "accelerator": (lambda: torch.accelerator.synchronize(), "accelerator.synchronize is not emulated"),
+}
+
+
+@cases.each(NOT_EMULATED)
+def what_is_not_emulated_fails_by_name(call, message):
+    with pytest.raises((RuntimeError, AttributeError, ImportError), match=message):
+        call()
 
 
 @cases.add
@@ -233,60 +279,6 @@ def mixture_of_experts_adds_the_local_experts():
     torch.testing.assert_close(torch.ops.hpu.mixture_of_experts(*routing, *experts, True, "silu", 2, 3).cpu(), expected)
 
 
-@training.add
-def modules_keep_their_parameters():
-    class Sharded(nn.Parameter):
-        pass
-
-    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
-    model[1].weight = weight = model[0].weight
-    model.to("hpu")
-    assert model[0].weight is model[1].weight is weight and weight.device.type == "hpu"
-    model.load_state_dict({"0.weight": values(0, 5, 3), "1.weight": values(0, 5, 3)})
-    assert same(copy.deepcopy(model)[1].weight.detach(), values(0, 5, 3))
-    weight.data = ready(5, 3) + 1
-    assert same(model.cpu()[0].weight.detach(), values(0, 5, 3) + 1)
-    assert type(Sharded(ready(2), requires_grad=False)) is Sharded
-
-
-@training.add
-def a_view_made_in_inference_mode_of_a_normal_tensor_works():
-    weight = ready(2, 3)
-    with torch.inference_mode():
-        assert same(weight.t()[1:] + 1, values(0, 2, 3).t()[1:] + 1)
-
-
-@training.each({"sgd": (torch.optim.SGD,), "adamw": (torch.optim.AdamW,)})
-def training_matches_eager(optimizer_class):
-    def train(device):
-        torch.manual_seed(0)
-        model = nn.Sequential(
-            nn.Embedding(7, 4), nn.Conv1d(3, 3, 1, bias=False), nn.BatchNorm1d(3), nn.Linear(4, 4), nn.GELU()
-        ).to(device)
-        optimizer = optimizer_class(model.parameters(), lr=0.01)
-        ids = values(0, 2, 3, dtype=torch.int64).to(device)
-        for _ in range(3):
-            optimizer.zero_grad()
-            hidden = model(ids) * 1
-            hidden[:, 0].mul_(2)
-            logits = hidden @ model[0].weight.t() + (hidden @ model[3].bias)[..., None] * ids[..., None].sin().cumsum(0)
-            F.cross_entropy(logits.flatten(0, 1), ids.flatten()).backward()
-            optimizer.step()
-            mark_step()
-        return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-
-    torch.testing.assert_close(train("hpu"), train("cpu"))
-
-
-@training.add
-def saved_tensors_are_live():
-    x = ready(3).requires_grad_()
-    loss = x.exp().sum()
-    mark_step()
-    assert launches_of(lambda: (loss.backward(), mark_step())) == 1
-    torch.testing.assert_close(x.grad.cpu(), values(0, 3).exp())
-
-
-@pytest.mark.parametrize(("group", "name"), [(group, name) for group in (cases, training) for name in group])
-def test_on_ranks(group, name):
-    group.check(sys.modules[__name__], name)
+@pytest.mark.parametrize("name", cases)
+def test_on_ranks(name):
+    cases.check(sys.modules[__name__], name)

@@ -69,6 +69,7 @@ __all__ = [
     "wrap_in_hpu_graph_func",
 ]
 __getattr__ = missing_attributes(__name__)
+_initialized = True  # Without it, torch's activation checkpoints don't restore the device's random numbers.
 
 
 def _is_in_bad_fork() -> bool:
