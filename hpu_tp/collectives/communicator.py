@@ -21,7 +21,7 @@ from hpu_tp.collectives.routes import Route, Routes
 from hpu_tp.collectives.startup import start_up
 from hpu_tp.collectives.stock import Stock
 from hpu_tp.errors import InputError
-from hpu_tp.settings import Settings
+from hpu_tp.settings import Mode, Settings
 
 
 class Communicator:
@@ -34,20 +34,25 @@ class Communicator:
         self.group = transport.resolve(group)
         self.rank = self.group.rank()
         self.size = self.group.size()
-        self.settings, gate = start_up(self.group, settings or Settings.from_env())
+        self.settings, self._gate = start_up(self.group, settings or Settings.from_env())
         self._stock = Stock(self.group) if self.settings.mode == "off" else None
         self.transport = transport.Transport(self.group)
         self._sums = dtypes.Sums()
         # The other two groups of the bridge break the graph themselves, or have no graph.
         manages_breaks = bridge.state() is bridge.State.LAZY_COLLECTIVES and self._stock is None
         manages_breaks = manages_breaks and not _is_host_only(self.group)  # Breaks would acquire a device.
-        self._breaks = Breaks(self.settings, gate) if manages_breaks else None
+        self._breaks = Breaks(self.settings, self._gate) if manages_breaks else None
         self.operands = Operands(self._breaks)
         self._grouped = Grouped(self.transport, self.operands, self._sums)
         self.routes = Routes(self.group, self.transport, self.settings)
         self._metadata = Metadata(self.transport, self.operands, self.routes, packed=self._stock is None)
         narrows = self.settings.wire == "bf16" and self._stock is None and self.size > 1
         self._narrowed = Narrowed(self, self._sums) if narrows else None
+
+    @property
+    def mode(self) -> Mode:
+        """The mode in force, which is `safe` once a plan turns out not to fit."""
+        return "safe" if self._gate and self._gate.has_fallen_back() else self.settings.mode
 
     @property
     def activations(self) -> "Communicator | Narrowed":

@@ -69,15 +69,19 @@ class SiteGate:
                 *(self._rank, self._path, reason),
             )
 
-    def limit(self, site: str, verdict: Verdict) -> Verdict:
-        """The more cautious of `verdict` and the plan's."""
+    def has_fallen_back(self) -> bool:
+        """A model may come after its groups, as in vLLM, so this can change."""
         if self._models_checked < len(steps.optimized_models):
             self._check_models()
+        return self.misfit is not None
+
+    def limit(self, site: str, verdict: Verdict) -> Verdict:
+        """The more cautious of `verdict` and the plan's."""
+        if self.has_fallen_back():
+            return "keep"
         plan = self._plan
         if plan is None:
             return verdict
-        if self.misfit:
-            return "keep"
         if site not in plan.sites:
             return self._keep_unverified(f"does not cover {site}")
         if plan.models and not steps.optimized_models and "#" in site:

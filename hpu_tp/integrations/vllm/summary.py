@@ -3,13 +3,9 @@
 from torch import nn
 
 from hpu_tp import bridge
-from hpu_tp.analysis.plan import model_misfit
-from hpu_tp.analysis.plan_file import load_plan
-from hpu_tp.collectives import steps
 from hpu_tp.integrations import extension
 from hpu_tp.integrations.vllm.communicator import Improvements
 from hpu_tp.integrations.vllm.minimax import AppliedNorms
-from hpu_tp.settings import Settings
 
 _NORM_COLLECTIVES = {"split": 2, "fused": 1, "replicated": 0, "adaptive": 0}
 
@@ -29,7 +25,7 @@ def describe(
 
 def _about_tensor_parallelism(model: nn.Module, communicator: Improvements, norms: AppliedNorms | None) -> list[str]:
     settings = communicator.hpu_tp.settings
-    mode = _mode_in_force(settings)
+    mode = communicator.hpu_tp.mode
     reason = "" if mode == communicator.settings.mode else " (the plan does not fit)"
     sentences = [
         f"hpu_tp: mode {mode}{reason}, for {type(model).__name__} at TP={communicator.hpu_tp.size}.",
@@ -45,13 +41,6 @@ def _about_tensor_parallelism(model: nn.Module, communicator: Improvements, norm
             f"From {chunking.tokens} tokens on, VLLM_ROW_PARALLEL_CHUNKS={chunking.chunks} keeps its own all-reduces."
         )
     return sentences
-
-
-def _mode_in_force(settings: Settings) -> str:
-    """vLLM makes its groups before its model, so their settings do not show a plan that is for another model."""
-    if settings.mode == "auto" and settings.plan and model_misfit(load_plan(settings.plan), steps.optimized_models):
-        return "safe"
-    return settings.mode
 
 
 def _about_breaks(mode: str) -> str:
