@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -40,7 +41,7 @@ def write_checkpoint(folder: str, layers: int) -> None:
     transformers.MiniMaxM2ForCausalLM(transformers.MiniMaxM2Config(**fields, **extra)).save_pretrained(folder)
 
 
-def decode(llm) -> tuple[float, int, list[list[int]]]:
+def decode(llm: Any) -> tuple[float, int, list[list[int]]]:
     """The median time of a step, its collectives, and the tokens."""
     from vllm import SamplingParams
 
