@@ -18,6 +18,7 @@ from hpu_tp.collectives.metadata_format import ObjectCodec
 from hpu_tp.collectives.narrowing import Narrowed
 from hpu_tp.collectives.operands import Operands, checked_dim
 from hpu_tp.collectives.routes import Route, Routes
+from hpu_tp.collectives.shutdown import release_at_exit
 from hpu_tp.collectives.startup import start_up
 from hpu_tp.collectives.stock import Stock
 from hpu_tp.errors import InputError
@@ -48,6 +49,7 @@ class Communicator:
         self._metadata = Metadata(self.transport, self.operands, self.routes, packed=self._stock is None)
         narrows = self.settings.wire == "bf16" and self._stock is None and self.size > 1
         self._narrowed = Narrowed(self, self._sums) if narrows else None
+        release_at_exit(self)
 
     @property
     def mode(self) -> Mode:

@@ -108,16 +108,7 @@ class Routes:
             backend: Any = dist.ProcessGroupGloo(store, self._group.rank(), self._group.size(), timeout)
         except RuntimeError as error:
             raise HpuTpError(f"not every rank called broadcast_dict: call it on all of the group ({error})") from error
-        options = dist.BroadcastOptions()
-
-        def broadcast(x: Tensor, src: int) -> None:
-            options.rootRank = src
-            try:
-                backend.broadcast([x], options).wait()
-            except RuntimeError as error:
-                raise gave_up(src, self._settings.broadcast_timeout) from error
-
-        return Framed(broadcast)
+        return Framed(functools.partial(_broadcast_directly, backend, self._settings.broadcast_timeout))
 
     def _has_device(self) -> bool:
         return "hccl" in dist.get_backend(self._group)
@@ -148,6 +139,19 @@ class Routes:
                     route.receive(src)
             times.append(time.perf_counter() - start)
         return statistics.median(times) / 2
+
+
+def _broadcast_directly(backend: Any, seconds: float, x: Tensor, src: int) -> None:
+    """gloo's own broadcast goes through a worker thread, which is slower, and can abort a process that is ending."""
+    try:
+        if backend.rank() == src:
+            works = [backend.send([x], peer, 0) for peer in range(backend.size()) if peer != src]
+        else:
+            works = [backend.recv([x], src, 0)]
+        for work in works:
+            work.wait()
+    except RuntimeError as error:
+        raise gave_up(src, seconds) from error
 
 
 def gave_up(src: int, seconds: float) -> HpuTpError:

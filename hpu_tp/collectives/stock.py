@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 from hpu_tp import bridge
 from hpu_tp.collectives import transport
+from hpu_tp.collectives.shutdown import release_at_exit
 
 
 class Stock:
@@ -15,6 +16,7 @@ class Stock:
         self.rank = self.group.rank()
         self.size = self.group.size()
         self._marks = mark and bridge.state() is not bridge.State.ABSENT
+        release_at_exit(self)
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         if self.size > 1:

@@ -1,0 +1,37 @@
+"""Lets go of destroyed gloo groups before Python shuts down.
+
+A gloo thread that is still freeing a collective's tensors by then aborts the process. Only freeing the group joins
+its threads, and a wrapper that outlives `destroy_process_group` would prevent that.
+"""
+
+import atexit
+import functools
+import weakref
+from typing import Protocol
+
+import torch.distributed as dist
+
+
+class Wrapper(Protocol):
+    group: dist.ProcessGroup
+
+
+def release_at_exit(wrapper: Wrapper) -> None:
+    if _is_open(wrapper.group) and "gloo" in dist.get_backend(wrapper.group):
+        _wrappers().add(wrapper)
+
+
+@functools.cache
+def _wrappers() -> weakref.WeakSet[Wrapper]:
+    atexit.register(_release)
+    return weakref.WeakSet()
+
+
+def _release() -> None:
+    for wrapper in list(_wrappers()):
+        if not _is_open(wrapper.group):  # A later exit handler may still use an open one.
+            vars(wrapper).clear()
+
+
+def _is_open(group: dist.ProcessGroup) -> bool:
+    return group in dist.distributed_c10d._world.pg_map
