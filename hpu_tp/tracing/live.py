@@ -1,5 +1,7 @@
 """Verdicts while a step runs, for `auto`."""
 
+from collections.abc import Callable
+
 import torch
 
 from hpu_tp.analysis import events as ev
@@ -13,10 +15,15 @@ _THE_COLLECTIVE = Access("collective", 0)
 
 
 class _CaptureRecorder(Recorder):
-    """Nothing is compiled during a capture, so it needs no shield from Dynamo, which takes seconds to import."""
+    """It reports no deaths, which bear on the launches but never on the verdict for a live operand."""
+
+    def __init__(self, sink: Callable[[ev.Event], None]) -> None:
+        super().__init__(sink, locate=lambda: 0)
+        self.emit = sink  # type: ignore[method-assign, assignment]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled during a capture, so it needs no shield from Dynamo, which takes seconds to import."""
         return False
 
     __torch_dispatch__ = Recorder.dispatch
@@ -28,7 +35,7 @@ class LiveAnalysis:
     def __init__(self) -> None:
         self._graph = LazyGraph(current_stack(), from_start=False)
         self._backlog: list[ev.Event] = []
-        self._recorder = _CaptureRecorder(self._backlog.append, locate=lambda: 0)
+        self._recorder = _CaptureRecorder(self._backlog.append)
 
     def close(self) -> None:
         self._recorder.close()

@@ -24,6 +24,7 @@ _MASKABLE = ("index", "index_put", "index_put_", "_index_put_impl_")
 _COPIES = frozenset({"_to_copy", "copy_"})
 _TOLD_BY_ARGUMENTS = _COPIES.union(_MASKABLE, ["repeat_interleave"])
 _SEQUENCES = (tuple, list)
+_NO_TENSORS = frozenset({int, float, bool, type(None)})
 # Looking up an enum's member costs more than the test that it is for.
 _COMPUTE, _VIEW, _COMPOSITE = Effect.COMPUTE, Effect.VIEW, Effect.COMPOSITE
 _READ_SCALAR, _NONE = Effect.READ_SCALAR, Effect.NONE
@@ -155,10 +156,6 @@ class Recorder(TorchDispatchMode):
 
     def _operands(self, info: OpInfo, args: Any, kwargs: Any) -> tuple[_Ids, _Ids, _Ids]:
         """What the op reads, reads through a list, and writes."""
-        if info.only_reads_first and not kwargs:
-            known: Any = tuple(map(self._numbers.get, map(id, args[: info.only_reads_first])))
-            if None not in known:
-                return known, (), ()
         reads: _Ids = ()
         listed: _Ids = ()
         writes: _Ids = ()
@@ -167,6 +164,8 @@ class Recorder(TorchDispatchMode):
             number = self._numbers.get(id(value))
             if number is not None and not value.is_cpu:
                 found: _Ids = (number,)
+            elif type(value) in _NO_TENSORS:
+                continue
             elif isinstance(value, _SEQUENCES):
                 found = tuple([self.identify(item) for item in value if _on_device(item)])
                 if not written:

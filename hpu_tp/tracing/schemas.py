@@ -25,12 +25,9 @@ Argument = tuple[int, str, bool]
 
 @dataclass(frozen=True, slots=True)
 class OpInfo:
-    """`only_reads_first` counts the tensor arguments, if they come first and none is written. Otherwise it is 0."""
-
     name: str
     effect: Effect
     tensors: tuple[Argument, ...]
-    only_reads_first: int
 
 
 # Where the bridge, or the meaning of an op, departs from what the schema declares.
@@ -53,8 +50,7 @@ def describe(op: OpOverload) -> OpInfo:
         for position, argument in enumerate(schema.arguments)
         if "Tensor" in str(argument.type)
     )
-    simple = all(position == index and not written for index, (position, _, written) in enumerate(tensors))
-    return OpInfo(name, _effect(op, name), tensors, len(tensors) if simple else 0)
+    return OpInfo(name, _effect(op, name), tensors)
 
 
 def _effect(op: OpOverload, name: str) -> Effect:

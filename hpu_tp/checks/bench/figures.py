@@ -103,7 +103,7 @@ def gloo(session: Session) -> Figure:
 
 
 def tracing(session: Session) -> Figure:
-    samples = session.measure("tracing", 7).samples
+    samples = session.measure("tracing", 15).samples
     (row,) = samples.values()
     extra = differences(row["traced"], row["not traced"])
     return Figure(
