@@ -11,6 +11,9 @@ from hpu_tp.analysis.ops import MASK_WRITE, OpKind, kind_of
 _FIRST_STAGE_OPS = 10
 _RESULT_USED = "use of a collective's result"
 _PADDED = ("broadcast", "all_gather", "all_gather_list", "send", "recv")
+# Looking up an enum's member costs more than the test that it is for.
+_LAYOUT_SENSITIVE, _MATMUL, _DATA_DEPENDENT = OpKind.LAYOUT_SENSITIVE, OpKind.MATMUL, OpKind.DATA_DEPENDENT
+_BEFORE_THE_RECORDING = Access("an op before the recording", 0)
 _BREAKS_AFTER_ITSELF = ("broadcast", "gather", "scatter", "all_to_all_list")
 
 
@@ -42,6 +45,7 @@ class LazyGraph:
         self.last_work: Toucher | None = None
         self.staged_by: Access | None = None
         self._unseen_work = not from_start
+        self._any_stuck = False  # Otherwise only a queued collective flags anything.
         self._on_break = on_break
         self._works: dict[ev.WorkId, list[Buffer]] = {}
         self._ops = 0
@@ -92,15 +96,12 @@ class LazyGraph:
         self._ops = self._staged_ops = 0
         self.epoch += 1
 
-    def _allocate(self, event: ev.Allocate | ev.Unseen) -> None:
+    def _allocate(self, event: ev.Allocate) -> None:
         self.tensors[event.tensor] = Tensor(event.tensor, Buffer())
 
     def _adopt(self, event: ev.Unseen) -> None:
-        self._allocate(event)
-        buffer = self.tensors[event.tensor].buffer
-        buffer.unseen = True
-        if event.may_be_permuted:
-            buffer.permuted_by = Access("an op before the recording", 0)
+        buffer = Buffer(unseen=True, permuted_by=_BEFORE_THE_RECORDING if event.may_be_permuted else None)
+        self.tensors[event.tensor] = Tensor(event.tensor, buffer)
 
     def _view(self, event: ev.View) -> None:
         parent = self.tensors[event.parent]
@@ -138,7 +139,7 @@ class LazyGraph:
         return any(tensors[tensor].is_flagged() for tensor in event.listed) if event.listed else False
 
     def _compute(self, event: ev.Compute) -> None:
-        if self.is_guarded(event):
+        if (self.queued or self._any_stuck) and self.is_guarded(event):
             self._break(_RESULT_USED, event.at)
         if event.op == MASK_WRITE:
             self._find_masked_indices(event)
@@ -150,9 +151,9 @@ class LazyGraph:
             permuted_by = permuted_by or buffer.permuted_by
             if buffer.depth > depth:
                 depth = buffer.depth
-        if kind is OpKind.LAYOUT_SENSITIVE and self.stack.output_permute:
+        if kind is _LAYOUT_SENSITIVE and self.stack.output_permute:
             permuted_by = access(event)
-        elif kind is OpKind.MATMUL:
+        elif kind is _MATMUL:
             permuted_by = None
         for tensor in event.results:
             buffer = Buffer(event, permuted_by, depth, self.epoch)
@@ -163,7 +164,7 @@ class LazyGraph:
             buffer.permuted_by, buffer.depth = buffer.permuted_by or permuted_by, depth
         self.last_work = event
         self._ops += 1
-        if kind is OpKind.DATA_DEPENDENT:
+        if kind is _DATA_DEPENDENT:
             self._break("data-dependent shape", event.at)
             self.staged_by, self._stage_limit = access(event), _FIRST_STAGE_OPS
         elif self.staged_by is not None:
@@ -269,13 +270,13 @@ class LazyGraph:
             # After two writes through views, the flag lands on a version that is never computed.
             buffer.flagged, tensor.stuck = buffer.view_writes < 2, False
             if not buffer.flagged:
-                tensor.stick()
+                self._stick(tensor)
         if copied:
             self._break("cast back" if cast else "copy back", event.at)
             for tensor in copied:
                 self._write(tensor, event).depth = depth
                 if not through_temporary:
-                    tensor.stick()
+                    self._stick(tensor)
         if event.kind in _BREAKS_AFTER_ITSELF:
             self._break(event.kind, event.at)
         elif wire.is_padded(event) and event.kind in _PADDED:
@@ -283,6 +284,9 @@ class LazyGraph:
             if event.kind == "all_gather" and len(event.ranks) > 1:  # The rows are then moved over their padding.
                 self._write(outputs[0], event)
                 self._break("padding", event.at)
+
+    def _stick(self, tensor: Tensor) -> None:
+        tensor.stuck = tensor.buffer.ever_stuck = self._any_stuck = True
 
     def cause_of_break_before(self, event: ev.Collective) -> str | None:
         """Why the lazy group would break the graph by itself before it queues this collective, if it would."""

@@ -44,9 +44,6 @@ class Tensor(msgspec.Struct, eq=False):
     whole: bool = True
     stuck: bool = False  # A break clears the collective's flag only on what it computes, and it never computes a view.
 
-    def stick(self) -> None:
-        self.stuck = self.buffer.ever_stuck = True
-
     def is_flagged(self) -> bool:
         return self.stuck or (self.parent is None and self.buffer.flagged)
 
