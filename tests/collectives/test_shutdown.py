@@ -4,12 +4,13 @@ import pytest
 
 from tests.commands import output_of
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+
 PROGRAM = """
 import atexit, os, torch, torch.distributed as dist
-from pathlib import Path
 
-def gloo_workers():
-    return sum("gloo_runloop" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+def new_threads(before=len(os.listdir("/proc/self/task"))):
+    return len(os.listdir("/proc/self/task")) - before
 
 atexit.register(lambda: print({at_exit}))  # It runs after hpu_tp's handler.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -22,10 +23,9 @@ dist.barrier()
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names from /proc")
 def test_no_thread_of_a_destroyed_group_outlives_the_exit_handlers():
-    ending = "dist.destroy_process_group(); print(gloo_workers() > 0)"
-    assert output_of(sys.executable, "-c", PROGRAM.format(at_exit="gloo_workers()", ending=ending)) == "True\n0\n"
+    ending = "dist.destroy_process_group(); print(new_threads() > 0)"
+    assert output_of(sys.executable, "-c", PROGRAM.format(at_exit="new_threads()", ending=ending)) == "True\n0\n"
 
 
 def test_an_exit_handler_can_use_an_open_group():
