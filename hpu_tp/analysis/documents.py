@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -73,6 +74,8 @@ def replace_file(path: Path, content: bytes) -> None:
     draft = target.with_name(f".{target.name}.draft")
     try:
         with draft.open("wb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -70,7 +70,7 @@ def analyze(
     inputs = trace_files(script) if script.is_dir() else [script]
     settings = Settings.from_env()
     probe = probe or (Path(settings.probe) if settings.probe else None)
-    check_outputs({"--json": json, "--html": html, "--perfetto": perfetto}, [*inputs, probe])
+    check_outputs({"--json": json, "--html": html, "--perfetto": perfetto}, [*inputs, *(args or ()), probe])
     probed = load_probe(probe) if probe else None
 
     if runs_script:

@@ -10,7 +10,7 @@ from rich.console import Console
 from hpu_tp import bridge
 from hpu_tp.analysis.documents import replace_file
 from hpu_tp.cli import workloads as shared
-from hpu_tp.cli.outputs import check_outputs, check_replaceable, write, write_json
+from hpu_tp.cli.outputs import check_outputs, check_replaceable, checkpoint_files, write, write_json
 from hpu_tp.cli.progress import progress_bar
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
@@ -61,7 +61,7 @@ def bench(
     if chart and "launches" not in names:
         raise InputError("--chart draws the figure `launches`: add it to --only")
     probe_path = probe or Settings.from_env().probe
-    check_outputs({"--json": json, "--chart": chart, "--markdown": markdown}, [probe_path])
+    check_outputs({"--json": json, "--chart": chart, "--markdown": markdown}, [probe_path, *checkpoint_files(model)])
     if markdown:
         check_replaceable("--markdown", markdown)
         _read_page(markdown)

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from hpu_tp.cli import workloads as shared
-from hpu_tp.cli.outputs import check_outputs, write_json
+from hpu_tp.cli.outputs import check_outputs, checkpoint_files, write_json
 from hpu_tp.cli.workloads import Dtype
 
 
@@ -32,7 +32,7 @@ def demo(
     It uses the Gaudi bridge if one is installed, and otherwise the emulator.
     """
     shared.check_count("--layers", layers, shared.MAX_LAYERS)
-    check_outputs({"--json": json}, model.glob("*") if model else ())
+    check_outputs({"--json": json}, checkpoint_files(model))
 
     from hpu_tp.checks.demo.run import run_demo
     from hpu_tp.reports.demo import render

@@ -15,12 +15,22 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[str | Pat
     for option, path in outputs.items():
         if path is None:
             continue
-        writable = os.access(path if path.exists() else path.parent, os.W_OK)
+        try:
+            path.stat()
+            writable = os.access(path, os.W_OK)
+        except FileNotFoundError:
+            writable = os.access(path.parent, os.W_OK)
+        except OSError as error:
+            raise InputError(f"cannot write {path} ({error.strerror}): give {option} another file") from None
         if path.is_dir() or not path.parent.is_dir() or not writable:
             raise InputError(f"cannot write {path}: give {option} a file in a writable folder that exists")
         if os.path.realpath(path) in taken:
             raise InputError(f"{option} would overwrite {path}, which this command also uses: give it another file")
         taken.add(os.path.realpath(path))
+
+
+def checkpoint_files(model: Path | None) -> list[Path]:
+    return [model / "config.json", *model.glob("*.safetensors*")] if model else []
 
 
 def check_replaceable(option: str, path: Path) -> None:

@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 from hpu_tp.cli import workloads as shared
-from hpu_tp.cli.outputs import check_outputs, check_replaceable
+from hpu_tp.cli.outputs import check_outputs, check_replaceable, checkpoint_files
 from hpu_tp.errors import HpuTpError
 from hpu_tp.settings import Settings
 
@@ -28,7 +28,7 @@ def tune(
     shared.check_count("--repeats", repeats)
     choice = shared.Choice(**options)
     probe_path = probe or Settings.from_env().probe
-    check_outputs({"--plan": plan}, [probe_path, choice.output, *(choice.command or ())])
+    check_outputs({"--plan": plan}, [probe_path, choice.output, *(choice.command or checkpoint_files(choice.model))])
     check_replaceable("--plan", plan)
     doubts = tuning.read_doubts(probe_path)
     with choice.verifier() as verifier:

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from hpu_tp.analysis.plan_file import load_plan
 from hpu_tp.cli import workloads as shared
-from hpu_tp.cli.outputs import check_outputs, write
+from hpu_tp.cli.outputs import check_outputs, checkpoint_files, write
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Mode, given_values
 
@@ -42,7 +42,9 @@ def verify(
     """Check that a mode or a plan gives the same answers as mode off, and does not hang."""
     from hpu_tp.reports.verify import render_checks, title
 
-    check_outputs({"--junit": junit}, [plan, options["output"], *(options["command"] or ())])
+    check_outputs(
+        {"--junit": junit}, [plan, options["output"], *(options["command"] or checkpoint_files(options["model"]))]
+    )
     _write_unfinished(junit, "it was interrupted")  # Last night's file must not pass for tonight's.
     try:
         shared.check_count("--repeats", repeats)

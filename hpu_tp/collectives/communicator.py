@@ -85,7 +85,7 @@ class Communicator:
         if self._stock is not None:
             return self._stock.all_gather(x, dim)
         if self.size == 1:
-            return x
+            return _copy_of(x)
         shape = list(x.shape)
         shape[dim] *= self.size
         if x.numel() == 0:
@@ -100,7 +100,7 @@ class Communicator:
         if self._stock is not None:
             return self._stock.reduce_scatter(x, dim)
         if self.size == 1 or x.numel() == 0:
-            return x.narrow(dim, 0, length)
+            return _copy_of(x.narrow(dim, 0, length))
         if self._sums.is_native(x):
             return self._scatter_natively(x, dim)
         if dtypes.fits_fp32(x.dtype):
@@ -113,7 +113,7 @@ class Communicator:
         if self._stock is not None:
             return self._stock.all_to_all(x)
         if self.size == 1 or x.numel() == 0:
-            return x
+            return _copy_of(x)
         count = x.numel() // self.size
         pads = dtypes.needs_padding(x, count)
         flat = self.operands.readable(dtypes.padded(x.reshape(self.size, count)) if pads else x)
@@ -225,6 +225,11 @@ class Communicator:
 
 def _is_host_only(group: dist.ProcessGroup) -> bool:
     return group in dist.distributed_c10d._world.pg_map and dist.get_backend(group) == "gloo"
+
+
+def _copy_of(x: torch.Tensor) -> torch.Tensor:
+    """For a group of one, whose caller may overwrite the operand just as on any other."""
+    return x.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _store(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

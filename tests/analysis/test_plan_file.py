@@ -75,6 +75,12 @@ def test_a_failed_save_leaves_the_old_plan(tmp_path, monkeypatch):
     assert (load_plan(path), list(tmp_path.iterdir())) == (plan, [path])
 
 
+def test_a_replaced_plan_keeps_its_permissions(tmp_path):
+    (tmp_path / "plan.json").touch(0o600)
+    save_plan(load_plan(FIXTURE), tmp_path / "plan.json")
+    assert (tmp_path / "plan.json").stat().st_mode & 0o777 == 0o600
+
+
 def test_a_plan_is_saved_through_a_link(tmp_path):
     (tmp_path / "link.json").symlink_to("shared.json")
     save_plan(load_plan(FIXTURE), tmp_path / "link.json")

@@ -119,6 +119,7 @@ def test_max_launches_is_a_gate_before_or_after_the_trace(analyze, limit, status
         (["--emulate", "--html", ".", "my script.py"], "cannot write"),
         (["--emulate", "--perfetto", "my script.py", "my script.py"], "would overwrite"),
         (["--emulate", "--json", "out", "--html", "out", "my script.py"], "would overwrite"),
+        (["--emulate", "--json", "notes.txt", "my script.py", "notes.txt"], "would overwrite"),
         (["--emulate", "--save-trace", "my script.py", "my script.py"], "cannot keep traces"),
         (["--json", "saved/rank-1.jsonl", "saved"], "would overwrite"),
         (["--save-trace", "again", "saved"], "a saved trace already"),

@@ -195,6 +195,21 @@ def test_a_missing_process_group_is_named():
         hpu_tp.Communicator()
 
 
+def results_after_overwriting(device):
+    comm, results = hpu_tp.Communicator(), []
+    for collective in (comm.all_gather, comm.reduce_scatter, comm.all_to_all, lambda x: comm.all_gather_many([x])[0]):
+        x = torch.tensor([3.0, 5.0]).to(device)
+        result = collective(x)
+        x.zero_()
+        results.append(result.tolist())
+    return results
+
+
+@pytest.mark.parametrize("device", ["cpu", "hpu"])
+def test_a_group_of_one_gives_results_of_their_own(device):
+    assert run_on_ranks(results_after_overwriting, 1, device, emulate=device == "hpu") == [[[3, 5]] * 4]
+
+
 def gathers_that_need_gradients():
     comm, x = hpu_tp.Communicator(), torch.arange(4.0, requires_grad=True)
     results = [method(x * (comm.rank + 1)) for _ in range(20) for method in (comm.all_gather, comm.reduce_scatter)]
