@@ -42,6 +42,11 @@ class Outcome:
     def ok(self) -> bool:
         return all(status == 0 for status in self.statuses)
 
+    @property
+    def failed_stderr(self) -> str:
+        """That of the first rank that failed. It needs `capture`."""
+        return next((text for text, status in zip(self.stderr, self.statuses, strict=True) if status), "")
+
 
 def launch(
     command: Sequence[str],

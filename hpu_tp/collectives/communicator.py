@@ -16,7 +16,7 @@ from hpu_tp.collectives.grouped import Grouped
 from hpu_tp.collectives.metadata import Metadata
 from hpu_tp.collectives.metadata_format import ObjectCodec
 from hpu_tp.collectives.narrowing import Narrowed
-from hpu_tp.collectives.operands import Operands, checked_dim
+from hpu_tp.collectives.operands import Operands, checked_dim, stored
 from hpu_tp.collectives.routes import Route, Routes
 from hpu_tp.collectives.shutdown import release_at_exit
 from hpu_tp.collectives.startup import start_up
@@ -41,7 +41,8 @@ class Communicator:
         self._sums = dtypes.Sums()
         # The other two groups of the bridge break the graph themselves, or have no graph.
         manages_breaks = bridge.state() is bridge.State.LAZY_COLLECTIVES and self._stock is None
-        manages_breaks = manages_breaks and not _is_host_only(self.group)  # Breaks would acquire a device.
+        # On a host-only group, Breaks would acquire a device for nothing.
+        manages_breaks = manages_breaks and transport.backend_of(self.group) != "gloo"
         self._breaks = Breaks(self.settings, self._gate) if manages_breaks else None
         self.operands = Operands(self._breaks)
         self._grouped = Grouped(self.transport, self.operands, self._sums)
@@ -75,7 +76,7 @@ class Communicator:
 
     def all_reduce_(self, x: torch.Tensor) -> torch.Tensor:
         """Overwrites `x` with the sum over all ranks, and returns it."""
-        return _store(x, self.all_reduce(x))
+        return stored(x, self.all_reduce(x))
 
     def all_gather(self, x: torch.Tensor, dim: int = -1) -> torch.Tensor:
         """Every rank's `x`, concatenated along `dim`. A 0-dim tensor counts as having one element."""
@@ -131,7 +132,7 @@ class Communicator:
         pads = dtypes.needs_padding(x, x.numel())
         buffer = self.operands.writable(dtypes.padded(x.reshape(-1)) if pads else x, sends_layout=True)
         self.transport.broadcast(buffer, src)
-        return _store(x, buffer if buffer is x else (buffer[:-1] if pads else buffer).view(x.shape))
+        return stored(x, buffer if buffer is x else (buffer[:-1] if pads else buffer).view(x.shape))
 
     def all_reduce_many(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The sums of independent tensors of any dtypes, in one launch. The inputs are left as they were."""
@@ -223,17 +224,6 @@ class Communicator:
         return x.shape[dim] // self.size
 
 
-def _is_host_only(group: dist.ProcessGroup) -> bool:
-    return group in dist.distributed_c10d._world.pg_map and dist.get_backend(group) == "gloo"
-
-
 def _copy_of(x: torch.Tensor) -> torch.Tensor:
     """For a group of one, whose caller may overwrite the operand just as on any other."""
     return x.detach().clone(memory_format=torch.contiguous_format)
-
-
-def _store(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    if result is not x:
-        with torch.no_grad():
-            x.copy_(result)
-    return x

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hpu_tp.collectives import dtypes
+from hpu_tp.collectives.operands import stored
 
 if TYPE_CHECKING:
     from hpu_tp.collectives.communicator import Communicator
@@ -30,9 +31,7 @@ class Narrowed:
         return self._comm.all_reduce(self.summand(x)).to(x.dtype)
 
     def all_reduce_(self, x: Tensor) -> Tensor:
-        total = self.all_reduce(x)
-        with torch.no_grad():
-            return x if total is x else x.copy_(total)
+        return stored(x, self.all_reduce(x))
 
     def reduce_scatter(self, x: Tensor, dim: int = 0) -> Tensor:
         return self._comm.reduce_scatter(self.summand(x), dim).to(x.dtype)

@@ -67,6 +67,14 @@ def concatenated(rows: Tensor, shape: torch.Size, dim: int) -> Tensor:
     return rows.reshape(rows.shape[0], *shape).movedim(0, dim).flatten(dim, dim + 1)
 
 
+def stored(x: Tensor, result: Tensor) -> Tensor:
+    """`x`, holding `result`."""
+    if result is not x:
+        with torch.no_grad():
+            x.copy_(result)
+    return x
+
+
 def checked_dim(x: Tensor, dim: int) -> int:
     if not -x.dim() <= dim < x.dim():
         raise InputError(f"a tensor of shape {tuple(x.shape)} has no dim {dim}: pass a dim that it has, or reshape it")

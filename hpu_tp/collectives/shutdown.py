@@ -11,13 +11,15 @@ from typing import Protocol
 
 import torch.distributed as dist
 
+from hpu_tp.collectives.transport import backend_of
+
 
 class Wrapper(Protocol):
     group: dist.ProcessGroup
 
 
 def release_at_exit(wrapper: Wrapper) -> None:
-    if _is_open(wrapper.group) and "gloo" in dist.get_backend(wrapper.group):
+    if "gloo" in backend_of(wrapper.group):
         _wrappers().add(wrapper)
 
 
@@ -29,9 +31,5 @@ def _wrappers() -> weakref.WeakSet[Wrapper]:
 
 def _release() -> None:
     for wrapper in list(_wrappers()):
-        if not _is_open(wrapper.group):  # A later exit handler may still use an open one.
+        if not backend_of(wrapper.group):  # A later exit handler may still use an open one.
             vars(wrapper).clear()
-
-
-def _is_open(group: dist.ProcessGroup) -> bool:
-    return group in dist.distributed_c10d._world.pg_map

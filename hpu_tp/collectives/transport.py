@@ -28,6 +28,11 @@ def resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return group
 
 
+def backend_of(group: dist.ProcessGroup) -> str:
+    """Empty for a group that has been destroyed, or was built directly."""
+    return dist.get_backend(group) if group in dist.distributed_c10d._world.pg_map else ""
+
+
 class Transport:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group

@@ -90,7 +90,6 @@ def run_ranks(job: Job) -> list[RankReport]:
             capture=True,
         )
         if not outcome.ok:
-            output = next((text for text, status in zip(outcome.stderr, outcome.statuses, strict=True) if status), "")
-            raise HpuTpError(f"{outcome.diagnosis}\n{output}".rstrip())
+            raise HpuTpError(f"{outcome.diagnosis}\n{outcome.failed_stderr}".rstrip())
         files = [folder / f"{rank}.json" for rank in range(job.nproc)]
         return [msgspec.json.decode(file.read_bytes(), type=RankReport) for file in files]

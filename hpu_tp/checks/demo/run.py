@@ -162,5 +162,4 @@ def _run_ranks(job: Job, tp: int, folder: Path, on_progress: OnProgress) -> None
         on_poll=on_poll,
     )
     if not outcome.ok:
-        output = next((text for text, status in zip(outcome.stderr, outcome.statuses, strict=True) if status), "")
-        raise HpuTpError(f"the demo's ranks failed: {outcome.diagnosis}\n{output}".rstrip())
+        raise HpuTpError(f"the demo's ranks failed: {outcome.diagnosis}\n{outcome.failed_stderr}".rstrip())

@@ -33,8 +33,7 @@ def describe_ending(outcome: Outcome) -> str:
     """The first line is a summary."""
     if outcome.hung:
         return f"it hung, with {outcome.diagnosis}"
-    stderr = next((text for text, status in zip(outcome.stderr, outcome.statuses, strict=True) if status), "")
-    return with_last_words(outcome.diagnosis.partition("\n")[0], stderr)
+    return with_last_words(outcome.diagnosis.partition("\n")[0], outcome.failed_stderr)
 
 
 def with_last_words(ending: str, stderr: str) -> str:
