@@ -20,7 +20,7 @@ import msgspec
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis.explain import explain
 from hpu_tp.analysis.trace_file import load_traces, save_trace
-from hpu_tp.checks.launch import launch
+from hpu_tp.launch.ranks import launch
 from hpu_tp.settings import Settings
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "stock_minimax.py"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hpu_tp.bridge import enable_lazy_collectives
     from hpu_tp.collectives.communicator import Communicator
-    from hpu_tp.collectives.parameters import ParameterBroadcast
+    from hpu_tp.collectives.scheduling.parameters import ParameterBroadcast
     from hpu_tp.collectives.steps import optimize, step
     from hpu_tp.errors import HpuTpError
     from hpu_tp.settings import Settings
@@ -28,7 +28,7 @@ __all__ = [
 _HOMES = {
     "Communicator": "collectives.communicator",
     "HpuTpError": "errors",
-    "ParameterBroadcast": "collectives.parameters",
+    "ParameterBroadcast": "collectives.scheduling.parameters",
     "Settings": "settings",
     "analyze": "tracing.block",
     "enable_lazy_collectives": "bridge",

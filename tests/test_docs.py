@@ -7,7 +7,7 @@ import shutil
 import msgspec
 import pytest
 
-from hpu_tp.analysis.plan_file import load_plan
+from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.settings import PREFIX, Settings, given_values
 from tests.commands import ROOT, finished, output_of
 

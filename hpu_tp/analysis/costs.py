@@ -1,9 +1,9 @@
 """The cost model behind HPU_TP_ISOLATE_BYTES and HPU_TP_QK_NORM_TOKENS. docs/performance.md derives it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from hpu_tp.analysis.probe_file import Costs
+from msgspec import Meta, Struct
 
 # MiniMax-M2.
 HIDDEN, HEAD_DIM, Q_HEADS, KV_HEADS = 3072, 128, 48, 8
@@ -11,6 +11,17 @@ FP8, BF16 = 1, 2  # Bytes for each weight.
 _LARGEST_POWER = 40
 DEFAULT_TP = 8
 """A whole server, where replication adds the most."""
+Figure = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class Costs(Struct, frozen=True):
+    """Of the slowest rank, under HPU-graph replay. `break_us` is what a break before a small all-reduce adds."""
+
+    launch_us: Figure | None = None
+    break_us: Figure | None = None
+    all_reduce_us: Figure | None = None
+    copy_gb_per_s: Figure | None = None
+    matmul_tflops: Figure | None = None
 
 
 class Rates(NamedTuple):

@@ -11,9 +11,9 @@ from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import trace_file
 from hpu_tp.analysis.explain import explain
 from hpu_tp.analysis.report import Report
-from hpu_tp.checks.launch import Outcome, launch
-from hpu_tp.checks.scratch import scratch_folder
 from hpu_tp.errors import InputError
+from hpu_tp.launch.ranks import Outcome, launch
+from hpu_tp.launch.scratch import scratch_folder
 
 # The emulator compiles nothing, so a quiet spell there is a hang much sooner than on a Gaudi.
 EMULATED_TIMEOUT_SECONDS = 15.0

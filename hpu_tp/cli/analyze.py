@@ -46,10 +46,10 @@ def analyze(
 ) -> None:
     """Explain every graph break of a script or a saved trace, and find the hazards in it."""
     from hpu_tp.analysis.explain import explain
-    from hpu_tp.analysis.probe_file import load_probe
     from hpu_tp.analysis.trace_file import load_traces, trace_files
     from hpu_tp.checks.analyze import Recording, failures, is_script, record_script
     from hpu_tp.checks.probe.advice import caveats, explain_with_probe
+    from hpu_tp.plans.probe_file import load_probe
     from hpu_tp.reports import analysis_html, analysis_perfetto, analysis_terminal
 
     runs_script = is_script(script)

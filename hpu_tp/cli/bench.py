@@ -8,11 +8,11 @@ import typer
 from rich.console import Console
 
 from hpu_tp import bridge
-from hpu_tp.analysis.documents import replace_file
 from hpu_tp.cli import workloads as shared
 from hpu_tp.cli.outputs import check_outputs, check_replaceable, checkpoint_files, write, write_json
 from hpu_tp.cli.progress import progress_bar
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.plans.documents import replace_file
 from hpu_tp.settings import Settings
 
 if TYPE_CHECKING:
@@ -45,9 +45,9 @@ def bench(
 
     It uses the Gaudi bridge if one is installed, and otherwise the emulator.
     """
-    from hpu_tp.analysis.probe_file import load_probe
     from hpu_tp.checks.bench import figures
     from hpu_tp.checks.bench.session import Session
+    from hpu_tp.plans.probe_file import load_probe
     from hpu_tp.reports.bench import render
 
     on_gaudi = bridge.installed() and not emulate

@@ -21,8 +21,8 @@ def probe(
     timeout: Annotated[float, typer.Option(metavar="S", help="A case that takes longer counts as a hang.")] = 60,
 ) -> None:
     """Check hpu_tp's model of the bridge against this machine, and time its launches."""
-    from hpu_tp.analysis.probe_file import save_probe
     from hpu_tp.checks.probe.run import Prober
+    from hpu_tp.plans.probe_file import save_probe
     from hpu_tp.reports.probe import render
 
     if not 0 < timeout < math.inf:

@@ -21,7 +21,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a script on N ranks, as torchrun does, and explain a hang or a dead rank."""
-    from hpu_tp.checks.launch import launch
+    from hpu_tp.launch.ranks import launch
 
     outcome = launch([script, *(args or [])], nproc=nproc, emulate=emulate, timeout=timeout)
     if not outcome.ok:

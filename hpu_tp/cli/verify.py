@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from hpu_tp.analysis.plan_file import load_plan
 from hpu_tp.cli import workloads as shared
 from hpu_tp.cli.outputs import check_outputs, checkpoint_files, write
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.settings import Mode, given_values
 
 if TYPE_CHECKING:

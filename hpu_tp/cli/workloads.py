@@ -88,8 +88,8 @@ class Choice:
     @contextlib.contextmanager
     def verifier(self, *, usual_norm: str | None = None, watch_memory: bool = False) -> Iterator["Verifier"]:
         """Runs the baselines, under a progress bar. HPU_TP_QK_NORM overrides `usual_norm`."""
-        from hpu_tp.checks.scratch import scratch_folder
         from hpu_tp.checks.verify.verifier import Verifier
+        from hpu_tp.launch.scratch import scratch_folder
 
         qk_norm = given_values().get("qk_norm", usual_norm or (Settings().qk_norm if self.command else "adaptive"))
         with scratch_folder("model") as scratch:

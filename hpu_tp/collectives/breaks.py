@@ -3,10 +3,10 @@
 import torch
 
 from hpu_tp import bridge
-from hpu_tp.analysis.plan_sightings import UNTRACED
 from hpu_tp.analysis.rules import Verdict
 from hpu_tp.collectives import steps
 from hpu_tp.collectives.sites import SiteGate, current_site
+from hpu_tp.plans.sightings import UNTRACED
 from hpu_tp.settings import Settings
 
 # The bridge's autocast runs `mul` in the lower precision, so it would round the product that isolates an operand.

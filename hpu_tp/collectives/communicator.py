@@ -11,13 +11,13 @@ from torch.compiler import is_compiling
 from hpu_tp import bridge
 from hpu_tp.collectives import dtypes, transport
 from hpu_tp.collectives.breaks import Breaks
-from hpu_tp.collectives.crossing import Crossing, default_chunks
-from hpu_tp.collectives.grouped import Grouped
-from hpu_tp.collectives.metadata import Metadata
 from hpu_tp.collectives.metadata_format import ObjectCodec
-from hpu_tp.collectives.narrowing import Narrowed
 from hpu_tp.collectives.operands import Operands, checked_dim, stored
-from hpu_tp.collectives.routes import Route, Routes
+from hpu_tp.collectives.scheduling.crossing import Crossing, default_chunks
+from hpu_tp.collectives.scheduling.grouped import Grouped
+from hpu_tp.collectives.scheduling.metadata import Metadata
+from hpu_tp.collectives.scheduling.narrowing import Narrowed
+from hpu_tp.collectives.scheduling.routes import Route, Routes
 from hpu_tp.collectives.shutdown import release_at_exit
 from hpu_tp.collectives.startup import start_up
 from hpu_tp.collectives.stock import Stock

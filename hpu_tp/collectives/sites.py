@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import PurePath
 
-from hpu_tp.analysis import plan_sightings as seen
-from hpu_tp.analysis.plan import Plan, model_misfit
 from hpu_tp.analysis.rules import CAUTION, Verdict
 from hpu_tp.collectives import steps
+from hpu_tp.plans import sightings as seen
+from hpu_tp.plans.plan import Plan, model_misfit
 
 logger = logging.getLogger("hpu_tp")
 

@@ -5,8 +5,8 @@ from typing import get_args
 
 import msgspec
 
-from hpu_tp.analysis.plan import PlanStack, relevant_flags
 from hpu_tp.bridge import State
+from hpu_tp.plans.plan import PlanStack, relevant_flags
 from hpu_tp.settings import PREFIX, PathText, Settings
 
 

@@ -6,14 +6,14 @@ import msgspec
 import torch.distributed as dist
 
 from hpu_tp import bridge
-from hpu_tp.analysis import plan_sightings as seen
-from hpu_tp.analysis.plan import Plan, describe_group, group_misfit, model_misfit, stack_misfit
-from hpu_tp.analysis.plan_file import digest, load_plan
 from hpu_tp.collectives import steps
 from hpu_tp.collectives.agreement import Statement, agree, shared_facts, world_ranks
 from hpu_tp.collectives.sites import SiteGate
 from hpu_tp.collectives.stack_facts import plan_stack
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.plans import sightings as seen
+from hpu_tp.plans.plan import Plan, describe_group, group_misfit, model_misfit, stack_misfit
+from hpu_tp.plans.plan_file import digest, load_plan
 from hpu_tp.settings import Settings
 
 _gates: dict[str | None, SiteGate] = {}
@@ -28,7 +28,7 @@ def start_up(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings, Si
 
         record_program(settings.trace)
     if settings.watchdog:
-        from hpu_tp.tracing import watchdog
+        from hpu_tp.watchdog import watch as watchdog
 
         watchdog.start(settings.watchdog)
     return settings, gate

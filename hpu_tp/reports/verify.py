@@ -10,9 +10,9 @@ from xml.etree import ElementTree
 from rich.console import Group
 from rich.text import Text
 
-from hpu_tp.analysis.plan import PlanStack
 from hpu_tp.checks.tune.tuner import Tuned
 from hpu_tp.checks.verify.verifier import Check, Verifier, describe_runs
+from hpu_tp.plans.plan import PlanStack
 
 _NOT_PRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 

@@ -1,8 +1,8 @@
 import pytest
 
 from hpu_tp.analysis import costs
-from hpu_tp.analysis.probe_file import Costs
 from hpu_tp.models.qk_norm import QkNorm
+from hpu_tp.plans.probe_file import Costs
 from hpu_tp.settings import Settings
 
 

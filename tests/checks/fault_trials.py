@@ -11,9 +11,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from hpu_tp.analysis.plan_search import NoPlanError
 from hpu_tp.checks.tune.tuner import FAILED, tune
 from hpu_tp.checks.verify.verifier import Verifier
+from hpu_tp.plans.search import NoPlanError
 from tests.checks.chain import Chain
 from tests.ranks import _context
 

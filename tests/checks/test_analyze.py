@@ -16,13 +16,13 @@ from hpu_tp import bridge
 from hpu_tp.analysis.explain import explain
 from hpu_tp.analysis.trace_file import load_traces
 from hpu_tp.checks.analyze import failures, note_endings
-from hpu_tp.checks.launch import Outcome
 from hpu_tp.checks.reference import write_random_checkpoint
+from hpu_tp.launch.ranks import Outcome
 from hpu_tp.reports.analysis_words import notes
 from hpu_tp.tracing.program import record_program
-from tests.checks.supervised import supervised
 from tests.ranks import run_on_ranks
 from tests.recording import COUNTING, EXAMPLES, line_of, recorded, report_of
+from tests.watchdog.supervised import supervised
 
 LAYERS = 3
 

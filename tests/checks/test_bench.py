@@ -10,7 +10,7 @@ from hpu_tp.checks.bench import figures, job, rank, rank_batches, rank_counts, r
 from hpu_tp.checks.bench.patterns import PATTERNS
 from hpu_tp.checks.bench.results import Spread, Target, percentile
 from hpu_tp.errors import HpuTpError
-from hpu_tp.tracing import watchdog
+from hpu_tp.watchdog import watch as watchdog
 from tests.ranks import run_on_ranks
 
 LAYERS = 2

@@ -6,7 +6,7 @@ from hpu_tp.bridge import State
 from hpu_tp.checks.doctor import examine as doctor
 from hpu_tp.checks.doctor.stack import Stack
 
-PLAN = Path(__file__).parents[1] / "analysis" / "plans" / "version-1.json"
+PLAN = Path(__file__).parents[1] / "plans" / "stored" / "version-1.json"
 
 
 @pytest.mark.parametrize(

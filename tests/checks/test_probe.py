@@ -17,8 +17,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hpu_tp.analysis.plan_file import load_plan
-from hpu_tp.analysis.probe_file import load_probe, save_probe
 from hpu_tp.analysis.rules import RULES
 from hpu_tp.checks.probe import launches as probe_launches
 from hpu_tp.checks.probe import patterns as probe_patterns
@@ -31,6 +29,8 @@ from hpu_tp.checks.probe.rank import run_job
 from hpu_tp.checks.tune.tuner import read_doubts, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.cli.app import main
+from hpu_tp.plans.plan_file import load_plan
+from hpu_tp.plans.probe_file import load_probe, save_probe
 from hpu_tp.reports.probe import render
 from tests.checks.chain import Chain
 from tests.ranks import run_on_ranks

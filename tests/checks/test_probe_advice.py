@@ -7,12 +7,12 @@ import msgspec
 import pytest
 
 from hpu_tp.analysis.explain import PUBLISHED_COST
-from hpu_tp.analysis.probe_file import Case, save_probe
 from hpu_tp.analysis.rules import RULES
 from hpu_tp.analysis.trace_file import load_traces
 from hpu_tp.checks.probe.advice import caveats, explain_with_probe
 from hpu_tp.cli.app import main
-from tests.analysis.probes import EXACT, contradicting, made_up
+from hpu_tp.plans.probe_file import Case, save_probe
+from tests.plans.probes import EXACT, contradicting, made_up
 from tests.recording import SAVED_TRACE
 
 EMULATOR, KEPT = "1.19.0+emulated", ("keep", "contradicted-by-probe")

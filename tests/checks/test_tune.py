@@ -12,15 +12,15 @@ import msgspec
 import pytest
 
 from hpu_tp.analysis.events import Stack
-from hpu_tp.analysis.plan_file import load_plan
-from hpu_tp.analysis.probe_file import save_probe
 from hpu_tp.checks.tune.journal import journal_of
 from hpu_tp.checks.tune.tuner import CONTRADICTED, FAILED, Doubts, read_doubts, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.errors import InputError
-from tests.analysis.probes import made_up
+from hpu_tp.plans.plan_file import load_plan
+from hpu_tp.plans.probe_file import save_probe
 from tests.checks.chain import Chain
 from tests.checks.fault_trials import run_trial
+from tests.plans.probes import made_up
 
 ROOT = Path(__file__).parents[2]
 
@@ -96,7 +96,7 @@ def test_only_a_device_earns_the_grade_verified(chain, tmp_path, monkeypatch):
         return {site.grade for site in tune(with_faults(chain, ""), tmp_path / "plan.json", 1).plan.sites.values()}
 
     assert grades() == {"inferred"}
-    monkeypatch.setattr("hpu_tp.analysis.plan.PlanStack.emulated", False)
+    monkeypatch.setattr("hpu_tp.plans.plan.PlanStack.emulated", False)
     assert grades() == {"verified"}
 
 

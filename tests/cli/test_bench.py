@@ -9,9 +9,9 @@ import pytest
 
 from hpu_tp import bridge
 from hpu_tp.analysis.events import Stack
-from hpu_tp.analysis.probe_file import Case, Costs, Probe, save_probe
 from hpu_tp.checks.bench import figures
 from hpu_tp.checks.bench.results import Figure, Report, Spread, Table
+from hpu_tp.plans.probe_file import Case, Costs, Probe, save_probe
 from hpu_tp.reports.bench import refreshed
 from hpu_tp.reports.bench_chart import chart
 

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import pytest
 
 from hpu_tp import emulator
-from hpu_tp.analysis.plan_file import load_plan
+from hpu_tp.plans.plan_file import load_plan
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = re.findall(r"^(?:hpu-tp|scripts/(?:accuracy|hang)).*?(?= *#|$)", (ROOT / "docs/plans.md").read_text(), re.M)
@@ -21,7 +21,7 @@ COMMANDS = re.findall(r"^(?:hpu-tp|scripts/(?:accuracy|hang)).*?(?= *#|$)", (ROO
 # It reports as a Communicator would, without the seconds that importing torch takes.
 STAND_IN = """
 import os, subprocess, sys, time
-from hpu_tp.analysis import plan, plan_sightings as seen
+from hpu_tp.plans import plan, sightings as seen
 mode = os.environ["HPU_TP_MODE"]
 stack = plan.PlanStack(bridge=None, bridge_mode="no bridge", flags={}, world_size=2, qk_norm="split", settings={})
 def join(mode):

@@ -14,11 +14,11 @@ import torch.distributed as dist
 
 import hpu_tp
 from hpu_tp import bridge
-from hpu_tp.analysis.plan import Plan, Site
-from hpu_tp.analysis.plan_file import save_plan
 from hpu_tp.collectives import steps
 from hpu_tp.collectives.sites import current_site
 from hpu_tp.collectives.stack_facts import plan_stack
+from hpu_tp.plans.plan import Plan, Site
+from hpu_tp.plans.plan_file import save_plan
 from hpu_tp.settings import Settings
 from tests.ranks import run_on_ranks
 
@@ -145,7 +145,7 @@ def test_a_site_is_named_by_its_line_and_its_turn_in_the_step():
 
 
 def meet(folder):
-    rank, fixture = dist.get_rank(), Path(__file__).parents[1] / "analysis" / "plans" / "version-1.json"
+    rank, fixture = dist.get_rank(), Path(__file__).parents[1] / "plans" / "stored" / "version-1.json"
     pair = dist.new_group([1, 2])
     edited = Path(folder, f"{rank}.json")
     edited.write_text(fixture.read_text().replace('"drop"', '"keep"'))

@@ -10,12 +10,12 @@ import msgspec
 import torch.distributed as dist
 
 from hpu_tp import bridge
-from hpu_tp.analysis.probe_file import is_emulated
 from hpu_tp.checks.bench import rank_batches, rank_counts, rank_overheads, rank_steps
 from hpu_tp.checks.bench.job import Job, RankReport, Samples
 from hpu_tp.errors import InputError
-from hpu_tp.tracing import watchdog
+from hpu_tp.plans.probe_file import is_emulated
 from hpu_tp.tracing.recorder import current_stack
+from hpu_tp.watchdog import watch as watchdog
 
 MEASURES: dict[str, Callable[[Job], Samples]] = {
     "minimax": rank_counts.minimax,

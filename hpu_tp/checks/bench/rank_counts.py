@@ -13,7 +13,7 @@ from hpu_tp.checks.bench.patterns import PATTERNS, Pattern, PatternModel
 from hpu_tp.checks.bench.workloads import Decoder, collectives_for, load_shard
 from hpu_tp.checks.counting import collectives_of
 from hpu_tp.collectives.steps import step
-from hpu_tp.tracing import watchdog
+from hpu_tp.watchdog import watch as watchdog
 
 
 def minimax(job: Job) -> Samples:

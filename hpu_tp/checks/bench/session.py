@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hpu_tp import bridge
-from hpu_tp.analysis.probe_file import Probe
 from hpu_tp.checks.bench.job import Backend, Job, RankReport, Samples
 from hpu_tp.checks.bench.results import Source
-from hpu_tp.checks.hangs.supervisor import DEFAULT_SECONDS
-from hpu_tp.checks.launch import launch
-from hpu_tp.checks.scratch import scratch_folder
 from hpu_tp.errors import HpuTpError
+from hpu_tp.launch.ranks import launch
+from hpu_tp.launch.scratch import scratch_folder
+from hpu_tp.plans.probe_file import Probe
+from hpu_tp.watchdog.supervisor import DEFAULT_SECONDS
 
 
 class Measured(NamedTuple):

@@ -4,7 +4,7 @@ import gc
 import time
 from collections.abc import Callable, Mapping
 
-from hpu_tp.tracing import watchdog
+from hpu_tp.watchdog import watch as watchdog
 
 Trial = Callable[[], float]
 MILLISECONDS, MICROSECONDS = 1e3, 1e6

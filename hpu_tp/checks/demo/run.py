@@ -13,9 +13,9 @@ from torch import Tensor
 from hpu_tp import bridge
 from hpu_tp.checks import reference
 from hpu_tp.checks.demo.job import STEPS, Backend, Job, RankReport, variants
-from hpu_tp.checks.launch import launch
-from hpu_tp.checks.scratch import scratch_folder
 from hpu_tp.errors import HpuTpError
+from hpu_tp.launch.ranks import launch
+from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.config import ModelConfig
 from hpu_tp.settings import Settings, given_values

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-from hpu_tp.analysis.plan import stack_misfit
-from hpu_tp.analysis.plan_file import load_plan
 from hpu_tp.checks.doctor.stack import Finding, Stack
 from hpu_tp.collectives.stack_facts import plan_stack
 from hpu_tp.errors import InputError
+from hpu_tp.plans.plan import stack_misfit
+from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.settings import Settings
 
 _TUNE = "Run hpu-tp tune on this machine, with the variables that you serve with."

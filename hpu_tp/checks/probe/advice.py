@@ -2,8 +2,8 @@
 
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis.explain import PUBLISHED_COST, Explanation, LaunchCost, explain
-from hpu_tp.analysis.probe_file import Probe, is_emulated
 from hpu_tp.analysis.rules import RULES
+from hpu_tp.plans.probe_file import Probe, is_emulated
 
 
 def explain_with_probe(traces: list[ev.Trace], isolate_bytes: int, probe: Probe) -> Explanation:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from hpu_tp.analysis.events import Stack
-from hpu_tp.analysis.probe_file import Section
+from hpu_tp.plans.probe_file import Section
 
 Setup = Literal["plain", "counting", "signalled"]
 # The bridge reads its flags once, so each setup needs its own processes. Counting calls into Python at every launch,

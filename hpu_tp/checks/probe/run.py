@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hpu_tp import bridge
-from hpu_tp.analysis.plan import relevant_flags
-from hpu_tp.analysis.probe_file import Case, Costs, Probe, Status
-from hpu_tp.checks.launch import Outcome, launch
 from hpu_tp.checks.probe.job import SETUPS, Heading, Job, Raised, Record, Seen, Setup, Started, read_records, write_job
-from hpu_tp.checks.scratch import scratch_folder
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.launch.ranks import Outcome, launch
+from hpu_tp.launch.scratch import scratch_folder
+from hpu_tp.plans.plan import relevant_flags
+from hpu_tp.plans.probe_file import Case, Costs, Probe, Status
 from hpu_tp.settings import PREFIX, given_values
 
 RANK_COMMAND = ("-m", "hpu_tp.checks.probe.rank")

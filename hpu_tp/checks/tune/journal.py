@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from hpu_tp.analysis.plan_search import Relaxed
 from hpu_tp.errors import InputError
+from hpu_tp.plans.search import Relaxed
 
 
 class _Entry(msgspec.Struct):

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import msgspec
 
-from hpu_tp.analysis import plan_sightings as seen
-from hpu_tp.analysis.plan import Plan, PlanStack, Site, Verification, changed_flags, stack_misfit
-from hpu_tp.analysis.plan_file import digest, save_plan
-from hpu_tp.analysis.plan_search import Found, NoPlanError, Note, Relaxed, Search, fault_rate, miss_chance
-from hpu_tp.analysis.probe_file import load_probe
 from hpu_tp.analysis.rules import CAUTION, RULES, Verdict
 from hpu_tp.checks.tune.journal import Journal
 from hpu_tp.checks.verify.verifier import Variant, Verifier
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.plans import sightings as seen
+from hpu_tp.plans.plan import Plan, PlanStack, Site, Verification, changed_flags, stack_misfit
+from hpu_tp.plans.plan_file import digest, save_plan
+from hpu_tp.plans.probe_file import load_probe
+from hpu_tp.plans.search import Found, NoPlanError, Note, Relaxed, Search, fault_rate, miss_chance
 
 FAILED = "failed-verification"
 CONTRADICTED = "contradicted-by-probe"

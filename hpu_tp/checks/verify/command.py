@@ -8,10 +8,10 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from hpu_tp.checks.launch import Outcome, launch
 from hpu_tp.checks.verify.outputs import Output, parse_text, read_file
 from hpu_tp.checks.verify.workload import Accept, allowing_for_wire, describe_ending, with_last_words
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.launch.ranks import Outcome, launch
 
 DEFAULT_TOLERANCE = 1e-3
 _FIRST_RUN_SECONDS = 4 * 3600.0

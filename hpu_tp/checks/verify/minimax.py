@@ -11,12 +11,12 @@ from safetensors.numpy import load_file
 
 from hpu_tp import bridge
 from hpu_tp.checks import reference
-from hpu_tp.checks.launch import launch
-from hpu_tp.checks.scratch import scratch_folder
 from hpu_tp.checks.verify.job import MEMORY, Batch, Job, result_file
 from hpu_tp.checks.verify.outputs import Output, Part
 from hpu_tp.checks.verify.workload import Accept, allowing_for_wire, describe_ending
 from hpu_tp.errors import InputError
+from hpu_tp.launch.ranks import launch
+from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.config import ModelConfig
 

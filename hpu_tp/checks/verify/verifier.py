@@ -8,14 +8,14 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from hpu_tp.analysis import plan_sightings as seen
-from hpu_tp.analysis.plan import PlanStack
-from hpu_tp.analysis.plan_file import load_plan
-from hpu_tp.analysis.plan_search import Note, fault_rate, miss_chance
 from hpu_tp.checks.verify.compare import NOISE_FACTOR, Baseline, closeness
 from hpu_tp.checks.verify.outputs import Output
 from hpu_tp.checks.verify.workload import Accept, Workload
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.plans import sightings as seen
+from hpu_tp.plans.plan import PlanStack
+from hpu_tp.plans.plan_file import load_plan
+from hpu_tp.plans.search import Note, fault_rate, miss_chance
 from hpu_tp.settings import Mode, QkNorm, Settings
 
 OnProgress = Callable[[str, int, int], None]

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from hpu_tp.checks.launch import Outcome
 from hpu_tp.checks.verify.outputs import Output
+from hpu_tp.launch.ranks import Outcome
 from hpu_tp.settings import Settings
 
 BF16_WIRE_TOLERANCE = 0.03  # Each rounding to bf16 errs by up to 2^-8, and a deep model adds up over a hundred.

@@ -15,7 +15,7 @@ from hpu_tp.settings import Settings
 counters = {"hpu_tp_collectives_issued": 0, "hpu_tp_bytes_issued": 0}
 
 
-class Improvements:
+class HpuTpCommunicator:
     """Comes before the platform's class, which keeps every method that is not here.
 
     To take over another method, add it here with vLLM's own signature: `subclass_of` checks that they agree.
@@ -67,21 +67,21 @@ def _published(platform_path: str, settings: Settings) -> str:
 
 
 def subclass_of(platform_class: type, settings: Settings) -> type:
-    for name, method in vars(Improvements).items():
+    for name, method in vars(HpuTpCommunicator).items():
         if inspect.isfunction(method) and not name.startswith("_"):
             if not hasattr(platform_class, name):
                 raise moved(f"{platform_class.__name__} has no {name}")
             require_parameters(getattr(platform_class, name), *inspect.signature(method).parameters)
     attributes = {"settings": settings, "platform_class": platform_class, "__module__": __name__}
-    return type(f"HpuTp{platform_class.__name__}", (Improvements, platform_class), attributes)
+    return type(f"HpuTp{platform_class.__name__}", (HpuTpCommunicator, platform_class), attributes)
 
 
-def of_tensor_parallel_group() -> Improvements | None:
+def of_tensor_parallel_group() -> HpuTpCommunicator | None:
     """None on a single rank. Fails if vLLM made the group without asking the platform."""
     group = find("vllm.distributed", "get_tp_group")()
     if group.world_size == 1:
         return None
     found = getattr(group, "device_communicator", None)
-    if not isinstance(found, Improvements):
+    if not isinstance(found, HpuTpCommunicator):
         raise moved(f"the tensor-parallel group uses {type(found).__name__}, not the class that the platform named")
     return found

@@ -13,7 +13,7 @@ from torch import Tensor
 from hpu_tp import bridge
 from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.communicator import Communicator
-from hpu_tp.integrations.vllm.communicator import Improvements
+from hpu_tp.integrations.vllm.communicator import HpuTpCommunicator
 from hpu_tp.integrations.vllm.hook_points import find, require_parameters
 
 _UTILITIES = "vllm_gaudi.v1.worker.hpu_dp_utils"
@@ -58,7 +58,7 @@ def install() -> bool:
         if name.startswith(_CALLERS) and getattr(module, "dispatch_tensor", None) is stock_dispatch
     ]
     experts = getattr(find("vllm.distributed.parallel_state", "_EP"), "device_communicator", None)
-    if not callers or not isinstance(experts, Improvements):
+    if not callers or not isinstance(experts, HpuTpCommunicator):
         return False
     require_parameters(stock_dispatch, "input", "output", "is_sequence_parallel")
     require_parameters(experts.combine, "hidden_states", "is_sequence_parallel")  # type: ignore[attr-defined]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hpu_tp.collectives.metadata_format import ObjectCodec
-from hpu_tp.integrations.vllm.communicator import Improvements
+from hpu_tp.integrations.vllm.communicator import HpuTpCommunicator
 from hpu_tp.integrations.vllm.hook_points import find, require_parameters
 
 # vLLM sends its own classes (LoRA requests and mappings, enums, multimodal inputs), and itself pickles them.
@@ -38,7 +38,7 @@ def install(stock: Callable[..., Any]) -> None:
         self: Any, tensor_dict: Any = None, src: int = 0, group: Any = None, metadata_group: Any = None
     ) -> Any:
         communicator = getattr(self, "device_communicator", None)
-        if not isinstance(communicator, Improvements):  # The world group, and groups of one rank.
+        if not isinstance(communicator, HpuTpCommunicator):  # The world group, and groups of one rank.
             return stock(self, tensor_dict, src, group, metadata_group)
         route = None if communicator.settings.broadcast else _OwnChannel(self)
         return communicator.hpu_tp.broadcast_dict(tensor_dict, src, objects=_PICKLE, route=route)

@@ -4,14 +4,14 @@ from torch import nn
 
 from hpu_tp import bridge
 from hpu_tp.integrations import extension
-from hpu_tp.integrations.vllm.communicator import Improvements
+from hpu_tp.integrations.vllm.communicator import HpuTpCommunicator
 from hpu_tp.integrations.vllm.minimax import AppliedNorms
 
 _NORM_COLLECTIVES = {"split": 2, "fused": 1, "replicated": 0, "adaptive": 0}
 
 
 def describe(
-    model: nn.Module, communicator: Improvements | None, norms: AppliedNorms | None, groups_dispatch: bool
+    model: nn.Module, communicator: HpuTpCommunicator | None, norms: AppliedNorms | None, groups_dispatch: bool
 ) -> str:
     """Call it once the model has gone through `optimize`, since a plan may be for another."""
     if communicator is None:
@@ -23,7 +23,9 @@ def describe(
     return " ".join(sentences)
 
 
-def _about_tensor_parallelism(model: nn.Module, communicator: Improvements, norms: AppliedNorms | None) -> list[str]:
+def _about_tensor_parallelism(
+    model: nn.Module, communicator: HpuTpCommunicator, norms: AppliedNorms | None
+) -> list[str]:
     settings = communicator.hpu_tp.settings
     mode = communicator.hpu_tp.mode
     reason = "" if mode == communicator.settings.mode else " (the plan does not fit)"

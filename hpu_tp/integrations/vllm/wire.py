@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from hpu_tp.collectives.narrowing import Narrowed
-from hpu_tp.integrations.vllm.communicator import Improvements
+from hpu_tp.collectives.scheduling.narrowing import Narrowed
+from hpu_tp.integrations.vllm.communicator import HpuTpCommunicator
 
 
-def narrow_hidden_states(communicator: Improvements, vllm_config: Any) -> None:
+def narrow_hidden_states(communicator: HpuTpCommunicator, vllm_config: Any) -> None:
     """They are told apart by their width: a variance has one column for each norm."""
     activations, all_reduce = communicator.hpu_tp.activations, communicator.all_reduce
     if not isinstance(activations, Narrowed):

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import hpu_tp
 from hpu_tp import bridge
-from hpu_tp.collectives.crossing import default_chunks
+from hpu_tp.collectives.scheduling.crossing import default_chunks
 from hpu_tp.errors import InputError
 from tests.collectives.scheduling.support import COUNTING, assert_same, communicator, device, launches_of, shards
 from tests.ranks import run_on_ranks

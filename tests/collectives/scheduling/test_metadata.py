@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from hpu_tp import bridge
 from hpu_tp.collectives.metadata_format import ObjectCodec
-from hpu_tp.collectives.routes import Framed, Routes
+from hpu_tp.collectives.scheduling.routes import Framed, Routes
 from hpu_tp.errors import HpuTpError, InputError
 from tests.collectives.scheduling.support import assert_same, communicator, data, device, launches_of, on_ranks
 

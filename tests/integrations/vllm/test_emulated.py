@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from hpu_tp.analysis.plan import Plan, Site
-from hpu_tp.analysis.plan_file import save_plan
-from hpu_tp.analysis.plan_sightings import FOLDER_VARIABLE, read_sightings
+from hpu_tp.plans.plan import Plan, Site
+from hpu_tp.plans.plan_file import save_plan
+from hpu_tp.plans.sightings import FOLDER_VARIABLE, read_sightings
 from tests.integrations.vllm import bare
 from tests.integrations.vllm.checkpoints import LAYERS
 

@@ -11,9 +11,9 @@ import torch.distributed as dist
 import hpu_tp
 from hpu_tp import bridge
 from hpu_tp.settings import Settings
-from hpu_tp.tracing.watchdog_journal import KEPT_ENTRIES
+from hpu_tp.watchdog.journal import KEPT_ENTRIES
 from tests.checks.rank_work import Reduce, burn
-from tests.checks.supervised import supervised
+from tests.watchdog.supervised import supervised
 
 
 def layers(device, fault, culprit, group=None):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpu_tp import emulator
-from hpu_tp.checks.launch import supervise
-from hpu_tp.checks.rank_main import run_supervised
+from hpu_tp.launch.rank_main import run_supervised
+from hpu_tp.launch.ranks import supervise
 from tests.ranks import _context
 
 

@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from hpu_tp.analysis.documents import Document
+from hpu_tp.analysis.costs import Costs
 from hpu_tp.analysis.events import Stack
 from hpu_tp.analysis.rules import RULES
+from hpu_tp.plans.documents import Document
 
 FORMAT = "hpu_tp probe"
 VERSION = 1
@@ -14,7 +15,6 @@ MAX_BYTES = 2**20
 
 Section = Literal["launches", "hazards", "isolation", "rules", "costs"]
 Status = Literal["agrees", "not-shown", "skipped", "contradicts", "not-run"]
-Figure = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class Case(Struct, frozen=True, omit_defaults=True):
@@ -30,16 +30,6 @@ class Case(Struct, frozen=True, omit_defaults=True):
     status: Status
     rules: tuple[str, ...] = ()
     detail: str = ""
-
-
-class Costs(Struct, frozen=True):
-    """Of the slowest rank, under HPU-graph replay. `break_us` is what a break before a small all-reduce adds."""
-
-    launch_us: Figure | None = None
-    break_us: Figure | None = None
-    all_reduce_us: Figure | None = None
-    copy_gb_per_s: Figure | None = None
-    matmul_tflops: Figure | None = None
 
 
 class Probe(Struct, frozen=True, kw_only=True):

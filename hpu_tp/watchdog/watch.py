@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from hpu_tp.hooks import when_imported
-from hpu_tp.tracing.watchdog_journal import Journal
+from hpu_tp.watchdog.journal import Journal
 
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it harms no process that lacks the handler.
 END_OF_STACKS = b"End of stacks\n"
@@ -35,7 +35,7 @@ class _Watched:
         self.records = True
 
     def record_collectives(self) -> None:
-        from hpu_tp.tracing.watchdog_recorder import Recorder
+        from hpu_tp.watchdog.recorder import Recorder
 
         if self.records and self._recorder is None:
             # A server's mark_step is left as it is.
@@ -48,7 +48,7 @@ class _Watched:
         except FileExistsError:
             return
         self._supervisor = subprocess.Popen(
-            [sys.executable, "-m", "hpu_tp.checks.hangs.main", self._folder, str(seconds), str(not self._launched)],
+            [sys.executable, "-m", "hpu_tp.watchdog.main", self._folder, str(seconds), str(not self._launched)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,

@@ -5,11 +5,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from hpu_tp.analysis.plan import describe_group, relevant_flags, stack_misfit
-from hpu_tp.analysis.plan_file import MAX_BYTES, digest, load_plan, save_plan
 from hpu_tp.errors import InputError
+from hpu_tp.plans.plan import describe_group, relevant_flags, stack_misfit
+from hpu_tp.plans.plan_file import MAX_BYTES, digest, load_plan, save_plan
 
-FIXTURE = Path(__file__).parent / "plans" / "version-1.json"
+FIXTURE = Path(__file__).parent / "stored" / "version-1.json"
 TEXT = FIXTURE.read_text()
 
 

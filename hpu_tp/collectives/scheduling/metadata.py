@@ -11,7 +11,7 @@ from torch import Tensor
 from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.metadata_format import Flattener, Message, ObjectCodec, Pack, rebuild
 from hpu_tp.collectives.operands import Operands, joined
-from hpu_tp.collectives.routes import Route, Routes
+from hpu_tp.collectives.scheduling.routes import Route, Routes
 from hpu_tp.collectives.transport import Transport
 from hpu_tp.errors import InputError
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from hpu_tp.analysis.plan_search import NoPlanError, Search
+from hpu_tp.plans.search import NoPlanError, Search
 
 SITES = [f"model.py:7#{number}" for number in range(1, 126)]
 

@@ -7,8 +7,8 @@ import textwrap
 
 import pytest
 
-from hpu_tp.checks.launch import launch
 from hpu_tp.errors import InputError
+from hpu_tp.launch.ranks import launch
 from tests.checks.waiting import is_gone, wait_for
 
 RUN = [sys.executable, "-m", "hpu_tp", "run"]

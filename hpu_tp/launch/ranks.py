@@ -15,11 +15,11 @@ from types import MappingProxyType
 from typing import Protocol
 
 from hpu_tp import emulator
-from hpu_tp.checks.hangs.supervisor import DEFAULT_SECONDS, Supervisor
-from hpu_tp.checks.hangs.text import dump
-from hpu_tp.checks.scratch import scratch_folder
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.settings import Settings
+from hpu_tp.watchdog.supervisor import DEFAULT_SECONDS, Supervisor
+from hpu_tp.watchdog.text import dump
 
 MAX_RANKS = 64
 _LOOPBACK = "127.0.0.1"
@@ -179,13 +179,13 @@ class _Rendezvous:
 
 
 class _Ranks:
-    """The launcher's end of `launch_keeper`."""
+    """The launcher's end of `keeper`."""
 
     def __init__(self, command: Sequence[str], nproc: int, env: Mapping[str, str], folder: Path, capture: bool) -> None:
         self.statuses: list[int | None] = [None] * nproc
         self._socket, theirs = socket.socketpair()
         self._unread = b""
-        keeper = Path(__file__).with_name("launch_keeper.py")
+        keeper = Path(__file__).with_name("keeper.py")
         with theirs:
             self._keeper = subprocess.Popen(
                 [sys.executable, keeper, str(theirs.fileno()), folder, str(nproc), str(capture), *command],

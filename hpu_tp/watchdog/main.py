@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from hpu_tp.checks.hangs.supervisor import Supervisor
-from hpu_tp.checks.hangs.text import dump
+from hpu_tp.watchdog.supervisor import Supervisor
+from hpu_tp.watchdog.text import dump
 
 
 def watch(folder: Path, seconds: float) -> None:

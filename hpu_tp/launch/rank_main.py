@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings
-from hpu_tp.tracing import watchdog
+from hpu_tp.watchdog import watch as watchdog
 
 _SECONDS_TO_BE_ENDED = 30
 

@@ -4,8 +4,8 @@ import hashlib
 
 import msgspec
 
-from hpu_tp.analysis.documents import Document
-from hpu_tp.analysis.plan import VERSION, Plan
+from hpu_tp.plans.documents import Document
+from hpu_tp.plans.plan import VERSION, Plan
 
 MAX_BYTES = 8 * 2**20
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hpu_tp.collectives.routes import Route, gave_up
+from hpu_tp.collectives.scheduling.routes import Route, gave_up
 from hpu_tp.errors import HpuTpError
 
 _LINGER_MS = 10_000  # How long a sender that ends waits for its last messages to leave.

@@ -3,9 +3,9 @@ import codecs
 import msgspec
 import pytest
 
-from hpu_tp.analysis.probe_file import MAX_BYTES, Case, load_probe, save_probe
 from hpu_tp.errors import InputError
-from tests.analysis.probes import EXACT, contradicting, made_up
+from hpu_tp.plans.probe_file import MAX_BYTES, Case, load_probe, save_probe
+from tests.plans.probes import EXACT, contradicting, made_up
 
 GOOD = msgspec.json.format(msgspec.json.encode(made_up()))
 

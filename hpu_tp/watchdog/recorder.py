@@ -13,7 +13,7 @@ from hpu_tp import bridge
 from hpu_tp.hooks import when_imported
 from hpu_tp.tracing.groups import Call, intercept_collectives
 from hpu_tp.tracing.locations import user_frame
-from hpu_tp.tracing.watchdog_journal import Group, Journal, Stage
+from hpu_tp.watchdog.journal import Group, Journal, Stage
 
 _COMMUNICATOR_MODULE = "hpu_tp.collectives.communicator"
 

@@ -14,13 +14,15 @@ from typing import NamedTuple
 
 import psutil
 
-from hpu_tp.tracing.watchdog import END_OF_STACKS, STACK_SIGNAL
-from hpu_tp.tracing.watchdog_journal import Entry, Group, Record, Stage
+from hpu_tp.watchdog.journal import Entry, Group, Record, Stage
+from hpu_tp.watchdog.watch import END_OF_STACKS, STACK_SIGNAL
 
 _ANSWER_SECONDS = 1.0
 _THREAD = re.compile(r"hread 0x([0-9a-f]+).*\n((?:  .*\n)*)")
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_OWN_FRAME = re.compile(r"/hpu_tp/(emulator/|tracing/|checks/rank_main)|/torch/distributed/c10d_logger|<frozen runpy>")
+_OWN_FRAME = re.compile(
+    r"/hpu_tp/(emulator/|tracing/|watchdog/|launch/rank_main)|/torch/distributed/c10d_logger|<frozen runpy>"
+)
 _READS_DEVICE = re.compile(r"\.(item|cpu|tolist|numpy|replay)\(|\.to\(.cpu|(synchronize|mark_step)\(")
 _INSIDE_DEVICE_CALL = re.compile(r"/habana_frameworks/|/torch/_tensor(_str)?\.py|__torch_(dispatch|function)__")
 

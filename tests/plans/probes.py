@@ -1,7 +1,7 @@
 """Made-up probes."""
 
 from hpu_tp.analysis.events import Stack
-from hpu_tp.analysis.probe_file import Case, Costs, Probe
+from hpu_tp.plans.probe_file import Case, Costs, Probe
 
 EXACT = Case("isolation", "float32", "exact", "exact", "agrees")
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from hpu_tp.checks.hangs.ranks import Rank
-from hpu_tp.tracing.watchdog_journal import Entry, Group, Stage
+from hpu_tp.watchdog.journal import Entry, Group, Stage
+from hpu_tp.watchdog.ranks import Rank
 
 _UNEVEN_KINDS = re.compile(r"all_?to_?all|^_?(gather|scatter)")
 _FALLOUT = re.compile(

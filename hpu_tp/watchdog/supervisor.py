@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from hpu_tp.checks.hangs.diagnosis import find_mismatch, unmatched
-from hpu_tp.checks.hangs.ranks import Rank, Stack, ask_for_stacks, cpu_seconds, force_stack, process_state
-from hpu_tp.tracing.watchdog_journal import read_pulses, read_record
+from hpu_tp.watchdog.diagnosis import find_mismatch, unmatched
+from hpu_tp.watchdog.journal import read_pulses, read_record
+from hpu_tp.watchdog.ranks import Rank, Stack, ask_for_stacks, cpu_seconds, force_stack, process_state
 
 DEFAULT_SECONDS = 600.0
 START_UP_FACTOR = 3

@@ -80,7 +80,7 @@ class Routes:
     def chosen(self) -> Route:
         if self.name not in ("queue", "auto"):
             return self.gloo if self.name == "gloo" else self._device()
-        from hpu_tp.collectives.routes_queue import QueueUnavailableError, open_queue
+        from hpu_tp.collectives.scheduling.routes_queue import QueueUnavailableError, open_queue
 
         routes: dict[str, Route] = {"gloo": self.gloo}
         try:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import hpu_tp
 from hpu_tp import bridge
-from hpu_tp.tracing import watchdog
+from hpu_tp.watchdog import watch as watchdog
 from tests.checks.rank_work import Reduce, burn
 from tests.checks.waiting import is_gone, wait_for
 from tests.ranks import run_on_ranks

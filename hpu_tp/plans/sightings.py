@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from hpu_tp.analysis.plan import PlanStack
 from hpu_tp.analysis.rules import Verdict
+from hpu_tp.plans.plan import PlanStack
 
 # Not settings: only `verify` and `tune` set them, for the workload that they start.
 FOLDER_VARIABLE = "_HPU_TP_SIGHTINGS"

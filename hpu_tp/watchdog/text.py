@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from hpu_tp.checks.hangs.diagnosis import describe_call, describe_end, diagnose, name_ranks
-from hpu_tp.checks.hangs.ranks import Rank
-from hpu_tp.tracing.watchdog_journal import Entry, Stage
+from hpu_tp.watchdog.diagnosis import describe_call, describe_end, diagnose, name_ranks
+from hpu_tp.watchdog.journal import Entry, Stage
+from hpu_tp.watchdog.ranks import Rank
 
 _SHOWN_ENTRIES = 4
 _SHOWN_FRAMES = 12

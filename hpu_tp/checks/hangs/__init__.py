@@ -1,1 +1,0 @@
-"""Tells a hang from slowness, and names the rank that fell out of step."""

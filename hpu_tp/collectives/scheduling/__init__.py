@@ -1,0 +1,1 @@
+"""Optional ways to group, overlap and narrow collectives."""

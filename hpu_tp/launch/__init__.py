@@ -1,0 +1,1 @@
+"""Starting ranks, and handing them a job."""

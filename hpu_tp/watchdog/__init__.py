@@ -1,0 +1,1 @@
+"""Noticing that ranks are stuck, and saying why."""
