@@ -1,16 +1,19 @@
 """Ways to get between a program and the libraries it calls."""
 
 import contextlib
+import functools
 import importlib.abc
 import importlib.util
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, Generic, TypeVar
 
 Listener = TypeVar("Listener")
+Result = TypeVar("Result")
+_NOTED = 2
 
 
 class Interception(Generic[Listener]):
@@ -41,6 +44,40 @@ class Interception(Generic[Listener]):
             while self._originals and not self.listeners:
                 (owner, name), original = self._originals.popitem()
                 setattr(owner, name, original)
+
+
+exchange_listeners: list[Callable[[str, Any, Callable[[], Any]], Any]] = []
+"""Each is called as `listener(kind, group, run)`, and must return `run()`."""
+
+
+def announce_exchange(kind: str, group: Any, run: Callable[[], Result]) -> Result:
+    """Runs an exchange among a group's ranks that may bypass the process group, where no interception would see it."""
+    for listener in exchange_listeners:
+        run = functools.partial(listener, kind, group, run)
+    return run()
+
+
+def stack_walker(
+    plumbing: tuple[str, ...], programs: tuple[str, ...] = (), noted: tuple[str, ...] = ()
+) -> Callable[[], tuple[FrameType, bool]]:
+    """A function that finds the innermost frame outside `plumbing`, and says whether it passed a `noted` one.
+
+    Each argument lists packages and modules, as in "torch.". `programs` are exceptions within `plumbing`.
+    """
+
+    @functools.cache
+    def role(module: str | None) -> int:
+        name = f"{module}."
+        return _NOTED if name.startswith(noted) else name.startswith(plumbing) and not name.startswith(programs)
+
+    def walk() -> tuple[FrameType, bool]:
+        frame, passed_noted = sys._getframe(1), False
+        while frame.f_back is not None and (found := role(frame.f_globals.get("__name__"))):
+            passed_noted = passed_noted or found == _NOTED
+            frame = frame.f_back
+        return frame, passed_noted
+
+    return walk
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> None:
