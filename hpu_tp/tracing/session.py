@@ -9,11 +9,12 @@ import torch
 from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
 from hpu_tp.hooks import Interception
+from hpu_tp.tracing import notes
 from hpu_tp.tracing.identities import Identities
 from hpu_tp.tracing.locations import Locations
 from hpu_tp.tracing.recorder import Recorder, now
 
-open_sessions: list["Session"] = []
+open_sessions = notes.listeners
 
 
 class Session:
@@ -39,6 +40,12 @@ class Session:
         # A step inside a graph is not repeated on replay, and one inside a module has already been announced.
         if not self._capturing and not self._locations.inside_module() and self._recorder.is_listening():
             self._recorder.emit(ev.Step(label))
+
+    def replay_verdict(self, layer: str, replayed: bool, reason: str) -> None:
+        pass
+
+    def replayed_regions(self, count: int) -> None:
+        pass
 
     def _record_mark(self, cause: Any) -> None:
         if self._recorder.is_listening():
