@@ -1,7 +1,8 @@
-"""Finds the first collective of each group on which its ranks differ (H16)."""
+"""The rule for ranks that are out of step, shared by the analyzer and the watchdog."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from itertools import zip_longest
 
 from hpu_tp.analysis import events as ev
@@ -9,11 +10,28 @@ from hpu_tp.analysis import events as ev
 _PAIRWISE = ("send", "recv")
 _SIZES_MAY_DIFFER = ("all_to_all", "all_to_all_list", "all_gather_list", "reduce_scatter_list", "gather", "scatter")
 
-Sides = dict[int, ev.Collective | None]
+
+def signature(kind: str, dtype: str, shape: tuple[int, ...]) -> Hashable:
+    """What must be equal on all ranks of a collective. Only the number of elements travels, not the shape."""
+    return kind, dtype, kind in _SIZES_MAY_DIFFER or math.prod(shape)
 
 
-def disagreements(traces: list[ev.Trace]) -> Iterator[tuple[list[int], Sides]]:
-    """The ranks that are out of step, and what each rank of the group issued there: None if it ended first."""
+def sides(by_rank: Mapping[int, Hashable]) -> list[list[int]]:
+    """The ranks that agree with each other, the largest side first."""
+    found = defaultdict(list)
+    for rank in sorted(by_rank):
+        found[by_rank[rank]].append(rank)
+    return sorted(found.values(), key=len, reverse=True)
+
+
+def minority(by_rank: Mapping[int, Hashable]) -> set[int]:
+    """Empty if all ranks agree, and in a tie."""
+    largest, *others = sides(by_rank)
+    return set(by_rank) - set(largest) if others and len(largest) > len(others[0]) else set()
+
+
+def disagreements(traces: list[ev.Trace]) -> Iterator[tuple[list[int], dict[int, ev.Collective | None]]]:
+    """For each group's first mismatch: the ranks out of step, and what each rank issued, or None if it ended first."""
     finished = {trace.rank: isinstance(trace.events[-1], ev.End) for trace in traces if trace.events}
     issued: dict[tuple[str, tuple[int, ...]], dict[int, list[ev.Collective]]] = defaultdict(lambda: defaultdict(list))
     for trace in traces:
@@ -22,15 +40,10 @@ def disagreements(traces: list[ev.Trace]) -> Iterator[tuple[list[int], Sides]]:
                 issued[event.group, event.ranks][trace.rank].append(event)
     for (_, members), by_rank in issued.items():
         ranks = [rank for rank in members if rank in finished]
-        for calls in zip_longest(*(by_rank[rank] for rank in ranks)):
+        for row in zip_longest(*(by_rank[rank] for rank in ranks)):
             # A rank that was cut off says nothing about what it would have issued.
-            sides = {rank: call for rank, call in zip(ranks, calls, strict=True) if call or finished[rank]}
-            votes = Counter(map(_signature, sides.values())).most_common()
-            if len(votes) > 1:
-                majority = votes[0][0] if votes[0][1] > votes[1][1] else None
-                yield [rank for rank, call in sides.items() if _signature(call) != majority], sides
+            calls = {rank: call for rank, call in zip(ranks, row, strict=True) if call or finished[rank]}
+            signatures = {rank: call and signature(call.kind, call.dtype, call.shape) for rank, call in calls.items()}
+            if len(set(signatures.values())) > 1:
+                yield sorted(minority(signatures) or calls), calls
                 break
-
-
-def _signature(call: ev.Collective | None) -> tuple[object, ...]:
-    return () if call is None else (call.kind, call.dtype, call.kind in _SIZES_MAY_DIFFER or call.nbytes)

@@ -23,6 +23,7 @@ class Call(NamedTuple):
 
 
 Around = Callable[[Call, Callable[[], Any]], Any]
+AroundWait = Callable[[dist.Work, Callable[[], Any]], Any]
 
 # method: (kind, position of the inputs, position of the outputs). torch 2.13 added the *_single names.
 _METHODS: dict[str, tuple[str, int | None, int | None]] = {
@@ -97,9 +98,9 @@ def _flatten(nested: Any) -> Iterator[torch.Tensor]:
 _groups: Interception[Around] = Interception(_install)
 
 
-def intercept_waits(listener: Callable[[dist.Work], None]) -> AbstractContextManager[None]:
-    """Calls `listener(work)` before each wait on a collective."""
-    return _waits.listening(listener)
+def intercept_waits(around: AroundWait) -> AbstractContextManager[None]:
+    """Routes each wait on a collective through `around(work, wait)`, which must return what `wait()` gives."""
+    return _waits.listening(around)
 
 
 def _install_waits() -> None:
@@ -109,25 +110,26 @@ def _install_waits() -> None:
 
 def _patch_works(work_class: Any = dist.Work) -> None:
     for name in {"wait", "synchronize"} & vars(work_class).keys():
-        _waits.patch(work_class, name, _announced)
+        _waits.patch(work_class, name, _intercepted_wait)
     for subclass in work_class.__subclasses__():
         _patch_works(subclass)
 
 
-def _announced(method: Callable[..., Any]) -> Callable[..., Any]:
-    def announce_then_wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
+def _intercepted_wait(method: Callable[..., Any]) -> Callable[..., Any]:
+    def wait_through_listeners(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
+        wait = functools.partial(method, work, *args, **kwargs)
         if id(work) in _being_awaited:  # `wait` may call `synchronize`.
-            return method(work, *args, **kwargs)
-        for listener in _waits.listeners:
-            listener(work)
+            return wait()
+        for around in _waits.listeners:
+            wait = functools.partial(around, work, wait)
         _being_awaited.add(id(work))
         try:
-            return method(work, *args, **kwargs)
+            return wait()
         finally:
             _being_awaited.discard(id(work))
 
-    return announce_then_wait
+    return wait_through_listeners
 
 
 _being_awaited: set[int] = set()
-_waits: Interception[Callable[[dist.Work], None]] = Interception(_install_waits)
+_waits: Interception[AroundWait] = Interception(_install_waits)

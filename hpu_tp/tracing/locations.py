@@ -1,39 +1,23 @@
 """Names the place in the user's program that is running: its source line and its module path."""
 
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType
-from typing import Literal
 from weakref import WeakKeyDictionary
 
 import torch
 
 from hpu_tp.analysis import events as ev
+from hpu_tp.hooks import stack_walker
 
 _DECORATORS = ("contextlib.", "functools.", "typing_extensions.", "warnings.", "_py_warnings.")
 _PLUMBING = ("torch.", "habana_frameworks.", "hpu_tp.", *_DECORATORS)
 _OWN_PROGRAMS = ("hpu_tp.models.", "hpu_tp.checks.")
-_OWN_COLLECTIVES = tuple(f"hpu_tp.collectives.{name}." for name in ("communicator", "stock", "grouped", "parameters"))
+_OWN_COLLECTIVES = ("hpu_tp.collectives.",)
 
-
-@functools.cache
-def _role(module: str | None) -> Literal["program", "own collective", "plumbing"]:
-    name = f"{module}."
-    if name.startswith(_OWN_COLLECTIVES):
-        return "own collective"
-    return "plumbing" if name.startswith(_PLUMBING) and not name.startswith(_OWN_PROGRAMS) else "program"
-
-
-def user_frame() -> tuple[FrameType, bool]:
-    """The innermost frame outside torch, the bridge and hpu_tp's wrappers, and whether it calls our collectives."""
-    frame, in_hpu_tp = sys._getframe(1), False
-    while frame.f_back is not None and (role := _role(frame.f_globals.get("__name__"))) != "program":
-        in_hpu_tp = in_hpu_tp or role == "own collective"
-        frame = frame.f_back
-    return frame, in_hpu_tp
+user_frame = stack_walker(_PLUMBING, _OWN_PROGRAMS, _OWN_COLLECTIVES)
+"""The innermost frame outside torch, the bridge and hpu_tp's wrappers, and whether it calls our collectives."""
 
 
 class Locations:

@@ -226,10 +226,11 @@ class Recorder(TorchDispatchMode):
             time=now(),
         )
 
-    def _record_wait(self, work: dist.Work) -> None:
+    def _record_wait(self, work: dist.Work, wait: Callable[[], Any]) -> Any:
         number = self._works.find(work)
         if number is not None and self.is_listening():
             self.emit(ev.Wait(number, self._locate(), now()))
+        return wait()
 
 
 def _on_device(value: Any) -> bool:
