@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 import os
 import select
-import shutil
 import signal
 import socket
 import subprocess
@@ -28,18 +27,14 @@ def main() -> None:
     launcher = socket.socket(fileno=int(descriptor))
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become our children, even those that left the session.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    launcher_alive = False
     try:
         ranks = [_start(rank, Path(folder), capture == "True", command) for rank in range(int(nproc))]
         with contextlib.suppress(ConnectionError):
             _report_exits(ranks, launcher)
-            launcher_alive = bool(launcher.recv(1))
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _signal_descendants([signal.SIGTERM, signal.SIGCONT], _GRACE_SECONDS)
         _signal_descendants([signal.SIGKILL], _KILL_SECONDS)
-        if not launcher_alive:
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -16,7 +16,7 @@ from typing import Protocol
 
 from hpu_tp import emulator
 from hpu_tp.errors import HpuTpError, InputError
-from hpu_tp.launch.scratch import scratch_folder
+from hpu_tp.launch.scratch import leases, scratch_folder
 from hpu_tp.settings import Settings
 from hpu_tp.watchdog.supervisor import DEFAULT_SECONDS, Supervisor
 from hpu_tp.watchdog.text import dump
@@ -190,7 +190,7 @@ class _Ranks:
             self._keeper = subprocess.Popen(
                 [sys.executable, keeper, str(theirs.fileno()), folder, str(nproc), str(capture), *command],
                 env=env,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *leases],  # Our folders must outlast the ranks that write to them.
                 start_new_session=True,  # Whatever kills our process group must spare the one that cleans up.
             )
 

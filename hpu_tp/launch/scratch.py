@@ -1,24 +1,63 @@
-"""Temporary folders that a terminated command does not leave behind."""
+"""Temporary folders that no way of ending a command leaves behind."""
 
 import contextlib
+import os
+import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+leases: set[int] = set()
+"""File descriptors. If this process is killed, its folders go once every process that inherited these has ended."""
 
 
 @contextlib.contextmanager
 def scratch_folder(purpose: str, inside: Path | None = None) -> Iterator[Path]:
     """While it exists, SIGTERM and SIGHUP are exits that unwind, as SIGINT is, so that ranks end too."""
+    folder = Path(inside or tempfile.gettempdir(), f"hpu-tp-{purpose}-{uuid.uuid4().hex[:12]}").absolute()
+    with _unwinding_on_signals(), _removed_after_a_kill(folder):
+        folder.mkdir(mode=0o700)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if in_main_thread and signal.getsignal(n) is signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
-        with tempfile.TemporaryDirectory(prefix=f"hpu-tp-{purpose}-", dir=inside) as name:
-            yield Path(name).absolute()
+        yield
     finally:
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _removed_after_a_kill(folder: Path) -> Iterator[None]:
+    """A shell in a session of its own waits for a pipe to close, which the kernel does when we die."""
+    watched, lease = os.pipe()
+    janitor = subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r _; command -p rm -rf -- "$0"', folder],
+        stdin=watched,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    os.close(watched)
+    leases.add(lease)
+    try:
+        yield
+    finally:
+        janitor.kill()
+        janitor.wait(60)
+        leases.remove(lease)
+        os.close(lease)

@@ -132,7 +132,7 @@ def test_leaves_no_process_and_no_file_behind(script, tmp_path, end, status):
             launcher.kill()
     pids = [int(path.stem) for path in tmp_path.glob("*.pid")]
     if end == "SIGKILL":
-        wait_for(lambda: all(map(is_gone, pids)))
+        wait_for(lambda: all(map(is_gone, pids)) and not list(scratch.iterdir()))
     assert all(map(is_gone, pids))
     assert not list(scratch.iterdir())
 
