@@ -129,7 +129,7 @@ def test_buckets_leave_in_order_of_use_and_are_awaited_at_it():
     with intercept_collectives(note):
         model, broadcast, _ = refreshed(warm=True)
     assert sizes == [30, 25, 20]  # borrowed | first | last and unused
-    with intercept_waits(waits.append):
+    with intercept_waits(lambda work, wait: waits.append(work) or wait()):
         model.zero_grad()
         assert [(x.shape, x.dtype, x.numel()) for x in model.first.parameters()][1] == ((5,), torch.float32, 5)
         assert waits == []
