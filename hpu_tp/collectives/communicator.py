@@ -74,6 +74,8 @@ class Communicator:
             return self._sum_natively(x.float()).to(x.dtype)
         return dtypes.sum_of_rows(self._gather_flat(x).view(self.size, -1)).to(x.dtype).view(x.shape)
 
+    all_reduce_donated = all_reduce
+
     def all_reduce_(self, x: torch.Tensor) -> torch.Tensor:
         """Overwrites `x` with the sum over all ranks, and returns it."""
         return stored(x, self.all_reduce(x))

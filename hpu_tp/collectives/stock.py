@@ -25,7 +25,7 @@ class Stock:
             dist.all_reduce(x, group=self.group)
         return x
 
-    all_reduce_ = all_reduce
+    all_reduce_ = all_reduce_donated = all_reduce
 
     def all_gather(self, x: torch.Tensor, dim: int = -1) -> torch.Tensor:
         if self.size == 1:

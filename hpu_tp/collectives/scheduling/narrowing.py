@@ -30,6 +30,8 @@ class Narrowed:
     def all_reduce(self, x: Tensor) -> Tensor:
         return self._comm.all_reduce(self.summand(x)).to(x.dtype)
 
+    all_reduce_donated = all_reduce
+
     def all_reduce_(self, x: Tensor) -> Tensor:
         return stored(x, self.all_reduce(x))
 
