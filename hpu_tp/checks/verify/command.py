@@ -1,7 +1,5 @@
 """The user's own program as a workload: a Python script on N ranks, or any command."""
 
-import json
-import os
 import shlex
 import shutil
 import time
@@ -11,16 +9,13 @@ from pathlib import Path
 from hpu_tp.checks.verify.outputs import Output, parse_text, read_file
 from hpu_tp.checks.verify.workload import Accept, allowing_for_wire, describe_ending, with_last_words
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.launch import own_ranks
 from hpu_tp.launch.ranks import Outcome, launch
 
 DEFAULT_TOLERANCE = 1e-3
 _FIRST_RUN_SECONDS = 4 * 3600.0
 _SLOWDOWN_ALLOWED = 3
 _SECONDS_TO_SPARE = 60.0
-_LAUNCHERS_VARIABLES = (
-    *("RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"),
-    *("GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE", "GLOO_SOCKET_IFNAME"),
-)
 
 
 class _OverdueError(Exception):
@@ -71,14 +66,13 @@ class CommandWorkload:
             if time.monotonic() - start > limit:
                 raise _OverdueError
 
-        restored = json.dumps({name: os.environ.get(name) for name in _LAUNCHERS_VARIABLES})
-        wrapped = ["-m", "hpu_tp.checks.verify.command_main", restored, *self._command]
+        wrapped = ["-m", own_ranks.__name__, *self._command]
         try:
             outcome = launch(
                 self._command if self._is_script else wrapped,
                 nproc=self._nproc if self._is_script else 1,
                 emulate=self._emulate,
-                env=env,
+                env={**env, **own_ranks.saved_variables()},
                 timeout=self._timeout if self._is_script else None,
                 capture=True,
                 on_poll=check_deadline,
