@@ -12,13 +12,14 @@ _SWITCHES = (f"{PREFIX}MODE", f"{PREFIX}PLAN")
 
 
 def register() -> None:
-    """The `vllm.general_plugins` entry point. Without HPU_TP_MODE or HPU_TP_PLAN, or with `off`, it changes nothing."""
+    """The `vllm.general_plugins` entry point. Without HPU_TP_MODE or HPU_TP_PLAN it changes nothing."""
     ours = {name.upper(): text for name, text in os.environ.items() if name.upper().startswith(PREFIX) and text.strip()}
     switches = given_values({name: text for name, text in ours.items() if name in _SWITCHES})
     if not switches:
         if ours:
             logger.warning("hpu_tp ignores %s: set HPU_TP_MODE=safe to turn it on", ", ".join(sorted(ours)))
-    elif switches.get("mode") != "off":
-        from hpu_tp.integrations.vllm.plugin import install
+        return
+    from hpu_tp.integrations.vllm.plugin import install
 
-        install(Settings.from_env())
+    # The way back must work whatever the other variables hold.
+    install(Settings(mode="off") if switches.get("mode") == "off" else Settings.from_env())

@@ -15,6 +15,7 @@ from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.integrations.vllm.communicator import HpuTpCommunicator
 from hpu_tp.integrations.vllm.hook_points import find, require_parameters
+from hpu_tp.integrations.vllm.parts import Part
 
 _UTILITIES = "vllm_gaudi.v1.worker.hpu_dp_utils"
 _CALLERS = "vllm_gaudi.ops."
@@ -30,7 +31,7 @@ class _Dispatch:
         if output is None:
             output = input.new_empty((comm.size * input.shape[0], *input.shape[1:]))
         operand = comm.operands.isolated(input) if self._unfinished else comm.operands.readable_together([input])[0]
-        # Should a release use a result sooner, the bridge itself ends the launch there (H10).
+        # Should a release use a result sooner, the bridge itself ends the launch there.
         self._unfinished.append(comm.transport.start_all_gather(output, operand))
         if self._follows_ids:
             self.finish()
@@ -44,13 +45,21 @@ class _Dispatch:
             self._unfinished.pop(0).wait()
 
 
-def install() -> bool:
-    """Call it once the model is built, which imports its MoE methods.
+class GroupedDispatch(Part):
+    subject = "the dispatch of tokens to experts"
+    _took_over = False
 
-    Returns whether it took over: other runners and bridge modes are left alone.
-    """
-    if _UTILITIES not in sys.modules or bridge.state() is not bridge.State.LAZY_COLLECTIVES:
-        return False
+    def before_weights(self) -> None:
+        """Building the model has imported its MoE methods. Without data parallelism they dispatch nothing."""
+        lazy_gaudi = _UTILITIES in sys.modules and bridge.state() is bridge.State.LAZY_COLLECTIVES
+        if lazy_gaudi and self.vllm_config.parallel_config.data_parallel_size > 1:
+            self._took_over = _take_over()
+
+    def describe(self) -> str:
+        return "Where vllm-gaudi dispatches tokens to experts, its three gathers share a launch." * self._took_over
+
+
+def _take_over() -> bool:
     stock_dispatch = find(_UTILITIES, "dispatch_tensor")
     callers = [
         module

@@ -9,26 +9,21 @@ from typing import Any
 from hpu_tp.errors import HpuTpError
 
 
-class MovedHookError(HpuTpError):
-    """This vLLM is not built as the plugin expects."""
+class DeclinedError(HpuTpError):
+    """A part does not know this vLLM, runner or model. The message is a clause that follows "because"."""
 
 
-def moved(what: str) -> MovedHookError:
-    version = getattr(importlib.import_module("vllm"), "__version__", "of unknown version")
-    return MovedHookError(
-        f"hpu_tp cannot hook into vLLM {version}: {what}. "
-        "Use a version listed in hpu_tp's docs/runners.md, or set HPU_TP_MODE=off"
-    )
+moved = DeclinedError
 
 
 def find(module: str, name: str) -> Any:
     try:
         return operator.attrgetter(name)(importlib.import_module(module))
     except (ImportError, AttributeError) as error:
-        raise moved(f"{module}.{name} is missing ({error})") from error
+        raise DeclinedError(f"{module}.{name} is missing") from error
 
 
 def require_parameters(function: Callable[..., Any], *expected: str) -> None:
     found = tuple(inspect.signature(function).parameters)
     if found != expected:
-        raise moved(f"{function.__qualname__} takes ({', '.join(found)}), not ({', '.join(expected)})")
+        raise DeclinedError(f"{function.__qualname__} takes ({', '.join(found)}), not ({', '.join(expected)})")

@@ -1,52 +1,212 @@
-"""Gets hold of each model between its construction and the loading of its weights."""
+"""Follows each model through vLLM's loader and the model runner, and calls the parts at each stage."""
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from torch import nn
 
-from hpu_tp.integrations.vllm.hook_points import find, moved
+from hpu_tp.hooks import when_imported
+from hpu_tp.integrations.vllm import communicator, logger
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
+from hpu_tp.integrations.vllm.parts import Part
+from hpu_tp.settings import Settings
 
-_LOADERS = "vllm.model_executor.model_loader"
-Initializer = Callable[..., nn.Module]
+_LOADER = "vllm.model_executor.model_loader.utils"
+_RUNNERS = {
+    "vllm_gaudi.v1.worker.hpu_model_runner": "HPUModelRunner",
+    "vllm.v1.worker.hpu_model_runner": "HPUModelRunner",  # This and the next are the fork's.
+    "vllm.worker.hpu_model_runner": "HPUModelRunnerBase",
+}
+_WRAP = "_maybe_wrap_in_hpu_graph"
+_ADAPTED = "hpu_tp_adapted"
+SomePart = TypeVar("SomePart", bound=Part)
 
 
-def find_initializer() -> Initializer:
-    """Every loader builds its model through this function, whichever plugin registered the model's class."""
-    initialize_model = find(f"{_LOADERS}.base_loader", "initialize_model")
-    if "vllm_config" not in inspect.signature(initialize_model).parameters:
-        raise moved("initialize_model takes no vllm_config")
-    return initialize_model
+class _Adapted:
+    """One model, the parts that are still on for it, and why the others are not."""
+
+    def __init__(self, model: nn.Module, parts: list[Part], declined: list[str]) -> None:
+        self.model, self.parts, self.declined = model, parts, declined
+        self.loaded = self._reloading = False
+
+    def run(self, stage: str) -> None:
+        for part in list(self.parts):
+            try:
+                getattr(part, stage)()
+            except DeclinedError as error:
+                self.parts.remove(part)
+                self.declined.append(_left_alone(part.subject, error))
+
+    def finish_loading(self) -> None:
+        if not self.loaded:
+            self.loaded = True
+            self.run("after_loading")
+
+    def watch_reloads(self, runner: Any) -> None:
+        """A trainer may call `load_weights` for each tensor, so under a runner the reload lasts until the next step."""
+        if runner is None:
+            _surround(self.model, "load_weights", self._begin_reload, self._end_reload)
+        else:
+            _surround(self.model, "load_weights", self._begin_reload)
+            _surround(runner, "reload_weights", self._begin_reload, self._end_reload)
+            _surround(runner, "execute_model", self._end_reload)
+
+    def _begin_reload(self) -> None:
+        if not self._reloading:
+            self._reloading = True
+            for part in self.parts:
+                part.before_reloading()
+
+    def _end_reload(self) -> None:
+        if self._reloading:
+            for part in self.parts:
+                part.after_reloading()
+            self._reloading = False
 
 
-def after_initializing(initialize_model: Initializer, adapt: Callable[[nn.Module, Any], None]) -> None:
-    depth = 0
+class Loading:
+    def __init__(self, settings: Settings, parts: Sequence[type[Part]]) -> None:
+        self._settings = settings
+        self._parts = list(parts)
+        self._declined: list[str] = []
+        self._runner: Any = None
+        self._models: list[_Adapted] = []  # Of the load in progress: the served model, then any draft.
+        self._depth = 0
 
-    @functools.wraps(initialize_model)
-    def initialize_and_adapt(vllm_config: Any, *args: Any, **kwargs: Any) -> nn.Module:
-        nonlocal depth
-        depth += 1
+    def install(self) -> None:
+        for part in list(self._parts):
+            try:
+                part.at_plugin_load(self._settings)
+            except DeclinedError as error:
+                self._parts.remove(part)
+                self._declined.append(_left_alone(part.subject, error))
+        # Importing the loader here would bind names that vllm-gaudi's plugin has yet to replace, if it comes later.
+        when_imported(_LOADER, self._hook_loader)
+        for module, name in _RUNNERS.items():
+            when_imported(module, functools.partial(self._hook_runner, module, name))
+
+    def _hook_loader(self) -> None:
+        """Every loader builds its model through `initialize_model`, whichever plugin registered the model's class."""
         try:
-            model = initialize_model(vllm_config, *args, **kwargs)
-        finally:
-            depth -= 1
-        if depth == 0:  # A multimodal model builds its language model through the same function.
-            with find("vllm.config", "set_current_vllm_config")(vllm_config):
-                adapt(model, vllm_config)
-            _record_for_reloading(model)
-        return model
+            initialize = find(_LOADER, "initialize_model")
+            if "vllm_config" not in inspect.signature(initialize).parameters:
+                raise DeclinedError("initialize_model takes no vllm_config")
+        except DeclinedError as error:
+            logger.warning("hpu_tp: %s", _left_alone("the model, with any fault that it has,", error))
+            return
 
-    # The loaders import the function by name.
+        def initialize_and_adapt(vllm_config: Any, *args: Any, **kwargs: Any) -> nn.Module:
+            self._depth += 1
+            try:
+                model = initialize(vllm_config, *args, **kwargs)
+            finally:
+                self._depth -= 1
+            if self._depth == 0:  # A multimodal model builds its language model through the same function.
+                self._adapt(model, vllm_config)
+            return model
+
+        _replace_everywhere("initialize_model", initialize, functools.wraps(initialize)(initialize_and_adapt))
+
+    def _finish_after_processing(self) -> None:
+        """Under an unknown runner, this is the last that the plugin sees of a load."""
+        name = "process_weights_after_loading"
+        process = find(_LOADER, name)  # Not sooner, since vllm-gaudi replaces it.
+
+        def process_and_finish(*args: Any, **kwargs: Any) -> None:
+            _replace_everywhere(name, process_and_finish, process)
+            process(*args, **kwargs)
+            self._finish()
+
+        _replace_everywhere(name, process, process_and_finish)
+
+    def _hook_runner(self, module_name: str, class_name: str) -> None:
+        module = sys.modules[module_name]
+        runner_class: Any = getattr(module, class_name, None)
+        if (load := getattr(runner_class, "load_model", None)) is None:
+            return
+        wrapper_home = runner_class if hasattr(runner_class, _WRAP) else module
+        wrap: Any = getattr(wrapper_home, _WRAP, None)
+
+        @functools.wraps(load)
+        def load_model(runner: Any, *args: Any, **kwargs: Any) -> None:
+            self._runner, self._models = runner, []
+            try:
+                load(runner, *args, **kwargs)
+                self._finish()
+            finally:
+                self._runner, self._models = None, []
+
+        @functools.wraps(wrap)
+        def finish_loading_and_wrap(*args: Any, **kwargs: Any) -> Any:
+            for adapted in self._models:
+                adapted.finish_loading()
+            return wrap(*args, **kwargs)
+
+        runner_class.load_model = load_model
+        if wrap:
+            setattr(wrapper_home, _WRAP, finish_loading_and_wrap)
+
+    def _adapt(self, model: nn.Module, vllm_config: Any) -> None:
+        is_draft = bool(self._runner and self._models)
+        parts = [part(self._settings, model, vllm_config) for part in self._parts if part.adapts_drafts or not is_draft]
+        for part in parts:
+            part.runner = self._runner
+        adapted = vars(model)[_ADAPTED] = _Adapted(model, parts, list(self._declined))
+        self._models.append(adapted)
+        with find("vllm.config", "set_current_vllm_config")(vllm_config):
+            adapted.run("before_weights")
+        # A vLLM that can reload weights has noted every parameter's shape and loader, and a part may have changed some.
+        if record := getattr(sys.modules[_LOADER], "record_metadata_for_reloading", None):
+            record(model)
+        if self._runner is None:
+            self._finish_after_processing()
+
+    def _finish(self) -> None:
+        models, self._models = self._models, []
+        for adapted in models:
+            adapted.finish_loading()
+            adapted.run("after_wrapping")
+            adapted.watch_reloads(self._runner)
+        if models and find("vllm.distributed", "get_world_group")().rank == 0:
+            logger.info("%s", self._log_line(models[0]))
+
+    def _log_line(self, adapted: _Adapted) -> str:
+        asked, mode = self._settings.mode, communicator.mode_in_force(self._settings)
+        reason = "" if mode == asked else " (the plan does not fit)"
+        size = find("vllm.distributed", "get_tp_group")().world_size
+        opening = f"hpu_tp: mode {mode}{reason}, for {type(adapted.model).__name__} at TP={size}."
+        return " ".join(filter(None, [opening, *(part.describe() for part in adapted.parts), *adapted.declined]))
+
+
+def part_of(model: nn.Module, kind: type[SomePart]) -> SomePart | None:
+    """The part of this kind that is on for a model that vLLM built, if there is one."""
+    adapted = vars(model).get(_ADAPTED)
+    return next((part for part in adapted.parts if isinstance(part, kind)), None) if adapted else None
+
+
+def _left_alone(subject: str, error: DeclinedError) -> str:
+    return f"It leaves {subject} alone, because {error}."
+
+
+def _surround(owner: Any, name: str, before: Callable[[], None], after: Callable[[], None] = lambda: None) -> None:
+    if (method := getattr(owner, name, None)) is None:
+        return
+
+    @functools.wraps(method)
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        before()
+        result = method(*args, **kwargs)
+        after()
+        return result
+
+    vars(owner)[name] = surrounded
+
+
+def _replace_everywhere(name: str, stock: Callable[..., Any], ours: Callable[..., Any]) -> None:
+    """The loaders import these functions by name."""
     for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get("initialize_model") is initialize_model:
-            vars(module)["initialize_model"] = initialize_and_adapt
-
-
-def _record_for_reloading(model: nn.Module) -> None:
-    """A vLLM that can reload weights noted every parameter's shape and loader, before the plugin changed some."""
-    record = getattr(sys.modules.get(f"{_LOADERS}.utils"), "record_metadata_for_reloading", None)
-    if record is not None:
-        record(model)
+        if getattr(module, "__dict__", {}).get(name) is stock:
+            vars(module)[name] = ours

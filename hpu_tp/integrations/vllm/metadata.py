@@ -8,7 +8,9 @@ from typing import Any
 from hpu_tp.collectives.metadata_format import ObjectCodec
 from hpu_tp.integrations.vllm.communicator import HpuTpCommunicator
 from hpu_tp.integrations.vllm.hook_points import find, require_parameters
+from hpu_tp.integrations.vllm.parts import Part, on_all_ranks
 
+_GROUPS = "vllm.distributed.parallel_state"
 # vLLM sends its own classes (LoRA requests and mappings, enums, multimodal inputs), and itself pickles them.
 _PICKLE = ObjectCodec(pickle.dumps, pickle.loads)
 
@@ -26,13 +28,18 @@ class _OwnChannel:
         return self._coordinator.broadcast_object(None, src)
 
 
-def find_broadcast() -> Callable[..., Any]:
-    stock = find("vllm.distributed.parallel_state", "GroupCoordinator.broadcast_tensor_dict")
-    require_parameters(stock, "self", "tensor_dict", "src", "group", "metadata_group")
-    return stock
+class PackedBroadcast(Part):
+    subject = "broadcast_tensor_dict"
+
+    def before_weights(self) -> None:
+        with on_all_ranks():
+            stock = find(_GROUPS, "GroupCoordinator.broadcast_tensor_dict")
+            require_parameters(stock, "self", "tensor_dict", "src", "group", "metadata_group")
+        if not hasattr(stock, "hpu_tp"):  # A worker may load several models.
+            find(_GROUPS, "GroupCoordinator").broadcast_tensor_dict = _packed(stock)
 
 
-def install(stock: Callable[..., Any]) -> None:
+def _packed(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def broadcast_tensor_dict(
         self: Any, tensor_dict: Any = None, src: int = 0, group: Any = None, metadata_group: Any = None
@@ -43,4 +50,5 @@ def install(stock: Callable[..., Any]) -> None:
         route = None if communicator.settings.broadcast else _OwnChannel(self)
         return communicator.hpu_tp.broadcast_dict(tensor_dict, src, objects=_PICKLE, route=route)
 
-    find("vllm.distributed.parallel_state", "GroupCoordinator").broadcast_tensor_dict = broadcast_tensor_dict
+    vars(broadcast_tensor_dict)["hpu_tp"] = True
+    return broadcast_tensor_dict

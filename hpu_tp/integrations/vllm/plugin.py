@@ -1,50 +1,53 @@
-"""Puts all of the plugin's hooks into vLLM, or none of them."""
+"""The table of the plugin's parts."""
 
 import functools
-import itertools
 
 import msgspec
-from torch import nn
 
-from hpu_tp.collectives.steps import optimize
-from hpu_tp.integrations import extension
-from hpu_tp.integrations.vllm import communicator, dispatch, loading, logger, metadata, minimax, summary, wire
-from hpu_tp.integrations.vllm.hook_points import find, moved
+from hpu_tp.integrations.vllm import communicator, dispatch, metadata, minimax, moe_reduction, steps
+from hpu_tp.integrations.vllm.hook_points import find
+from hpu_tp.integrations.vllm.loading import Loading
+from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.settings import PREFIX, Settings
 
-_models = itertools.count()
+
+class _QkNorm(Part):
+    subject = "the q/k norm"
+    corrects_stock = adapts_drafts = True
+    applied = None
+
+    def before_weights(self) -> None:
+        if find("vllm.distributed", "get_tp_group")().world_size > 1:
+            self.applied = minimax.apply_qk_norm(self.model, self.vllm_config, self.settings)
+
+    def describe(self) -> str:
+        return f"The q/k norm is {self.applied.norm.strategy} in {self.applied.layers} layers." if self.applied else ""
+
+
+class _RayVariables(Part):
+    subject = "the variables of Ray workers"
+    corrects_stock = True
+
+    @classmethod
+    def at_plugin_load(cls, settings: Settings) -> None:
+        # Every Ray executor of every version copies the variables in this table to its workers.
+        known_variables = find("vllm.envs", "environment_variables")
+        for field in msgspec.structs.fields(Settings):
+            known_variables[PREFIX + field.name.upper()] = functools.partial(getattr, settings, field.name)
+
+
+# At each stage they run in this order. A plan is bound to the model as ModelSteps finds it.
+PARTS: tuple[type[Part], ...] = (
+    _RayVariables,
+    communicator.Collectives,
+    metadata.PackedBroadcast,
+    moe_reduction.SingleMoeReduction,
+    _QkNorm,
+    steps.ModelSteps,
+    dispatch.GroupedDispatch,
+)
 
 
 @functools.cache  # vLLM may load its plugins more than once.
 def install(settings: Settings) -> None:
-    platform = type(find("vllm.platforms", "current_platform"))
-    if not hasattr(platform, "get_device_communicator_cls"):
-        raise moved(f"{platform.__name__}.get_device_communicator_cls is missing")
-    known_variables = find("vllm.envs", "environment_variables")
-    initialize_model = loading.find_initializer()
-    stock_broadcast = metadata.find_broadcast()
-
-    communicator.install(platform, settings)
-    metadata.install(stock_broadcast)
-    loading.after_initializing(initialize_model, functools.partial(_adapt, settings))
-    # Every Ray executor of every version copies the variables in this table to its workers.
-    for field in msgspec.structs.fields(Settings):
-        known_variables[PREFIX + field.name.upper()] = functools.partial(getattr, settings, field.name)
-
-
-def _adapt(settings: Settings, model: nn.Module, vllm_config: object) -> None:
-    """Runs on a model that has no weights yet, so before HPU graphs wrap it and before the KV cache is sized."""
-    tensor_parallel = communicator.of_tensor_parallel_group()
-    norms = minimax.apply_qk_norm(model, vllm_config, settings) if tensor_parallel else None
-    optimize(model)
-    groups_dispatch = dispatch.install()
-    # The runners call compute_logits, and with it the logits gather, outside the model's forward pass.
-    for module in model.modules():
-        if isinstance(module, find("vllm.model_executor.layers.logits_processor", "LogitsProcessor")):
-            optimize(module)
-    if tensor_parallel:
-        extension.add_counters(communicator.counters)
-        wire.narrow_hidden_states(tensor_parallel, vllm_config)
-    # A draft model comes after the one that is served.
-    if next(_models) == 0 and find("vllm.distributed", "get_world_group")().rank == 0:
-        logger.info("%s", summary.describe(model, tensor_parallel, norms, groups_dispatch))
+    Loading(settings, [part for part in PARTS if part.corrects_stock or settings.mode != "off"]).install()

@@ -1,0 +1,76 @@
+"""What a part of the plugin is. The table of parts is in plugin.py."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+from torch import nn
+
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
+from hpu_tp.settings import Settings
+
+
+class Part:
+    """One independent change to vLLM. Each model that a worker builds gets an instance.
+
+    The methods run in the order below, on every rank. One that raises `DeclinedError`, before it has changed anything,
+    ends this part alone, and the log line gives the reason. Any other error stops the server.
+    """
+
+    subject: ClassVar[str]
+    """Completes "It leaves ... alone" in the log line."""
+    corrects_stock: ClassVar[bool] = False
+    """Whether it runs in `off` too, where it may only correct wrong results."""
+    adapts_drafts: ClassVar[bool] = False
+    """Whether it is given speculative decoding's draft model too."""
+
+    runner: Any = None
+    """The Gaudi model runner that loads the model. It is None under a runner that the plugin does not know."""
+
+    @classmethod
+    def at_plugin_load(cls, settings: Settings) -> None:
+        """Once in every process. Other plugins may come later, so import none of vLLM's layers or loaders here."""
+
+    def __init__(self, settings: Settings, model: nn.Module, vllm_config: Any) -> None:
+        self.settings = settings
+        self.model = model
+        self.vllm_config = vllm_config
+
+    def before_weights(self) -> None:
+        """The groups exist and the model is built."""
+
+    def after_loading(self) -> None:
+        """The weights are quantized and on the device. Nothing is compiled or wrapped, and the KV cache has no size."""
+
+    def after_wrapping(self) -> None:
+        """The runner has put `torch.compile` or an HPU graph around the model, and has not yet run it."""
+
+    def describe(self) -> str:
+        """Its sentences for the log line, if it has any. Only rank 0 is asked."""
+        return ""
+
+    def before_reloading(self) -> None:
+        """Some or all weights are about to be loaded again. It is too late to decline, here and below."""
+
+    def after_reloading(self) -> None:
+        """They have been, and no step has run since."""
+
+
+@contextlib.contextmanager
+def on_all_ranks(group: Any = None) -> Iterator[None]:
+    """If the block declines on any rank of vLLM's `group`, by default the tensor-parallel one, it declines on all.
+
+    Put it around the checks of a part that changes which collectives run, and make the change after it.
+    """
+    group = group or find("vllm.distributed", "get_tp_group")()
+    reasons: list[str | None] = [None]
+    try:
+        yield
+    except DeclinedError as error:
+        reasons = [str(error)]
+    if group.world_size > 1:
+        own, reasons = reasons[0], [None] * group.world_size
+        dist.all_gather_object(reasons, own, group=group.cpu_group)
+    if reason := next(filter(None, reasons), None):
+        raise DeclinedError(reason if all(reasons) else f"on rank {reasons.index(reason)}, {reason}")
