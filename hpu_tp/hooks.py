@@ -41,9 +41,10 @@ class Interception(Generic[Listener]):
             yield
         finally:
             self.listeners.remove(listener)
-            while self._originals and not self.listeners:
-                (owner, name), original = self._originals.popitem()
-                setattr(owner, name, original)
+            for owner, name in [] if self.listeners else list(self._originals):
+                # Under another library's wrapper ours stays, idle, and serves again when somebody listens.
+                if vars(owner)[name] in self._wrappers:
+                    setattr(owner, name, self._originals.pop((owner, name)))
 
 
 exchange_listeners: list[Callable[[str, Any, Callable[[], Any]], Any]] = []

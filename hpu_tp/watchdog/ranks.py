@@ -6,6 +6,7 @@ import linecache
 import os
 import re
 import signal
+import sys
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -17,11 +18,13 @@ import psutil
 from hpu_tp.watchdog.journal import Entry, Group, Record, Stage
 from hpu_tp.watchdog.watch import END_OF_STACKS, STACK_SIGNAL
 
-_ANSWER_SECONDS = 1.0
+ANSWER_SECONDS = 1.0
+_SIGNAL_SECONDS = 5.0
+_AT_REST = (psutil.STATUS_SLEEPING, psutil.STATUS_DEAD)
 _THREAD = re.compile(r"hread 0x([0-9a-f]+).*\n((?:  .*\n)*)")
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _OWN_FRAME = re.compile(
-    r"/hpu_tp/(emulator/|tracing/|watchdog/|launch/rank_main)|/torch/distributed/c10d_logger|<frozen runpy>"
+    r"/hpu_tp/(emulator/|tracing/|watchdog/|hooks|launch/rank_main)|/torch/distributed/c10d_logger|<frozen runpy>"
 )
 _READS_DEVICE = re.compile(r"\.(item|cpu|tolist|numpy|replay)\(|\.to\(.cpu|(synchronize|mark_step)\(")
 _INSIDE_DEVICE_CALL = re.compile(r"/habana_frameworks/|/torch/_tensor(_str)?\.py|__torch_(dispatch|function)__")
@@ -37,7 +40,7 @@ class Frame(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
 
-Stack = tuple[Frame, ...]
+Frames = tuple[Frame, ...]
 """Outermost frame first."""
 
 
@@ -51,7 +54,7 @@ class Rank:
     """Its exit status, which only its parent can know."""
     error: str = ""
     """The exception that ended its script."""
-    stack: Stack = ()
+    stack: Frames = ()
     holds_gil: bool = False
 
     def count(self, group: Group) -> int:
@@ -61,7 +64,7 @@ class Rank:
         return self.record.groups[entry.group]
 
     @property
-    def program_stack(self) -> Stack:
+    def program_stack(self) -> Frames:
         return tuple(frame for frame in self.stack if not _OWN_FRAME.search(frame.file))
 
     @property
@@ -100,7 +103,7 @@ def ask_for_stacks(folder: Path, ranks: Collection[Rank]) -> None:
             pipe = os.open(folder / f"{rank.rank}.ask", os.O_WRONLY | os.O_NONBLOCK)
             with os.fdopen(pipe, "wb", buffering=0) as file:
                 file.write(b"?")
-    _wait_until(lambda: all(END_OF_STACKS in _stack_file(folder, rank).read_bytes() for rank in ranks))
+    _wait_until(lambda: all(END_OF_STACKS in _stack_file(folder, rank).read_bytes() for rank in ranks), ANSWER_SECONDS)
     for rank in ranks:
         rank.stack = _read_stack(folder, rank)
         rank.holds_gil = END_OF_STACKS not in _stack_file(folder, rank).read_bytes()
@@ -111,11 +114,13 @@ def force_stack(folder: Path, rank: Rank, process: psutil.Process) -> None:
     os.truncate(_stack_file(folder, rank), 0)
     with contextlib.suppress(psutil.Error):
         # A stopped rank's main thread must take it before it moves on. Otherwise spare the thread in the driver.
-        _signal_thread(process, process.pid if rank.stopped else int((folder / f"{rank.rank}.thread").read_text()))
+        thread = process.pid if rank.stopped else int((folder / f"{rank.rank}.thread").read_text())
+        _signal_thread(process, thread)
         if rank.stopped:
             process.send_signal(signal.SIGCONT)
-        _wait_until(lambda: bool(_read_stack(folder, rank)))
-        time.sleep(0.02)  # The handler writes frame by frame.
+        # The handler writes frame by frame, and has finished for certain once its thread sleeps again.
+        writer = psutil.Process(thread) if sys.platform == "linux" else process
+        _wait_until(lambda: bool(_read_stack(folder, rank)) and process_state(writer) in _AT_REST, _SIGNAL_SECONDS)
         if rank.stopped:
             process.send_signal(signal.SIGSTOP)
     rank.stack = _read_stack(folder, rank)
@@ -132,13 +137,13 @@ def _stack_file(folder: Path, rank: Rank) -> Path:
     return folder / f"{rank.rank}.stack"
 
 
-def _wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _ANSWER_SECONDS
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
-def _read_stack(folder: Path, rank: Rank) -> Stack:
+def _read_stack(folder: Path, rank: Rank) -> Frames:
     """The stack of the thread that issued the latest collective, or else of the main thread, which is listed last."""
     text = _stack_file(folder, rank).read_bytes().decode("unicode_escape", errors="replace")
     threads = {int(ident, 16): frames for ident, frames in _THREAD.findall(text)}

@@ -1,17 +1,23 @@
-"""Tells a hang from slowness and from idleness, by watching the ranks' journals and processes from outside."""
+"""Tells a hang from slowness and from idleness, by watching the ranks' journals and processes from outside.
+
+A launcher supervises its own ranks. Beside a server, HPU_TP_WATCHDOG runs this module as a process.
+"""
 
 import contextlib
-import re
+import shutil
+import signal
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
-from hpu_tp.watchdog.diagnosis import find_mismatch, unmatched
+from hpu_tp.kinds import KINDS
+from hpu_tp.watchdog.diagnosis import dump, find_mismatch, unmatched
 from hpu_tp.watchdog.journal import read_pulses, read_record
-from hpu_tp.watchdog.ranks import Rank, Stack, ask_for_stacks, cpu_seconds, force_stack, process_state
+from hpu_tp.watchdog.ranks import Frames, Rank, ask_for_stacks, cpu_seconds, force_stack, process_state
 
 DEFAULT_SECONDS = 600.0
 START_UP_FACTOR = 3
@@ -19,13 +25,16 @@ BUSY_FACTOR = 10
 LEAST_EXTENDED_SECONDS = 30.0
 _BUSY_CPU_SHARE = 0.05
 _PAUSE_SECONDS = 2.0
-_AWAITS_A_REQUEST = re.compile(r"broadcast|recv|^scatter")
+_AWAITS_A_REQUEST = {name for name, kind in KINDS.items() if kind.awaits_a_source}
 
 
 class Supervisor:
     """Call `is_hung` often. With `allow_idle`, ranks that wait for no collective and no device may rest for ever."""
 
-    def __init__(self, folder: Path, seconds: float, *, allow_idle: bool) -> None:
+    def __init__(
+        self, folder: Path, seconds: float, *, allow_idle: bool, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._clock = clock
         self._folder = folder
         self._seconds = seconds
         self._allow_idle = allow_idle
@@ -34,11 +43,11 @@ class Supervisor:
         self._restart_clock()
 
     def _restart_clock(self) -> None:
-        self._quiet_since = time.monotonic()
+        self._quiet_since = self._clock()
         self._next_look = self._quiet_since + self._seconds / 2
         self._cpu_samples: list[tuple[float, dict[int, float]]] = []
-        self._last_stacks: dict[int, Stack] = {}
-        self._seen_stacks: dict[int, set[Stack]] = defaultdict(set)
+        self._last_stacks: dict[int, Frames] = {}
+        self._seen_stacks: dict[int, set[Frames]] = defaultdict(set)
 
     def quiet_seconds(self) -> float:
         """The time since any rank last made progress."""
@@ -49,17 +58,14 @@ class Supervisor:
         if pulses != self._pulses:
             self._pulses = pulses
             self._restart_clock()
-        return time.monotonic() - self._quiet_since
-
-    def any_alive(self) -> bool:
-        return any(process_state(process) != psutil.STATUS_DEAD for process in self._processes.values())
+        return self._clock() - self._quiet_since
 
     def is_hung(self) -> bool:
         self.quiet_seconds()
-        if time.monotonic() < self._next_look:
+        if self._clock() < self._next_look:
             return False
         ranks = self._look()
-        now = time.monotonic()
+        now = self._clock()
         # The longer a server has been idle, the less often it is looked at.
         self._next_look = now + max(min(self._seconds / 4, _PAUSE_SECONDS), (now - self._quiet_since) / 20)
         busy = self._is_busy()
@@ -87,6 +93,19 @@ class Supervisor:
             ranks.setdefault(number, Rank(number, alive=status is None)).status = status
         return [ranks[number] for number in sorted(ranks)]
 
+    def hangs(self, pause: Callable[[], None]) -> Iterator[str]:
+        """One dump for each hang, until the ranks have ended."""
+        self.quiet_seconds()
+        reported = None
+        while self._any_alive():
+            if read_pulses(self._folder) != reported and self.is_hung():
+                reported = self._pulses
+                yield dump(f"no progress for {self.quiet_seconds():.0f} s", self.examine())
+            pause()
+
+    def _any_alive(self) -> bool:
+        return any(process_state(process) != psutil.STATUS_DEAD for process in self._processes.values())
+
     def _look(self) -> list[Rank]:
         ranks = []
         for number in sorted(self._pulses):
@@ -101,7 +120,7 @@ class Supervisor:
 
     def _is_busy(self) -> bool | None:
         """Whether some rank is computing, as it is while it compiles or loads. None until there are two samples."""
-        now, used = time.monotonic(), {rank: cpu_seconds(process) for rank, process in self._processes.items()}
+        now, used = self._clock(), {rank: cpu_seconds(process) for rank, process in self._processes.items()}
         self._cpu_samples = [*self._cpu_samples[-3:], (now, used)]
         then, before = self._cpu_samples[0]
         tick = 0.015  # CPU time is counted in hundredths of a second.
@@ -147,13 +166,28 @@ def _awaits_a_request(rank: Rank, ranks: Sequence[Rank]) -> bool:
     """Many servers park their followers in a broadcast or a receive until the leader has work."""
     open_entries = [entry for entry, _ in unmatched(rank, ranks)]
     open_entries += [entry for entry in rank.record.entries[-1:] if not entry.number]
-    return bool(open_entries) and bool(_AWAITS_A_REQUEST.search(open_entries[0].kind))
+    return bool(open_entries) and open_entries[0].kind in _AWAITS_A_REQUEST
 
 
 def _follows_another_host(rank: Rank, ranks: Sequence[Rank]) -> bool:
     """Whether it is parked for a group's first rank that cannot be seen from here, and so may be idle."""
     here = {peer.rank for peer in ranks}
     return any(
-        _AWAITS_A_REQUEST.search(last.kind) and rank.group_of(last).members[0] not in here
+        last.kind in _AWAITS_A_REQUEST and rank.group_of(last).members[0] not in here
         for last in rank.record.entries[-1:]
     )
+
+
+def _watch_server(folder: Path, seconds: float, owns_folder: bool) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        with contextlib.suppress(FileNotFoundError):  # A launcher that owns the folder has ended the job.
+            for text in Supervisor(folder, seconds, allow_idle=True).hangs(lambda: time.sleep(min(seconds / 10, 0.5))):
+                print(f"hpu_tp watchdog: {text}", file=sys.stderr, flush=True)
+    finally:
+        if owns_folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _watch_server(Path(sys.argv[1]), float(sys.argv[2]), sys.argv[3] == "True")

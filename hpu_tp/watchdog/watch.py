@@ -28,18 +28,18 @@ class _Watched:
     def __init__(self, folder: Path, rank: int, *, launched: bool) -> None:
         self._folder = folder
         self._launched = launched
-        self._recorder: object = None
+        self._listener: object = None
         self._supervisor: subprocess.Popen[bytes] | None = None
         _offer_stacks(folder, rank)
         self.journal = Journal(folder, rank)
         self.records = True
 
     def record_collectives(self) -> None:
-        from hpu_tp.watchdog.recorder import Recorder
+        from hpu_tp.watchdog.listener import JournalListener
 
-        if self.records and self._recorder is None:
+        if self.records and self._listener is None:
             # A server's mark_step is left as it is.
-            self._recorder = Recorder(self.journal, watch_marks=self._launched)
+            self._listener = JournalListener(self.journal, watch_marks=self._launched)
         self.journal.beat()
 
     def start_supervisor(self, seconds: float) -> None:
@@ -48,7 +48,7 @@ class _Watched:
         except FileExistsError:
             return
         self._supervisor = subprocess.Popen(
-            [sys.executable, "-m", "hpu_tp.watchdog.main", self._folder, str(seconds), str(not self._launched)],
+            [sys.executable, "-m", "hpu_tp.watchdog.supervisor", self._folder, str(seconds), str(not self._launched)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
