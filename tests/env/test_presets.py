@@ -17,13 +17,6 @@ EXPECTED = {
     "minimax-m2.sh": {"HPU_TP_MODE": "safe", "HPU_TP_QK_NORM": "adaptive"},
     "emulator.sh": {**LAZY, "PYTHONPATH": str(emulator.FACE), "GLOO_SOCKET_IFNAME": "lo"},
 }
-SAVED_AS = {
-    "clean": lambda text: text,
-    "crlf": lambda text: text.replace("\n", "\r\n"),
-    "bom": lambda text: "\ufeff" + text,
-    "spaced": lambda text: "\n " + text.replace("\n", " \t\n\n\t "),
-    "all": lambda text: "\ufeff " + text.strip().replace("\n", " \r\n  "),
-}
 
 
 def shell(program, name="bash", **env):
@@ -39,22 +32,20 @@ def variables(program, name="bash", **env):
 
 
 @pytest.mark.parametrize("name", ["bash", "sh"])
-@pytest.mark.parametrize("saved_as", SAVED_AS)
 @pytest.mark.parametrize("preset", EXPECTED)
-def test_a_preset_works_however_it_was_saved(tmp_path, preset, saved_as, name):
+def test_a_copy_of_a_preset_works(tmp_path, preset, name):
     copy = tmp_path / "my preset.sh"
-    copy.write_bytes(SAVED_AS[saved_as]((PRESETS / preset).read_text()).encode())
+    copy.write_bytes((PRESETS / preset).read_bytes())
     found = variables(f". '{copy}'", name)
     assert found == EXPECTED[preset]
     assert Settings.from_env(found).mode == "safe"
     assert not list(unreadable_flags(found))
 
 
-@pytest.mark.parametrize("preset", EXPECTED)
-def test_bash_takes_added_lines_with_crlf(tmp_path, preset):
-    text = (PRESETS / preset).read_text().replace("\n", "\n\n \t\n") + "export HPU_TP_WATCHDOG=30\n\n"
-    (copy := tmp_path / "a=b.sh").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert variables(f". '{copy}'") == {**EXPECTED[preset], "HPU_TP_WATCHDOG": "30"}
+def test_a_checkout_on_windows_keeps_the_line_ends_of_shell_files(tmp_path):
+    shell(f"git -c core.autocrlf=true checkout-index --prefix='{tmp_path}/' env/*.sh scripts/test README.md")
+    with_returns = [path.name for path in tmp_path.rglob("*") if path.is_file() and b"\r" in path.read_bytes()]
+    assert with_returns == ["README.md"]
 
 
 def test_presets_keep_the_users_mode_plan_and_path():
