@@ -30,7 +30,7 @@ def test_the_installed_demo_runs(home):
     output_of(home / "venv/bin/hpu-tp", "demo", "--layers", "2", "--json", "demo.json", cwd=home)
     variants = json.loads((home / "demo.json").read_text())["variants"]
     assert variants["stock"]["collectives_per_step"] == 4 * 2 + 2
-    assert variants["auto"]["max_abs_error"] < 1e-4
+    assert variants["auto_adaptive"]["max_abs_error"] < 1e-4
 
 
 def test_the_serving_path_loads_nothing_beyond_torch_and_msgspec(tmp_path):

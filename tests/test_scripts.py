@@ -9,7 +9,7 @@ from tests.commands import ROOT, finished, layered_environment, output_of
 
 
 def test_the_demo():
-    assert re.search(r"auto .* 6 ", output_of(ROOT / "scripts/demo", "--layers", "1", "--no-reference"))
+    assert re.search(r"auto_adaptive .* 6 ", output_of(ROOT / "scripts/demo", "--layers", "1", "--no-reference"))
 
 
 def test_the_fuzz_campaign():

@@ -49,7 +49,8 @@ def _notes(result: DemoResult) -> list[str]:
     notes = [
         f"Counts are for one decode step. Answers are compared with {result.reference}.",
         source,
-        "unguarded is vllm-fork PR 2228. safe and auto are the modes of hpu_tp.",
+        "stock makes vllm-fork's calls, and unguarded deletes their graph breaks, as its PR 2228 does.",
+        "The others are a mode of hpu_tp and a q/k norm. safe_fused is the default.",
     ]
     if result.replicated_bytes_per_rank:
         extra = result.replicated_bytes_per_rank / 2**20

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from hpu_tp.checks.probe.job import RIGHT
+from hpu_tp.checks.probe.cases import RIGHT
 from hpu_tp.plans.probe_file import Case, Probe, Section, Status
 from hpu_tp.reports.analysis_words import counted, printable
 

@@ -4,10 +4,11 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from hpu_tp.analysis.events import Stack
-from hpu_tp.checks.probe.job import Heading, Raised, Seen, Started, read_job, read_records, write_record
+from hpu_tp.checks.probe.cases import Heading, ProbeRequest, Raised, Record, Seen, Started
 
 HEADINGS = [
     Heading("hazards", "hangs", "hangs", must_hold=False),
@@ -18,22 +19,24 @@ HEADINGS = [
     Heading("isolation", "never starts", rules=("other-reader",), setup="signalled"),
 ]
 
-if __name__ == "__main__":
-    folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
-    job = read_job(folder)
-    if job.setup == "signalled":
+
+def probe_rank(request: ProbeRequest) -> Iterator[Record]:
+    rank = int(os.environ["RANK"])
+    meetings = Path(os.environ["MEETINGS"], str(len(request.done)))
+    if request.setup == "signalled":
         sys.exit(3)
-    write_record(folder, rank, Started("GAUDI2", "2.7.1", Stack(bridge_version="1.22.0"), HEADINGS))
-    for reported, heading in enumerate(job.remaining(HEADINGS), start=1):
-        while sum(not isinstance(record, Raised) for record in read_records(folder, 1 - rank)) < reported:
+    yield Started("GAUDI2", "2.7.1", Stack(bridge_version="1.22.0"), HEADINGS)
+    for number, heading in enumerate(request.remaining(HEADINGS)):
+        Path(f"{meetings}-{number}-{rank}").touch()
+        while not Path(f"{meetings}-{number}-{1 - rank}").exists():
             time.sleep(0.02)
         if rank and heading.name == "hangs":
             time.sleep(600)
         if rank and heading.name == "raises":
-            write_record(folder, rank, Raised("RuntimeError"))
-            raise RuntimeError(f"cannot use {folder}")
+            yield Raised("RuntimeError")
+            raise RuntimeError(f"cannot use {meetings}")
         if rank and heading.name == "is killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        write_record(folder, rank, Seen("right", key=heading.key))
+        yield Seen("right", key=heading.key)
         if not rank and heading.name in ("raises", "is killed"):
             time.sleep(600)

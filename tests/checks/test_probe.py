@@ -8,7 +8,6 @@ import shlex
 import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,16 +22,18 @@ from hpu_tp.checks.probe import patterns as probe_patterns
 from hpu_tp.checks.probe import rules as probe_rules
 from hpu_tp.checks.probe import run as probing
 from hpu_tp.checks.probe import tools as probe_tools
+from hpu_tp.checks.probe.cases import SETUPS, ProbeRequest, Seen
 from hpu_tp.checks.probe.isolation import changes, samples
-from hpu_tp.checks.probe.job import SETUPS, Job, Seen, read_records, write_job
-from hpu_tp.checks.probe.rank import run_job
+from hpu_tp.checks.probe.rank import run_experiments
 from hpu_tp.checks.tune.tuner import read_doubts, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.cli.app import main
 from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.plans.probe_file import load_probe, save_probe
 from hpu_tp.reports.probe import render
+from tests.checks import probe_stand_in
 from tests.checks.chain import Chain
+from tests.commands import ROOT
 from tests.ranks import run_on_ranks
 
 PAGE = (Path(__file__).parents[2] / "docs" / "probe.md").read_text()
@@ -60,12 +61,18 @@ def test_the_emulator_contradicts_nothing_and_shows_the_hazards_that_it_document
     probe = clean.probe
     assert (probe.emulated, probe.failures, probe.isolation_holds) == (True, [], True)
     hazards = [case for case in probe.cases if case.section == "hazards"]
-    harm = {case.name.split()[0]: case.observed for case in hazards if case.observed != "right"}
+    harm = {case.name: case.observed for case in hazards if case.observed != "right"}
     assert harm == {
-        **dict.fromkeys(("H2", "H6", "H11", "H12", "H15"), "wrong"),
-        **dict.fromkeys(("H8", "H9", "H16"), "hangs"),
+        **dict.fromkeys(("earlier reader", "permuted operand", "read through an older view"), "wrong"),
+        **dict.fromkeys(("write before the wait", "input overwritten"), "wrong"),
+        **dict.fromkeys(("dropped collective", "unflushed collective", "skipped collective"), "hangs"),
     }
-    assert {case.name.split()[0] for case in hazards if case.status == "not-shown"} == {"H5", "H7", "H17"}
+    assert {case.name for case in hazards if case.status == "not-shown"} == {
+        "in-place producer",
+        "cloned operand",
+        "operand with a twin",
+        "send relaunched",
+    }
     assert {case.section for case in probe.cases if case.status == "skipped"} <= {"costs"}
     assert any(msgspec.structs.astuple(probe.costs))
 
@@ -81,11 +88,12 @@ def test_the_file_names_no_host_user_or_path(clean):
     assert not re.search(r"(?<!\w)/\w", text)
 
 
+def records_of(request):
+    return list(run_experiments(request))
+
+
 def probe_on_ranks(setup, done, **env):
-    with tempfile.TemporaryDirectory() as name:
-        write_job(Path(name), Job(setup, done))
-        run_on_ranks(run_job, 2, Path(name), env={**SETUPS[setup], **env})
-        (started, *first), (_, *second) = (read_records(Path(name), rank) for rank in range(2))
+    (started, *first), (_, *second) = run_on_ranks(records_of, 2, ProbeRequest(setup, done), env=SETUPS[setup] | env)
     seen = {pair[0].key: probing.merge(pair) for pair in zip(first, second, strict=True)}
     return probing.assemble(started, seen, 2)
 
@@ -209,8 +217,10 @@ def test_ranks_merge_to_the_worst_outcome():
         assert probing.merge([Seen("x", figures={name: value}) for value in (5, 9, 1)]).figures == {name: worst}
 
 
-def test_a_hang_or_a_crash_loses_no_other_case(monkeypatch):
-    monkeypatch.setattr(probing, "RANK_COMMAND", (str(Path(__file__).with_name("probe_stand_in.py")),))
+def test_a_hang_or_a_crash_loses_no_other_case(monkeypatch, tmp_path):
+    monkeypatch.setattr(probing, "probe_rank", probe_stand_in.probe_rank)
+    monkeypatch.setenv("MEETINGS", str(tmp_path))
+    monkeypatch.chdir(ROOT)
     troubles = []
     probe = probing.Prober(nproc=2, emulate=True, timeout=5, on_progress=lambda *_: None, on_trouble=troubles.append)
     found = probe.run()

@@ -2,7 +2,6 @@ import json
 import re
 import shlex
 from pathlib import Path
-from xml.etree import ElementTree
 
 import msgspec
 import pytest
@@ -10,12 +9,11 @@ import pytest
 from hpu_tp import bridge
 from hpu_tp.analysis.events import Stack
 from hpu_tp.checks.bench import figures
-from hpu_tp.checks.bench.results import Figure, Report, Spread, Table
+from hpu_tp.checks.bench.results import Report
 from hpu_tp.plans.probe_file import Case, Costs, Probe, save_probe
-from hpu_tp.reports.bench import refreshed
-from hpu_tp.reports.bench_chart import chart
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "performance.md").read_text()
+USUAL = ("launches", "graphs", "thresholds")
 
 
 def documented(option):
@@ -29,21 +27,12 @@ def write_probe(version="1.22.0"):
     save_probe(probe, Path("probe.json"))
 
 
-def test_the_documented_command_refreshes_the_page_and_the_chart(run):
-    Path("docs").mkdir()
-    page = Path("docs/performance.md")
-    page.write_text(MANUAL)
-    status, out, err = run(*documented("--markdown"), "--only", "Launches, thresholds", "--layers", 1, "--tp", 2)
-
+def test_it_counts_launches_on_the_emulator(run):
+    status, out, err = run("bench", "--only", "Launches, thresholds", "--layers", 1, "--tp", 2, "--json", "bench.json")
     assert status == 0, err
-    assert "counted-on-emulator" in out and "MISSED" in out
+    assert "counted-on-emulator" in out
     report = msgspec.json.decode(Path("bench.json").read_bytes(), type=Report)
-    assert report.figures["launches"].tables[0].rows["stock fork"]["TP 2, bf16"].median == 15
-    assert "| stock fork | 15 | 16 |" in page.read_text()
-    block = re.compile(r"<!-- bench launches -->.*?<!-- end -->", re.DOTALL)
-    assert block.sub("", page.read_text()) == block.sub("", MANUAL)  # So the page's thresholds are up to date, too.
-    texts = list(ElementTree.parse("docs/launches.svg").getroot().itertext())
-    assert {"stock fork", "15", "16", "floor: 4 collectives", "Counted on the emulator, not on a Gaudi"} <= set(texts)
+    assert [cell.median for cell in report.figures["launches"].tables[0].rows["stock"].values()] == [15, 16]
 
 
 def test_a_probe_gives_the_values_to_export(run, monkeypatch):
@@ -62,7 +51,7 @@ def test_a_probe_gives_the_values_to_export(run, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("extra", "backend", "names"), [([], "gaudi", figures.ON_GAUDI), (["--emulate"], "emulator", figures.ON_EMULATOR)]
+    ("extra", "backend", "names"), [([], "gaudi", (*USUAL, "device")), (["--emulate"], "emulator", USUAL)]
 )
 def test_an_installed_bridge_is_used_and_a_failure_is_reported(run, monkeypatch, extra, backend, names):
     asked = []
@@ -92,15 +81,11 @@ def test_an_installed_bridge_is_used_and_a_failure_is_reported(run, monkeypatch,
         (["--model", "nowhere"], "is not a folder"),
         (["--probe", "nowhere.json"], "cannot read the probe"),
         (["--json", "no/folder.json"], "cannot write"),
-        (["--json", "page.md", "--markdown", "page.md"], "would overwrite"),
         (["--model", ".", "--json", "config.json"], "would overwrite"),
         (["--json", "long" * 100], "cannot write"),
-        (["--only", "calls", "--chart", "a.svg"], "add it to --only"),
-        (["--markdown", "binary"], "as UTF-8"),
     ],
 )
 def test_bad_input(run, arguments, message):
-    Path("binary").write_bytes(b"\xff\xfe")
     status, out, err = run("bench", *arguments)
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert message in err
@@ -110,22 +95,3 @@ def test_the_help_and_the_manual_name_every_figure(run):
     _, out, _ = run("bench", "--help")
     for name in figures.FIGURES:
         assert name in out and f"`{name}`" in MANUAL
-
-
-def report_titled(title):
-    rows = {name: {"TP 2, bf16": Spread.of([4]), "TP 2, FP8": Spread.of([5])} for name in ("a", "floor: collectives")}
-    return Report("", {"launches": Figure([Table(title, "counted-on-emulator", rows)])})
-
-
-def test_refreshing_keeps_the_users_text():
-    page = "\ufeffMine\r\n<!-- bench launches -->\r\nAlso mine\r\n<!-- bench calls -->\r\n<!-- end -->\r\n"
-    once = refreshed(page, report_titled("First"))
-    assert once.startswith(page) and "\n" not in once.replace("\r\n", "")
-    assert refreshed(once, report_titled("Second")) == once.replace("First", "Second")
-
-
-def test_a_checkpoints_name_stays_text():
-    report = report_titled("Launches: <b>&[x]<!-- end -->")
-    assert refreshed("", report).count("<!-- end -->") == 1
-    drawn = ElementTree.fromstring(chart(report.figures["launches"].tables[0]))
-    assert "<b>&[x]<!-- end -->, TP 2" in drawn.itertext()

@@ -13,7 +13,9 @@ import pytest
 from hpu_tp.checks import reference
 from tests.models.tiny import TINY, greedy_logits
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "minimax-m2.md").read_text()
+MANUAL = "".join(
+    (Path(__file__).parents[2] / "docs" / page).read_text() for page in ("performance.md", "minimax-m2.md")
+)
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +39,8 @@ def test_the_whole_depth_saves_launches_and_keeps_the_answers(tmp_path):
         "stock": (564, 250),
         "unguarded": (252, 126),
         "safe_fused": (378, 188),
-        "safe": (254, 126),
-        "auto": (128, 126),
+        "safe_adaptive": (254, 126),
+        "auto_adaptive": (128, 126),
     }
     for name, (launches, collectives) in counts.items():
         assert 0 < variants[name]["max_abs_error"] < 1e-4
@@ -57,8 +59,10 @@ def test_a_given_model_on_plain_gloo(run, folder, monkeypatch, tmp_path):
     result = json.loads((tmp_path / "demo.json").read_text())
     assert status == 0
     assert (result["backend"], result["dtype"], result["expert_parallel"]) == ("gloo", "bfloat16", True)
-    assert [result["variants"][name]["collectives_per_step"] for name in ("safe", "auto")] == [4 * 2 + 2] * 2
-    assert result["variants"]["auto"]["launches_per_step"] is None
+    assert [result["variants"][name]["collectives_per_step"] for name in ("safe_split", "auto_split")] == [
+        4 * 2 + 2
+    ] * 2
+    assert result["variants"]["auto_split"]["launches_per_step"] is None
     assert "[red]tiny" in out
     assert "no launches to count" in out
 

@@ -1,1 +1,1 @@
-"""`hpu-tp bench`. `figures` says what is compared, and the `rank_*` modules measure it."""
+"""`hpu-tp bench`: what hpu_tp gains on this machine."""

@@ -1,173 +1,57 @@
-"""Each figure: the jobs that it runs, its tables, and its targets."""
+"""The figures of `hpu-tp bench` on the built-in MiniMax-M2."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
 from hpu_tp.analysis import costs
-from hpu_tp.checks.bench.job import (
-    AUTO,
-    FLOOR,
-    FUSED_ONLY,
-    PR_2228,
-    REORDERING_GATHER,
-    SAFE,
-    SAFE_ADAPTIVE,
-    STOCK,
-    VARIANTS,
-    Samples,
-)
-from hpu_tp.checks.bench.results import (
-    Figure,
-    Report,
-    Source,
-    Spread,
-    Table,
-    Target,
-    describe_machine,
-    differences,
-    percentile,
-    ratios,
-)
+from hpu_tp.checks.bench.results import Figure, Report, Samples, Spread, Table, describe_machine, percentile
 from hpu_tp.checks.bench.session import Session
-from hpu_tp.checks.bench.thresholds import thresholds
+from hpu_tp.checks.variants import AUTO_ADAPTIVE, SAFE_FUSED, STOCK, UNGUARDED, VARIANTS
 from hpu_tp.errors import HpuTpError, InputError
 
-_LINEAR = 1.25
-"""How much dearer a layer may be at ten times the depth. Quadratic growth would make it ten times."""
-_WIDER = 4
-_ALL_LAYERS = 1000
-_TINY = 1e-9  # A very small model may fit in memory that the process already had.
+_WEIGHTS = {"FP8": costs.FP8, "bf16": costs.BF16}
 
 
 def launches(session: Session) -> Figure:
     counts: Samples = {}
     for tp in session.tp_sizes:
-        measured = session.measure("minimax", nproc=tp)
+        measured = session.measure("launches", nproc=tp, counts_launches=True)
         counts |= {f"TP {tp}, {operands}": row for operands, row in measured.samples.items()}
-    source = measured.counted
-    over_floor = max(100 * (row[AUTO][0] / row[FLOOR][0] - 1) for row in counts.values())
-    gain = min(row[PR_2228][0] / row[AUTO][0] for row in counts.values())
-    return Figure(
-        [_table(f"Launches per decode step: {session.workload}", source, _transposed(counts))],
-        [
-            Target.at_most(2, "auto's launches above the floor, %, worst case", source, [over_floor]),
-            Target.at_least(1.9, "PR 2228's launches over auto's, worst case", source, [gain]),
-        ],
-    )
-
-
-def patterns(session: Session) -> Figure:
-    """A step has a fixed few launches with no collective, so the growth from one layer to all gives the rate."""
-    variants = (STOCK, SAFE, AUTO)
-    whole, one = (session.measure("patterns", variants=variants, layers=layers) for layers in (_ALL_LAYERS, 1))
-    rates = [
-        (row[AUTO][0] - one.samples[name][AUTO][0]) / (row[FLOOR][0] - one.samples[name][FLOOR][0])
-        for name, row in whole.samples.items()
-    ]
-    title = f"Launches per decode step: layer patterns of other models, TP {session.tp_sizes[0]}"
-    target = Target.at_most(1, "auto's launches per collective in the layers, worst case", whole.counted, [max(rates)])
-    return Figure([_table(title, whole.counted, whole.samples)], [target])
-
-
-def calls(session: Session) -> Figure:
-    samples: Samples = {}
-    for backend, where in ((session.backend, "lazy device"), ("gloo", "no bridge")):
-        measured = session.measure("calls", 50, backend=backend)
-        samples |= {f"{collective}, {where}": row for collective, row in measured.samples.items()}
-    targets = [
-        Target.at_most(0.8, f"Python time of {name}, over stock's", "timed-on-CPU", ratios(row[SAFE], row[STOCK]))
-        for name, row in samples.items()
-        if not name.startswith(REORDERING_GATHER)
-    ]
-    return Figure(
-        [_table("Python time of one call on a group that does nothing, µs", "timed-on-CPU", samples)], targets
-    )
-
-
-def gloo(session: Session) -> Figure:
-    cases: dict[str, dict[str, int]] = {"as given": {}}
-    if hasattr(os, "SCHED_BATCH"):
-        cases["SCHED_BATCH"] = {"batch_scheduling": True}
-    if not session.model:
-        cases[f"{_WIDER} times as wide"] = {"width": _WIDER}
-    variants = (STOCK, FUSED_ONLY, SAFE, SAFE_ADAPTIVE)
-    samples = {
-        case: session.measure("steps", 15, backend="gloo", variants=variants, **changes).samples["ms"]
-        for case, changes in cases.items()
-    }
-    gains = {case: ratios(row[STOCK], row[SAFE_ADAPTIVE]) for case, row in samples.items()}
-    title = f"Wall time of a decode step on {session.tp_sizes[0]} gloo ranks, ms: {session.workload}"
-    table = {case: {**row, "stock over adaptive": gains[case]} for case, row in samples.items()}
-    target = Target.at_least(1.5, "gloo step: the split norm's time over adaptive's", "timed-on-CPU", gains["as given"])
-    return Figure([_table(title, "timed-on-CPU", _transposed(table))], [target])
-
-
-def tracing(session: Session) -> Figure:
-    samples = session.measure("tracing", 15).samples
-    (row,) = samples.values()
-    extra = differences(row["traced"], row["not traced"])
-    return Figure(
-        [_table(f"Host time per op during capture, µs: {session.workload}", "timed-on-CPU", samples)],
-        [Target.at_most(25, "What tracing adds to an op, µs", "timed-on-CPU", extra)],
-    )
+    return Figure([Table.of(f"Launches per decode step: {session.workload}", measured.counted, transposed(counts))])
 
 
 def graphs(session: Session) -> Figure:
-    starts = {name: session.measure("warm_up", variants=(name,)) for name in (STOCK, PR_2228, SAFE, AUTO)}
-    recipes = {name: start.samples[name]["recipes"] for name, start in starts.items()}
-    source = starts[STOCK].counted
-    return Figure(
-        [_table(f"Distinct graphs compiled for a decode step: {session.workload}", source, {"graphs": recipes})],
-        [
-            Target.at_most(recipes[STOCK][0], f"Graphs compiled by {name}", source, recipes[name])
-            for name in (SAFE, AUTO)
-        ],
-    )
-
-
-def emulator(session: Session) -> Figure:
-    samples = session.measure("emulator", 9, backend="emulator", nproc=1, model=None).samples
-    (row,) = samples.values()
-    extra = differences(row["emulator"], row["eager CPU"])
-    return Figure(
-        [_table("Time per op of the narrow MiniMax-M2 on one rank, without graphs, µs", "timed-on-CPU", samples)],
-        [Target.at_most(60, "What the emulator adds to an op, µs", "timed-on-CPU", extra)],
-    )
-
-
-def batch(session: Session) -> Figure:
-    measured, rates = session.measure("batches", 5, nproc=1), costs.Rates()
-    estimates = {
-        tokens: {
-            "isolate": [costs.isolation_us(rates, int(tokens) * costs.HIDDEN * costs.BF16)],
-            "replicate, FP8": [costs.replication_us(rates, int(tokens))],
-            "replicate, bf16": [costs.replication_us(rates, int(tokens), weight_bytes=costs.BF16)],
-        }
-        for tokens in measured.samples
+    starts = {
+        name: session.measure("warm_up", variants=(name,)) for name in (STOCK, UNGUARDED, SAFE_FUSED, AUTO_ADAPTIVE)
     }
-    title = f"Extra µs by tokens in the batch, at the real width and TP {costs.DEFAULT_TP}"
-    return Figure(
-        [
-            _table(title, measured.timed, measured.samples),
-            _table("The same by the cost model, for a Gaudi 2", "estimated", estimates),
-        ]
+    recipes = {name: start.samples[name]["recipes"] for name, start in starts.items()}
+    title = f"Distinct graphs compiled for a decode step: {session.workload}"
+    return Figure([Table.of(title, starts[STOCK].counted, {"graphs": recipes})])
+
+
+def thresholds(session: Session) -> Figure:
+    probe = session.probe
+    measured = costs.measured_rates(probe.costs) if probe else {}
+    rates, tp = costs.Rates(**measured), max(2, probe.world_size) if probe else costs.DEFAULT_TP
+    tokens = {
+        f"TP {size}": {
+            f"{mode}, {weights}": Spread.of([costs.qk_norm_tokens(rates, size, weight_bytes, mode == "safe")])
+            for mode in ("safe", "auto")
+            for weights, weight_bytes in _WEIGHTS.items()
+        }
+        for size in sorted({2, 4, 8, tp})
+    }
+    inputs = ", ".join(
+        f"{name} {value:g} ({'probe' if name in measured else 'default'})" for name, value in rates._asdict().items()
     )
-
-
-def depth(session: Session) -> Figure:
-    samples = session.measure("depth", 3, model=None).samples
-    (shallow, first), *_, (deep, last) = samples.items()
-    targets = [
-        Target.at_most(
-            _LINEAR,
-            f"Cost of a layer at {deep} over that at {shallow}: {column.partition(',')[0]}",
-            "timed-on-CPU",
-            ratios(last[column], [max(value, _TINY) for value in first[column]]),
-        )
-        for column in first
+    notes = [
+        f"Inputs: {inputs}.",
+        f"For mode safe, FP8 weights and TP {tp}, set the same values on every rank:",
+        f"export HPU_TP_ISOLATE_BYTES={costs.isolate_bytes(rates)} "
+        f"HPU_TP_QK_NORM_TOKENS={costs.qk_norm_tokens(rates, tp)}",
     ]
-    title = f"Host memory and CPU time per layer in mode auto: the narrow MiniMax-M2, TP {session.tp_sizes[0]}"
-    return Figure([_table(title, "timed-on-CPU", samples)], targets)
+    if probe and probe.emulated:
+        notes.insert(0, "This probe ran on the emulator, so these values are not for a Gaudi.")
+    return Figure([Table("HPU_TP_QK_NORM_TOKENS by mode and weights", "estimated", tokens)], notes=notes)
 
 
 def device(session: Session) -> Figure:
@@ -179,24 +63,23 @@ def device(session: Session) -> Figure:
         start = session.measure("warm_up", variants=(name,)).samples[name]
         rows[name] = {"step p50, ms": times, "step p99, ms": [percentile(times, 99)], **start}
     notes = [] if steps.on_gaudi else ["This ran on the emulator. Its times and memory say nothing about a Gaudi."]
-    return Figure([_table(f"{session.workload}, TP {session.tp_sizes[0]}", steps.timed, rows)], notes=notes)
+    return Figure([Table.of(f"{session.workload}, TP {session.tp_sizes[0]}", steps.timed, rows)], notes=notes)
 
 
 FIGURES: dict[str, Callable[[Session], Figure]] = {
-    figure.__name__: figure
-    for figure in (launches, patterns, calls, gloo, tracing, graphs, emulator, batch, thresholds, depth, device)
+    figure.__name__: figure for figure in (launches, graphs, thresholds, device)
 }
-ON_GAUDI = ("launches", "graphs", "thresholds", "device")
-ON_EMULATOR = tuple(name for name in FIGURES if name != "device")
 
 
-def run_bench(session: Session, names: Sequence[str], on_progress: Callable[[str, int, int], None]) -> Report:
+def run_bench(
+    session: Session, chosen: Mapping[str, Callable[[Session], Figure]], on_progress: Callable[[str, int, int], None]
+) -> Report:
     """A figure whose ranks fail costs none of the others."""
     figures, failures = {}, {}
-    for done, name in enumerate(names):
-        on_progress(f"Measuring {name}", done, len(names))
+    for done, (name, measure) in enumerate(chosen.items()):
+        on_progress(f"Measuring {name}", done, len(chosen))
         try:
-            figures[name] = FIGURES[name](session)
+            figures[name] = measure(session)
         except HpuTpError as error:
             if isinstance(error, InputError) and not figures:
                 raise
@@ -204,11 +87,6 @@ def run_bench(session: Session, names: Sequence[str], on_progress: Callable[[str
     return Report(describe_machine(), figures, failures)
 
 
-def _table(title: str, source: Source, samples: Samples) -> Table:
-    rows = {row: {column: Spread.of(taken) for column, taken in cells.items()} for row, cells in samples.items()}
-    return Table(title, source, rows)
-
-
-def _transposed(samples: Samples) -> Samples:
+def transposed(samples: Samples) -> Samples:
     columns = next(iter(samples.values()))
     return {column: {row: cells[column] for row, cells in samples.items()} for column in columns}

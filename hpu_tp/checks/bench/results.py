@@ -12,6 +12,8 @@ from msgspec import Struct
 import hpu_tp
 
 Source = Literal["counted-on-emulator", "timed-on-CPU", "counted-on-Gaudi", "timed-on-Gaudi", "estimated"]
+Samples = dict[str, dict[str, list[float]]]
+"""By row, then by column. All ranks return the same names, and as many samples."""
 
 
 class Spread(Struct, frozen=True):
@@ -39,29 +41,14 @@ class Table(Struct, frozen=True):
     source: Source
     rows: dict[str, dict[str, Spread]]
 
-
-class Target(Struct, frozen=True):
-    what: str
-    source: Source
-    value: Spread
-    bound: Literal["at most", "at least"]
-    limit: float
-    met: bool
-
     @classmethod
-    def at_most(cls, limit: float, what: str, source: Source, samples: Sequence[float]) -> "Target":
-        value = Spread.of(samples)
-        return cls(what, source, value, "at most", limit, value.median <= limit)
-
-    @classmethod
-    def at_least(cls, limit: float, what: str, source: Source, samples: Sequence[float]) -> "Target":
-        value = Spread.of(samples)
-        return cls(what, source, value, "at least", limit, value.median >= limit)
+    def of(cls, title: str, source: Source, samples: Samples) -> "Table":
+        rows = {row: {column: Spread.of(taken) for column, taken in cells.items()} for row, cells in samples.items()}
+        return cls(title, source, rows)
 
 
 class Figure(Struct, frozen=True):
     tables: list[Table]
-    targets: list[Target] = []
     notes: list[str] = []
 
 

@@ -1,16 +1,13 @@
-"""The choices for one benchmark, and the ranks that carry out its jobs."""
+"""The choices for one benchmark, and the ranks that carry out its measurements."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import msgspec
-
 from hpu_tp import bridge
-from hpu_tp.checks.bench.job import Backend, Job, RankReport, Samples
-from hpu_tp.checks.bench.results import Source
-from hpu_tp.errors import HpuTpError
-from hpu_tp.launch.ranks import launch
-from hpu_tp.launch.scratch import scratch_folder
+from hpu_tp.checks.bench.rank import Measurement, RankSamples, measure_on_rank
+from hpu_tp.checks.bench.results import Samples, Source
+from hpu_tp.launch.job import Backend, Job
 from hpu_tp.plans.probe_file import Probe
 from hpu_tp.watchdog.supervisor import DEFAULT_SECONDS
 
@@ -41,23 +38,34 @@ class Session:
     rounds: int | None = None
     model: str | None = None
     probe: Probe | None = None
-    _done: dict[Job, Measured] = field(default_factory=dict)
+    work: Callable[[Measurement], Iterator[RankSamples]] = measure_on_rank
+    _done: dict[Measurement, Measured] = field(default_factory=dict)
 
     @property
     def workload(self) -> str:
         return f"MiniMax-M2 ({self.model or 'narrow, random weights'}), {self.layers} layers, batch {self.batch}"
 
     def measure(self, measure: str, rounds: int = 1, **changes: Any) -> Measured:
-        """`rounds` is the figure's own default. A job that two figures need runs once."""
+        """`rounds` is the figure's own default. A measurement that two figures need runs once."""
         fields = {"backend": self.backend, "nproc": self.tp_sizes[0], "layers": self.layers, "model": self.model}
-        job = Job(measure=measure, rounds=self.rounds or rounds, batch=self.batch, **fields | changes)  # type: ignore[arg-type]
-        if job not in self._done:
-            reports = run_ranks(job)
-            self._done[job] = Measured(_highest(reports), job.backend == "gaudi" and not reports[0].emulated)
-        return self._done[job]
+        asked = Measurement(measure=measure, rounds=self.rounds or rounds, batch=self.batch, **fields | changes)  # type: ignore[arg-type]
+        if asked not in self._done:
+            reports = self.run_ranks(asked)
+            self._done[asked] = Measured(_highest(reports), asked.backend == "gaudi" and not reports[0].emulated)
+        return self._done[asked]
+
+    def run_ranks(self, asked: Measurement) -> list[RankSamples]:
+        env = {"HPU_TP_TRACE": "", "HPU_TP_WATCHDOG": ""}
+        if asked.backend != "gaudi":
+            env["OMP_NUM_THREADS"] = "1"
+        if asked.backend == "gloo":
+            env["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # Or torch would load an installed bridge.
+        else:
+            env |= {**bridge.lazy_collective_flags(), "PT_HPU_ENABLE_CACHE_METRICS": str(int(asked.counts_launches))}
+        return Job(self.work, asked, asked.nproc, asked.backend == "emulator", env, DEFAULT_SECONDS).finish()
 
 
-def _highest(reports: list[RankReport]) -> Samples:
+def _highest(reports: list[RankSamples]) -> Samples:
     return {
         row: {
             column: [max(ranks) for ranks in zip(*(report.samples[row][column] for report in reports), strict=True)]
@@ -65,31 +73,3 @@ def _highest(reports: list[RankReport]) -> Samples:
         }
         for row, columns in reports[0].samples.items()
     }
-
-
-def rank_environment(job: Job) -> dict[str, str]:
-    env = {"HPU_TP_TRACE": "", "HPU_TP_WATCHDOG": ""}
-    if job.backend != "gaudi":
-        env["OMP_NUM_THREADS"] = "1"
-    if job.backend == "gloo":
-        return {**env, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}  # Or torch would load an installed bridge.
-    env |= bridge.lazy_collective_flags()
-    # Counting launches takes time of its own, so it is on only where nothing is timed.
-    return {**env, "PT_HPU_ENABLE_CACHE_METRICS": "1" if job.measure in ("minimax", "patterns") else "0"}
-
-
-def run_ranks(job: Job) -> list[RankReport]:
-    with scratch_folder("bench") as folder:
-        (folder / "job.json").write_bytes(msgspec.json.encode(job))
-        outcome = launch(
-            ["-m", "hpu_tp.checks.bench.rank", str(folder)],
-            nproc=job.nproc,
-            emulate=job.backend == "emulator",
-            env=rank_environment(job),
-            timeout=DEFAULT_SECONDS,
-            capture=True,
-        )
-        if not outcome.ok:
-            raise HpuTpError(f"{outcome.diagnosis}\n{outcome.failed_stderr}".rstrip())
-        files = [folder / f"{rank}.json" for rank in range(job.nproc)]
-        return [msgspec.json.decode(file.read_bytes(), type=RankReport) for file in files]

@@ -1,37 +1,54 @@
-"""One rank of the demo: `python -m hpu_tp.checks.demo.rank FOLDER` runs the job in that folder."""
+"""What each rank of the demo does."""
 
-import sys
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterator
 
-import msgspec
+import safetensors.torch
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
+from msgspec import Struct
 from torch import Tensor
 
 from hpu_tp import bridge
-from hpu_tp.checks.counting import collectives_of
-from hpu_tp.checks.demo.job import STEPS, Counts, Job, RankReport, Variant
-from hpu_tp.collectives.communicator import Communicator
-from hpu_tp.collectives.stock import Stock
+from hpu_tp.checks.variants import Variant, collectives_of
+from hpu_tp.launch.job import Backend, joined_world
 from hpu_tp.models.checkpoint import Checkpoint
-from hpu_tp.models.minimax_m2 import Collectives, ModelOptions
+from hpu_tp.models.minimax_m2 import ModelOptions
 from hpu_tp.models.runner import Runner
 from hpu_tp.models.shard import Shard
 from hpu_tp.settings import Settings
 
-
-def collectives_for(variant: Variant, settings: Settings) -> Collectives:
-    if variant.calls in ("stock", "unguarded"):
-        return Stock(None, mark=variant.calls == "stock")
-    plan = settings.plan if variant.calls == "auto" else None
-    return Communicator(None, msgspec.structs.replace(settings, mode=variant.calls, qk_norm=variant.qk_norm, plan=plan))
+STEPS = 6
+"""Tokens generated for each prompt: a prefill, a decode step that captures, and replays."""
 
 
-def measure(
-    runner: Runner, prompts: list[list[int]], text: Tensor | None = None, on_step: Callable[[], object] = lambda: None
-) -> tuple[Tensor, Counts]:
+class DemoRequest(Struct, frozen=True, kw_only=True):
+    model: str
+    layers: int
+    backend: Backend
+    dtype: str
+    expert_parallel: bool
+    prompts: list[list[int]]
+    variants: dict[str, Variant]
+
+
+class Counts(Struct, frozen=True):
+    """Of one decode step. Only lazy mode has launches."""
+
+    launches: int | None
+    collectives: int
+
+
+class Decoded(Struct, frozen=True):
+    """One rank's result for one variant. `logits` is in the safetensors format."""
+
+    variant: str
+    logits: bytes
+    counts: Counts
+    graphs: bool
+    replicated_bytes: int
+
+
+def measure(runner: Runner, prompts: list[list[int]], text: Tensor | None = None) -> tuple[Tensor, Counts]:
     """The logits of STEPS tokens, [batch, step, vocabulary], and what one decode step takes.
 
     It feeds back `text`, [batch, step], or else its own greedy tokens.
@@ -44,7 +61,6 @@ def measure(
             history.append(runner.decode(tokens.tolist()))
         else:
             history.append(runner.prefill(prompts))
-        on_step()
 
     advance()
     # Python sees a graph's collectives only in the first decode step, which captures it. The later ones replay it.
@@ -59,43 +75,29 @@ def measure(
     return torch.stack(history, dim=1), Counts(max(launches, default=None), collectives)
 
 
-def main(folder: Path) -> None:
-    job = msgspec.json.decode((folder / "job.json").read_bytes(), type=Job)
+def decode_variants(request: DemoRequest) -> Iterator[Decoded]:
     settings = Settings.from_env()
-    if job.backend != "gloo":
-        bridge.load()
-    dist.init_process_group("gloo" if job.backend == "gloo" else "hccl")
-    rank = dist.get_rank()
-    with (folder / f"{rank}.progress").open("wb", buffering=0) as progress:
+    with joined_world(request.backend):
         shard = Shard(
-            Checkpoint(job.model, layers=job.layers),
-            rank,
+            Checkpoint(request.model, layers=request.layers),
+            dist.get_rank(),
             dist.get_world_size(),
-            device="cpu" if job.backend == "gloo" else "hpu",
-            dtype=getattr(torch, job.dtype),
-            expert_parallel=job.expert_parallel,
+            device="cpu" if request.backend == "gloo" else "hpu",
+            dtype=getattr(torch, request.dtype),
+            expert_parallel=request.expert_parallel,
             full_qk=True,
         )
-        progress.write(b".")
-        logits: dict[str, Tensor] = {}
-        counts: dict[str, Counts] = {}
-        for name, variant in job.variants.items():
+        text = None
+        for name, variant in request.variants.items():
             options = ModelOptions(
                 qk_norm=variant.qk_norm,
                 qk_norm_tokens=settings.qk_norm_tokens,
-                max_batch=len(job.prompts),
-                max_length=max(map(len, job.prompts)) + STEPS,
+                max_batch=len(request.prompts),
+                max_length=max(map(len, request.prompts)) + STEPS,
             )
-            runner = Runner(shard, collectives_for(variant, settings), options)
-            # All variants continue stock's text, so that their logits stay comparable after a near tie.
-            text = logits["stock"].argmax(dim=-1) if logits else None
-            logits[name], counts[name] = measure(runner, job.prompts, text, lambda: progress.write(b"."))
-    save_file(logits, folder / f"{rank}.safetensors")
-    report = RankReport(counts, runner.graphs, shard.replicated_bytes)
-    (folder / f"{rank}.json").write_bytes(msgspec.json.encode(report))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+            runner = Runner(shard, variant.collectives(settings), options)
+            logits, counts = measure(runner, request.prompts, text)
+            if text is None:  # All variants continue the first one's text, to stay comparable after a near tie.
+                text = logits.argmax(dim=-1)
+            saved = safetensors.torch.save({"logits": logits})
+            yield Decoded(name, saved, counts, runner.graphs, shard.replicated_bytes)

@@ -5,20 +5,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+import safetensors.torch
 import torch
 from msgspec import Struct
-from safetensors.torch import load_file
 from torch import Tensor
 
 from hpu_tp import bridge
 from hpu_tp.checks import reference
-from hpu_tp.checks.demo.job import STEPS, Backend, Job, RankReport, variants
-from hpu_tp.errors import HpuTpError
-from hpu_tp.launch.ranks import launch
+from hpu_tp.checks.demo.rank import Decoded, DemoRequest, decode_variants
+from hpu_tp.checks.variants import SAFE_FUSED, STOCK, UNGUARDED, VARIANTS, Variant
+from hpu_tp.launch.job import Backend, Job
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.config import ModelConfig
-from hpu_tp.settings import Settings, given_values
+from hpu_tp.settings import QkNorm, Settings, given_values
 
 _PROMPT_LENGTHS = (8, 5)
 _STALL_SECONDS = 3600.0  # Long enough to read the real model, or to compile it on a device.
@@ -85,52 +85,60 @@ def run_demo(
             reference.write_random_checkpoint(folder / "model", num_hidden_layers=layers or config.num_hidden_layers)
             checkpoint = Checkpoint(folder / "model")
         draw = random.Random(0)
-        job = Job(
+        request = DemoRequest(
             model=str(checkpoint.folder),
             layers=checkpoint.config.num_hidden_layers,
             backend=backend,
             dtype=dtype,
             expert_parallel=expert_parallel,
             prompts=[draw.choices(range(config.vocab_size), k=length) for length in _PROMPT_LENGTHS],
-            variants=variants(given_values().get("qk_norm", "adaptive")),
+            variants=_variants(given_values().get("qk_norm", "adaptive")),
         )
-        _run_ranks(job, tp, folder, on_progress)
-        reports = [msgspec.json.decode((folder / f"{r}.json").read_bytes(), type=RankReport) for r in range(tp)]
-        by_rank = [load_file(folder / f"{rank}.safetensors") for rank in range(tp)]
-        logits = {name: torch.stack([saved[name] for saved in by_rank]) for name in job.variants}
+        decoded = _run_ranks(request, tp, on_progress)
         on_progress("Comparing the answers", 0.9)
-        expected = logits["stock"][0]
+        expected = _logits(decoded[STOCK])[0]
         if use_reference:
-            expected = reference.Reference(checkpoint).logits(job.prompts, expected.argmax(dim=-1))
+            expected = reference.Reference(checkpoint).logits(request.prompts, expected.argmax(dim=-1))
     on_progress("Done", 1)
     return DemoResult(
         model=str(model) if model else None,
-        layers=job.layers,
+        layers=request.layers,
         tp=tp,
         expert_parallel=expert_parallel,
         dtype=dtype,
         backend=backend,
-        graphs=reports[0].graphs,
+        graphs=decoded[STOCK][0].graphs,
         reference="transformers" if use_reference else "stock",
-        replicated_bytes_per_rank=reports[0].replicated_bytes,
-        variants={name: judge(name, job, reports, logits[name], expected) for name in job.variants},
+        replicated_bytes_per_rank=decoded[STOCK][0].replicated_bytes,
+        variants={name: judge(name, request, by_rank, expected) for name, by_rank in decoded.items()},
     )
 
 
-def judge(name: str, job: Job, reports: list[RankReport], logits: Tensor, expected: Tensor) -> VariantResult:
-    """`logits` holds every rank's answers, [rank, batch, step, vocabulary]. The worst rank counts."""
+def _variants(qk_norm: QkNorm) -> dict[str, Variant]:
+    fixed = {name: VARIANTS[name] for name in (STOCK, UNGUARDED, SAFE_FUSED)}
+    return fixed | {f"safe_{qk_norm}": Variant("safe", qk_norm), f"auto_{qk_norm}": Variant("auto", qk_norm)}
+
+
+def _logits(by_rank: list[Decoded]) -> Tensor:
+    """[rank, batch, step, vocabulary]"""
+    return torch.stack([safetensors.torch.load(decoded.logits)["logits"] for decoded in by_rank])
+
+
+def judge(name: str, request: DemoRequest, by_rank: list[Decoded], expected: Tensor) -> VariantResult:
+    """The worst rank counts."""
+    logits = _logits(by_rank)
     tokens = logits.argmax(dim=-1)
     errors = logits - expected
     tokens_equal = bool((tokens == expected.argmax(dim=-1)).all())
     largest = errors.abs().max().item()
     relative = (errors.flatten(1).norm(dim=1).max() / expected.norm()).item()
-    if job.dtype == "float32":
+    if request.dtype == "float32":
         ok = tokens_equal and largest <= reference.FP32_TOLERANCE * max(1, expected.abs().max().item() / 10)
     else:
         ok = relative <= reference.BF16_TOLERANCE
-    counts = [report.counts[name] for report in reports]
+    counts = [decoded.counts for decoded in by_rank]
     return VariantResult(
-        qk_norm=job.variants[name].qk_norm,
+        qk_norm=request.variants[name].qk_norm,
         launches_per_step=max((count.launches for count in counts if count.launches is not None), default=None),
         collectives_per_step=max(count.collectives for count in counts),
         max_abs_error=largest,
@@ -141,25 +149,19 @@ def judge(name: str, job: Job, reports: list[RankReport], logits: Tensor, expect
     )
 
 
-def _run_ranks(job: Job, tp: int, folder: Path, on_progress: OnProgress) -> None:
-    (folder / "job.json").write_bytes(msgspec.json.encode(job))
-    stages = ["Loading the shards", *(f"Decoding: {name}" for name in job.variants for _ in range(STEPS))]
-    progress = folder / "0.progress"
-    progress.touch()
+def _run_ranks(request: DemoRequest, tp: int, on_progress: OnProgress) -> dict[str, list[Decoded]]:
+    by_rank: list[list[Decoded]] = [[] for _ in range(tp)]
+    names = list(request.variants)
 
-    def on_poll() -> None:
-        done = progress.stat().st_size
-        on_progress(stages[min(done, len(stages) - 1)], 0.15 + 0.75 * done / len(stages))
+    def show_progress() -> None:
+        done = len(by_rank[0])
+        on_progress(f"Decoding: {names[min(done, len(names) - 1)]}", 0.15 + 0.75 * done / len(names))
 
-    defaults = bridge.lazy_collective_flags()
-    outcome = launch(
-        ["-m", "hpu_tp.checks.demo.rank", str(folder)],
-        nproc=tp,
-        emulate=job.backend == "emulator",
-        env={} if job.backend == "gloo" else {**defaults, "PT_HPU_ENABLE_CACHE_METRICS": "1"},
-        timeout=_STALL_SECONDS,
-        capture=True,
-        on_poll=on_poll,
-    )
-    if not outcome.ok:
-        raise HpuTpError(f"the demo's ranks failed: {outcome.diagnosis}\n{outcome.failed_stderr}".rstrip())
+    def keep(rank: int, decoded: Decoded) -> None:
+        by_rank[rank].append(decoded)
+        show_progress()
+
+    show_progress()
+    env = {} if request.backend == "gloo" else {**bridge.lazy_collective_flags(), "PT_HPU_ENABLE_CACHE_METRICS": "1"}
+    Job(decode_variants, request, tp, request.backend == "emulator", env, _STALL_SECONDS).finish(keep)
+    return {name: [reports[index] for reports in by_rank] for index, name in enumerate(names)}

@@ -15,7 +15,7 @@ from torch import Tensor
 from hpu_tp import bridge
 from hpu_tp.analysis.events import Stack
 from hpu_tp.checks.probe import tools
-from hpu_tp.checks.probe.job import Check, Heading, Seen
+from hpu_tp.checks.probe.cases import Experiment, Heading, Seen
 
 _SMALL = (1, 3072)  # One token of MiniMax-M2.
 _LINKS = 16
@@ -28,13 +28,13 @@ _TIMES_THE_OVERHEAD = 10
 Link = Callable[[Tensor], Tensor]
 
 
-def checks(stack: Stack) -> list[Check]:
+def experiments(stack: Stack) -> list[Experiment]:
     timings = {"launch": _launch, "device copy": _copy, "bf16 matmul": _matmul}
     return [
-        *(Check(Heading("costs", name, "", must_hold=False), run) for name, run in timings.items()),
+        *(Experiment(Heading("costs", name, "", must_hold=False), run) for name, run in timings.items()),
         # A hang here is one of chained all-reduces without their breaks.
-        Check(Heading("costs", "small all_reduce with its launch", "", rules=("clean-operand",)), _all_reduce),
-        Check(Heading("costs", "break before a small all_reduce", "", rules=("clean-operand",)), _break),
+        Experiment(Heading("costs", "small all_reduce with its launch", "", rules=("clean-operand",)), _all_reduce),
+        Experiment(Heading("costs", "break before a small all_reduce", "", rules=("clean-operand",)), _break),
     ]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from hpu_tp import bridge
 from hpu_tp.analysis.events import Stack
 from hpu_tp.checks.probe import patterns, tools
-from hpu_tp.checks.probe.job import RIGHT, Check, Heading, Seen, Setup
+from hpu_tp.checks.probe.cases import RIGHT, Experiment, Heading, Seen, Setup
 from hpu_tp.checks.probe.tools import compare, every_rank, gather_buffer, own, pending, total
 from hpu_tp.collectives.transport import all_gather_single
 
@@ -24,35 +24,35 @@ Program = Callable[[bool], Seen]
 Release = Callable[[], object]
 
 
-def checks(stack: Stack) -> list[Check]:
+def experiments(stack: Stack) -> list[Experiment]:
     return [
-        _protected("H1 fresh producer", _on(patterns.fresh_product), "clean-operand"),
-        *_hazard("H2 earlier reader", "mark_step", _on(patterns.earlier_reader), setup="signalled"),
-        _protected("H3 computed operand with a reader", _on(patterns.computed_and_read), "ordered-reader"),
-        _protected("H4 view operand", _on(patterns.strided_view), "same-break"),
-        *_hazard("H5 in-place producer", "mark_step", _on(patterns.masked_and_overwritten), _UNKNOWN),
-        *_hazard("H6 permuted operand", "mark_step", _on(patterns.convolved, patterns.IMAGE)),
-        *_hazard("H7 cloned operand", "mark_step", _on(patterns.cloned), _UNKNOWN),
-        *_hazard("H7 operand with a twin", "mark_step", _on(patterns.twins), _UNKNOWN),
-        *_hazard("H8 dropped collective", "the Work kept", partial(_stalls, _drop), _HANGS),
-        *_hazard("H9 unflushed collective", "a wait", partial(_stalls, _leave_pending), _HANGS),
-        _protected("H10 result used without a wait", _used_without_wait),
-        *_hazard("H11 read through an older view", "a wait", _stale_read),
-        *_hazard("H12 write before the wait", "a wait", _write_before_wait),
-        *_hazard("H15 input overwritten", "the output used", _input_overwritten),
-        *_hazard("H16 skipped collective", "all ranks in it", partial(_stalls, _skip), _HANGS),
-        *_hazard("H17 send relaunched", "synchronize", _relaunched_send),
+        _protected("fresh producer", _on(patterns.fresh_product), "clean-operand"),
+        *_hazard("earlier reader", "mark_step", _on(patterns.earlier_reader), setup="signalled"),
+        _protected("computed operand with a reader", _on(patterns.computed_and_read), "ordered-reader"),
+        _protected("view operand", _on(patterns.strided_view), "same-break"),
+        *_hazard("in-place producer", "mark_step", _on(patterns.masked_and_overwritten), _UNKNOWN),
+        *_hazard("permuted operand", "mark_step", _on(patterns.convolved, patterns.IMAGE)),
+        *_hazard("cloned operand", "mark_step", _on(patterns.cloned), _UNKNOWN),
+        *_hazard("operand with a twin", "mark_step", _on(patterns.twins), _UNKNOWN),
+        *_hazard("dropped collective", "the Work kept", partial(_stalls, _drop), _HANGS),
+        *_hazard("unflushed collective", "a wait", partial(_stalls, _leave_pending), _HANGS),
+        _protected("result used without a wait", _used_without_wait),
+        *_hazard("read through an older view", "a wait", _stale_read),
+        *_hazard("write before the wait", "a wait", _write_before_wait),
+        *_hazard("input overwritten", "the output used", _input_overwritten),
+        *_hazard("skipped collective", "all ranks in it", partial(_stalls, _skip), _HANGS),
+        *_hazard("send relaunched", "synchronize", _relaunched_send),
     ]
 
 
-def _protected(name: str, program: Program, *rules: str) -> Check:
-    return Check(Heading("hazards", name, rules=rules), partial(program, False))
+def _protected(name: str, program: Program, *rules: str) -> Experiment:
+    return Experiment(Heading("hazards", name, rules=rules), partial(program, False))
 
 
-def _hazard(name: str, cure: str, program: Program, harm: str = _WRONG, setup: Setup = "plain") -> list[Check]:
+def _hazard(name: str, cure: str, program: Program, harm: str = _WRONG, setup: Setup = "plain") -> list[Experiment]:
     return [
-        Check(Heading("hazards", name, harm, must_hold=False, setup=setup), partial(program, False)),
-        Check(Heading("hazards", f"{name}, with {cure}", setup=setup), partial(program, True)),
+        Experiment(Heading("hazards", name, harm, must_hold=False, setup=setup), partial(program, False)),
+        Experiment(Heading("hazards", f"{name}, with {cure}", setup=setup), partial(program, True)),
     ]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from hpu_tp import bridge
 from hpu_tp.analysis.events import Stack
 from hpu_tp.checks.probe import patterns, tools
-from hpu_tp.checks.probe.job import Check, Heading, Seen
+from hpu_tp.checks.probe.cases import Experiment, Heading, Seen
 
 _EXACT = "exact"
 _FLOATS = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "float64")
@@ -18,17 +18,17 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LARGEST_GAUDI2_E4M3 = 240
 
 
-def checks(stack: Stack) -> list[Check]:
+def experiments(stack: Stack) -> list[Experiment]:
     return [
-        *(Check(Heading("isolation", name, _EXACT), partial(_keeps_bits, name)) for name in _FLOATS + _OTHERS),
-        Check(Heading("isolation", "launches with an all_reduce of a view", "1", setup="counting"), _launches),
-        Check(Heading("isolation", "feeds the other collectives"), _other_collectives),
-        Check(
-            Heading("isolation", "cures the earlier reader (H2)", setup="signalled"),
+        *(Experiment(Heading("isolation", name, _EXACT), partial(_keeps_bits, name)) for name in _FLOATS + _OTHERS),
+        Experiment(Heading("isolation", "launches with an all_reduce of a view", "1", setup="counting"), _launches),
+        Experiment(Heading("isolation", "feeds the other collectives"), _other_collectives),
+        Experiment(
+            Heading("isolation", "cures the earlier reader", setup="signalled"),
             partial(tools.run_pattern, patterns.earlier_reader, tools.isolated),
         ),
-        Check(
-            Heading("isolation", "cures the permuted operand (H6)"),
+        Experiment(
+            Heading("isolation", "cures the permuted operand"),
             partial(tools.run_pattern, patterns.convolved, tools.isolated, patterns.IMAGE),
         ),
     ]

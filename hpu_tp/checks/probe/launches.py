@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hpu_tp import bridge
 from hpu_tp.analysis.events import Stack
-from hpu_tp.checks.probe.job import Check, Heading, Seen
+from hpu_tp.checks.probe.cases import Experiment, Heading, Seen
 from hpu_tp.checks.probe.tools import (
     SHAPE,
     compare,
@@ -73,13 +73,13 @@ def table(stack: Stack) -> dict[str, Row]:
     }
 
 
-def checks(stack: Stack) -> list[Check]:
+def experiments(stack: Stack) -> list[Experiment]:
     found = []
     for name, row in table(stack).items():
         rules = (row.rule,) if row.rule else ()
         heading = Heading("launches", name, "{}, {}".format(*row.predicted), rules=rules, setup="counting")
-        found.append(Check(heading, partial(_count, row)))
-    return [*found, Check(Heading("launches", "all_reduce, replayed", "1, 2", setup="counting"), _count_replays)]
+        found.append(Experiment(heading, partial(_count, row)))
+    return [*found, Experiment(Heading("launches", "all_reduce, replayed", "1, 2", setup="counting"), _count_replays)]
 
 
 def _count(row: Row) -> Seen:

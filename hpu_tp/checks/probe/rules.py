@@ -9,7 +9,7 @@ from torch import Tensor
 from hpu_tp.analysis.events import Stack
 from hpu_tp.analysis.rules import RULES
 from hpu_tp.checks.probe import patterns
-from hpu_tp.checks.probe.job import Check, Heading, Seen
+from hpu_tp.checks.probe.cases import Experiment, Heading, Seen
 from hpu_tp.checks.probe.tools import SHAPE, Pattern, compare, isolated, run_pattern, unguarded, values
 
 PATTERNS: dict[str, dict[str, Pattern]] = {
@@ -36,21 +36,21 @@ PATTERNS: dict[str, dict[str, Pattern]] = {
 _RULE_OF_GROUP = {"eager": "not-lazy", "direct": "direct-group"}
 
 
-def checks(stack: Stack) -> list[Check]:
+def experiments(stack: Stack) -> list[Experiment]:
     if rule := _RULE_OF_GROUP.get(stack.group):
         run = partial(run_pattern, patterns.fresh_product, unguarded, replays=False)
-        return [Check(_heading(rule, "product"), run)]
+        return [Experiment(_heading(rule, "product"), run)]
     found = []
     for rule, examples in PATTERNS.items():
         reduce = unguarded if RULES[rule].verdict == "drop" else isolated
         for name, pattern in examples.items():
             shape = patterns.IMAGE if pattern is patterns.convolved else SHAPE
             if not (rule == "ordered-reader" and stack.signal_from_graph):
-                found.append(Check(_heading(rule, name), partial(run_pattern, pattern, reduce, shape)))
+                found.append(Experiment(_heading(rule, name), partial(run_pattern, pattern, reduce, shape)))
     return [
         *found,
-        Check(_heading("same-break", "unfinished result"), partial(run_pattern, patterns.fresh_product, _twice)),
-        Check(_heading("custom-producer", "mixture_of_experts"), _custom_producer),
+        Experiment(_heading("same-break", "unfinished result"), partial(run_pattern, patterns.fresh_product, _twice)),
+        Experiment(_heading("custom-producer", "mixture_of_experts"), _custom_producer),
     ]
 
 

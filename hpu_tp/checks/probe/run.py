@@ -5,18 +5,17 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from hpu_tp import bridge
-from hpu_tp.checks.probe.job import SETUPS, Heading, Job, Raised, Record, Seen, Setup, Started, read_records, write_job
+from hpu_tp.checks.probe.cases import SETUPS, Heading, ProbeRequest, Raised, Record, Seen, Setup, Started
+from hpu_tp.checks.probe.rank import probe_rank
 from hpu_tp.errors import HpuTpError, InputError
-from hpu_tp.launch.ranks import Outcome, launch
-from hpu_tp.launch.scratch import scratch_folder
+from hpu_tp.launch.job import Job
+from hpu_tp.launch.ranks import Outcome
 from hpu_tp.plans.plan import relevant_flags
 from hpu_tp.plans.probe_file import Case, Costs, Probe, Status
 from hpu_tp.settings import PREFIX, given_values
 
-RANK_COMMAND = ("-m", "hpu_tp.checks.probe.rank")
 MAX_RANKS = 16  # The cases' sums stay exact in bf16 up to here.
 MAX_RESTARTS = 10
 _MAX_FAILED_STARTS = 2
@@ -61,20 +60,15 @@ class Prober:
         return assemble(started, self._seen, self._nproc)
 
     def _left(self, started: Started, setup: Setup) -> list[Heading]:
-        return Job(setup, list(self._seen)).remaining(started.headings)
+        return ProbeRequest(setup, list(self._seen)).remaining(started.headings)
 
     def _may_start(self, setup: Setup) -> bool:
         return self._starts[setup] <= MAX_RESTARTS and self._failed_starts[setup] < _MAX_FAILED_STARTS
 
     def _run_ranks(self, setup: Setup) -> Started:
         self._starts[setup] += 1
-        self._records = []
-        job = Job(setup, list(self._seen))
-        with scratch_folder("probe") as folder:
-            write_job(folder, job)
-            outcome = self._launch(job, folder)
-            if outcome:  # Otherwise the overdue case may have ended since, and the next would get the blame.
-                self._collect(folder)
+        self._records = [[] for _ in range(self._nproc)]
+        outcome = self._launch(ProbeRequest(setup, list(self._seen)))
         diagnosis = outcome.diagnosis if outcome else ""
         if self._started is None:
             cause = diagnosis or f"No answer in {START_UP_SECONDS:g} s."
@@ -87,29 +81,29 @@ class Prober:
             self._on_trouble(f"{left[0].key}: {seen.detail}.\n{diagnosis}")
         return self._started
 
-    def _launch(self, job: Job, folder: Path) -> Outcome | None:
+    def _launch(self, request: ProbeRequest) -> Outcome | None:
         """None if a deadline passed. It counts whole cases, since a rank that is stuck on a device may spin."""
-        written, deadline = 0, time.monotonic() + START_UP_SECONDS
+        deadline = time.monotonic() + START_UP_SECONDS
+
+        def keep(rank: int, record: Record) -> None:
+            nonlocal deadline
+            self._records[rank].append(record)
+            self._collect()
+            if self._all_started():
+                deadline = time.monotonic() + self._timeout
 
         def watch() -> None:
-            nonlocal written, deadline
-            if (size := sum(path.stat().st_size for path in folder.glob("*.jsonl"))) > written:
-                written = size
-                self._collect(folder)
-                if self._all_started():
-                    deadline = time.monotonic() + self._timeout
             if time.monotonic() > deadline:
                 raise _OverdueError
 
         # A plan or a trace of the user's would change what is probed.
-        env = {PREFIX + name.upper(): "" for name in given_values()} | SETUPS[job.setup]
+        env = {PREFIX + name.upper(): "" for name in given_values()} | SETUPS[request.setup]
         with contextlib.suppress(_OverdueError):
-            command = [*RANK_COMMAND, str(folder)]
-            return launch(command, nproc=self._nproc, emulate=self._emulate, env=env, capture=True, on_poll=watch)
+            return Job(probe_rank, request, self._nproc, self._emulate, env).run(keep, watch)
         return None
 
-    def _collect(self, folder: Path) -> None:
-        self._records = records = [read_records(folder, rank) for rank in range(self._nproc)]
+    def _collect(self) -> None:
+        records = self._records
         if self._started is None and self._all_started():
             self._started = next(record for record in records[0] if isinstance(record, Started))
         outcomes = ([record for record in of_rank if isinstance(record, Seen)] for of_rank in records)

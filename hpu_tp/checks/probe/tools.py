@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpu_tp import bridge
-from hpu_tp.checks.probe.job import RIGHT, Seen
+from hpu_tp.checks.probe.cases import RIGHT, Seen
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.settings import Settings
 

@@ -1,10 +1,8 @@
-"""What the probe and its ranks tell each other, through files in one folder. It imports no torch."""
+"""The probe's cases, and what its ranks report of them. It imports no torch."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Literal, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
 from hpu_tp.analysis.events import Stack
@@ -48,7 +46,7 @@ class Seen(Struct, frozen=True, tag=True):
     key: str = ""
 
 
-class Check(NamedTuple):
+class Experiment(NamedTuple):
     heading: Heading
     run: Callable[[], Seen]
 
@@ -71,7 +69,7 @@ class Raised(Struct, frozen=True, tag=True):
 Record = Started | Seen | Raised
 
 
-class Job(Struct, frozen=True):
+class ProbeRequest(Struct, frozen=True):
     setup: Setup
     done: list[str]
 
@@ -79,22 +77,3 @@ class Job(Struct, frozen=True):
         """In the order of running. The cases that are meant to do harm come last, where they can spoil no others."""
         left = [heading for heading in headings if heading.setup == self.setup and heading.key not in self.done]
         return sorted(left, key=lambda heading: heading.section == "hazards" and not heading.must_hold)
-
-
-def write_job(folder: Path, job: Job) -> None:
-    (folder / "job.json").write_bytes(msgspec.json.encode(job))
-
-
-def read_job(folder: Path) -> Job:
-    return msgspec.json.decode((folder / "job.json").read_bytes(), type=Job)
-
-
-def write_record(folder: Path, rank: int, record: Record) -> None:
-    with (folder / f"{rank}.jsonl").open("ab") as file:
-        file.write(msgspec.json.encode(record) + b"\n")
-
-
-def read_records(folder: Path, rank: int) -> list[Record]:
-    path = folder / f"{rank}.jsonl"
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # The last line may be half written.
-    return list(map(msgspec.json.Decoder(Record).decode, lines))

@@ -6,14 +6,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hpu_tp.checks.bench import figures, job, rank, rank_batches, rank_counts, rank_steps, session, timing
-from hpu_tp.checks.bench.patterns import PATTERNS
-from hpu_tp.checks.bench.results import Spread, Target, percentile
+from benchmarks.figures import rank, targets
+from benchmarks.figures.patterns import PATTERNS
+from benchmarks.figures.targets import Target
+from hpu_tp.checks.bench import figures, session, timing
+from hpu_tp.checks.bench.rank import Measurement, RankSamples, check_equal
+from hpu_tp.checks.bench.results import Spread, percentile
+from hpu_tp.checks.variants import AUTO_ADAPTIVE, STOCK, VARIANTS
 from hpu_tp.errors import HpuTpError
 from hpu_tp.watchdog import watch as watchdog
 from tests.ranks import run_on_ranks
 
 LAYERS = 2
+FIGURES = figures.FIGURES | targets.FIGURES
 COUNTING = {"PT_HPU_ENABLE_CACHE_METRICS": "1"}
 
 
@@ -22,15 +27,19 @@ def small(backend="emulator", layers=LAYERS):
 
 
 def bench(chosen, names):
-    report = figures.run_bench(chosen, names, lambda *_: None)
+    report = figures.run_bench(chosen, {name: FIGURES[name] for name in names}, lambda *_: None)
     assert report.failures == {}
     return report.figures
 
 
+def measure_here(asked):
+    return RankSamples(rank.MEASURES[asked.measure](asked), emulated=True)
+
+
 def in_these_ranks(plans):
     """Runs all the jobs here, which saves starting ranks for each."""
-    session.run_ranks = lambda asked: [rank.measure(asked)]
-    rank_batches.TOKENS, figures._ALL_LAYERS = (1, 4), 3
+    session.Session.run_ranks = lambda _, asked: [measure_here(asked)]
+    rank.TOKENS, targets._ALL_LAYERS = (1, 4), 3
     return {name: figure for chosen, names in plans for name, figure in bench(chosen, names).items()}
 
 
@@ -39,7 +48,7 @@ def found():
     pair = [(small(), ["launches", "patterns", "calls", "tracing"]), (small(layers=1), ["depth"])]
     return {
         **run_on_ranks(in_these_ranks, 2, [(small("gaudi", layers=1), ["device"]), *pair], env=COUNTING)[0],
-        **run_on_ranks(in_these_ranks, 1, [(small(), ["emulator", "batch"])])[0],
+        **run_on_ranks(in_these_ranks, 1, [(small(), ["emulator", "isolation"])])[0],
         **run_on_ranks(in_these_ranks, 2, [(small(), ["gloo"])], emulate=False)[0],
     }
 
@@ -51,13 +60,13 @@ def medians(figure, table=0):
 def test_minimax_launches(found):
     # For each layer with bf16 and with FP8 operands, and for the rest of the step.
     expected = {
-        "stock fork": (9, 10, 6),
-        "stock, no layer marks": (9, 10, 6),
-        "stock, fused q/k": (7, 8, 6),
-        "PR 2228": (4, 6, 4),
-        "hpu_tp safe, fused": (6, 6, 6),
-        "hpu_tp safe, adaptive": (4, 4, 6),
-        "hpu_tp auto": (2, 2, 4),
+        "stock": (9, 10, 6),
+        "stock_no_layer_marks": (9, 10, 6),
+        "stock_fused": (7, 8, 6),
+        "unguarded": (4, 6, 4),
+        "safe_fused": (6, 6, 6),
+        "safe_adaptive": (4, 4, 6),
+        "auto_adaptive": (2, 2, 4),
         "floor: collectives": (2, 2, 2),
     }
     assert medians(found["launches"]) == {
@@ -78,9 +87,9 @@ def test_other_models_take_one_launch_for_each_collective_of_their_layers(found)
 
 
 def pattern_logits():
-    asked = job.Job(measure="patterns", backend="emulator", nproc=2, layers=2, rounds=1, batch=2)
-    decoders = [functools.partial(rank_counts.pattern_decoder, asked, each, True) for each in PATTERNS.values()]
-    return [[decoder(variant)() for variant in (job.STOCK, job.AUTO)] for decoder in decoders]
+    asked = Measurement(measure="patterns", backend="emulator", nproc=2, layers=2, rounds=1, batch=2)
+    decoders = [functools.partial(rank.pattern_decoder, asked, each, True) for each in PATTERNS.values()]
+    return [[decoder(variant)() for variant in (STOCK, AUTO_ADAPTIVE)] for decoder in decoders]
 
 
 def test_the_patterns_give_the_same_answers_under_stock_and_auto():
@@ -90,12 +99,12 @@ def test_the_patterns_give_the_same_answers_under_stock_and_auto():
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "targets"),
-    [("calls", 6, 4), ("gloo", 6, 1), ("tracing", 1, 1), ("emulator", 1, 1), ("batch", 2, 0), ("depth", 3, 3)],
+    ("name", "rows", "judged"),
+    [("calls", 6, 4), ("gloo", 6, 1), ("tracing", 1, 1), ("emulator", 1, 1), ("isolation", 2, 0), ("depth", 3, 3)],
 )
-def test_timed_figures(found, name, rows, targets):
+def test_timed_figures(found, name, rows, judged):
     table = found[name].tables[0]
-    assert (table.source, len(table.rows), len(found[name].targets)) == ("timed-on-CPU", rows, targets)
+    assert (table.source, len(table.rows), len(found[name].targets)) == ("timed-on-CPU", rows, judged)
     assert {cell.samples for row in table.rows.values() for key, cell in row.items() if "memory" not in key} == {2}
 
 
@@ -103,16 +112,22 @@ def test_the_gaudi_figure_runs_on_the_emulator_and_is_not_passed_off_as_a_gaudis
     (table,) = found["device"].tables
     assert table.source == "timed-on-CPU"
     assert "say nothing about a Gaudi" in found["device"].notes[0]
-    assert list(table.rows) == list(job.VARIANTS)
-    assert list(table.rows[job.AUTO]) == ["step p50, ms", "step p99, ms", "warm-up, s", "recipes", "peak memory, MiB"]
+    assert list(table.rows) == list(VARIANTS)
+    assert list(table.rows[AUTO_ADAPTIVE]) == [
+        "step p50, ms",
+        "step p99, ms",
+        "warm-up, s",
+        "recipes",
+        "peak memory, MiB",
+    ]
     for p50, p99, warm_up, _recipes, memory in medians(found["device"]).values():
         assert p99 >= p50 > 0
         assert warm_up > 0 and memory > 0
 
 
 def test_a_real_bridge_is_labelled_as_one_and_the_worst_rank_counts(monkeypatch):
-    reports = [job.RankReport({"row": {"column": taken}}, emulated=False) for taken in ([1, 5], [3, 2])]
-    monkeypatch.setattr(session, "run_ranks", lambda _: reports)
+    reports = [RankSamples({"row": {"column": taken}}, emulated=False) for taken in ([1, 5], [3, 2])]
+    monkeypatch.setattr(session.Session, "run_ranks", lambda *_: reports)
     measured = small("gaudi").measure("steps")
     assert measured.samples == {"row": {"column": [3, 5]}}
     assert (measured.timed, measured.counted) == ("timed-on-Gaudi", "counted-on-Gaudi")
@@ -120,7 +135,7 @@ def test_a_real_bridge_is_labelled_as_one_and_the_worst_rank_counts(monkeypatch)
 
 
 def test_graphs_are_counted_in_fresh_processes(monkeypatch):
-    monkeypatch.setattr(session, "run_ranks", lambda asked: run_on_ranks(rank.measure, 2, asked))
+    monkeypatch.setattr(session.Session, "run_ranks", lambda _, asked: run_on_ranks(measure_here, 2, asked))
     figure = bench(small(layers=3), ["graphs"])["graphs"]
     # auto's: the embedding, the first attention, any later attention, the MoE, the final norm, the logits, their order.
     assert medians(figure) == {"graphs": [11, 9, 9, 7]}
@@ -128,17 +143,17 @@ def test_graphs_are_counted_in_fresh_processes(monkeypatch):
 
 
 def test_a_failed_figure_costs_no_other(monkeypatch):
-    def die(_job):
+    def die(*_):
         raise HpuTpError("a rank died")
 
-    monkeypatch.setattr(session, "run_ranks", die)
-    report = figures.run_bench(small(), ["tracing", "thresholds"], lambda *_: None)
+    monkeypatch.setattr(session.Session, "run_ranks", die)
+    report = figures.run_bench(small(), {name: FIGURES[name] for name in ("tracing", "thresholds")}, lambda *_: None)
     assert (report.failures, list(report.figures)) == ({"tracing": "a rank died"}, ["thresholds"])
 
 
 def test_times_of_wrong_answers_are_refused():
     with pytest.raises(HpuTpError, match="fast and stock give different logits"):
-        rank_steps.check_equal({"stock": torch.arange(3.0), "fast": torch.tensor([0, 1, 2.1])})
+        check_equal({"stock": torch.arange(3.0), "fast": torch.tensor([0, 1, 2.1])})
 
 
 def test_the_variants_take_turns_and_warm_ups_are_dropped():

@@ -1,0 +1,1 @@
+"""The figures and targets of hpu_tp's developers. See benchmarks/README.md."""
