@@ -5,8 +5,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from hpu_tp.checks.demo.job import STEPS, Variant
-from hpu_tp.checks.demo.rank import collectives_for, measure
+from hpu_tp.checks.demo.rank import STEPS, measure
+from hpu_tp.checks.variants import Variant
 from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.minimax_m2 import ModelOptions
@@ -63,7 +63,7 @@ AT_TWO = [*(Case(m, s, d) for m in MODES for s in STRATEGIES for d in DTYPES), *
 def run_cases(folder, cases, device):
     results = {}
     for case in dict.fromkeys(cases):
-        comm = collectives_for(Variant(case.calls, case.qk_norm), Settings())
+        comm = Variant(case.calls, case.qk_norm).collectives(Settings())
         # The adaptive norm is fused for this prefill, and replicated for the decode steps.
         options = ModelOptions(qk_norm=case.qk_norm, qk_norm_tokens=4, max_length=12, fp8_operands=case.fp8_operands)
         layout = {"dtype": getattr(torch, case.dtype), "expert_parallel": case.expert_parallel, "graphs": case.graphs}
