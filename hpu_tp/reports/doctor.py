@@ -10,8 +10,8 @@ from hpu_tp.settings import PREFIX
 
 
 def render(checkup: Checkup) -> Group:
-    stack = checkup.bridge
-    state = "does not load" if stack.error else stack.state.value + (" (the emulator)" if stack.emulated else "")
+    loaded = checkup.bridge
+    state = "does not load" if loaded.error else loaded.state.value + (" (the emulator)" if loaded.emulated else "")
     settings = msgspec.structs.asdict(checkup.settings)
     rows = [
         ("Bridge", state),

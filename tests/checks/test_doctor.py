@@ -7,8 +7,8 @@ import pytest
 
 from hpu_tp.bridge import State
 from hpu_tp.checks.doctor.examine import examine
-from hpu_tp.checks.doctor.flags import conflicting_flags, late_flags, unreadable_flags
-from hpu_tp.checks.doctor.stack import Stack
+from hpu_tp.checks.doctor.flags import conflicting_flags, late_flags, slow_flags, unreadable_flags
+from hpu_tp.checks.doctor.loaded_bridge import LoadedBridge
 from hpu_tp.checks.doctor.vllm import vllm_findings
 from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings
@@ -83,14 +83,14 @@ def test_values_are_judged_as_the_bridge_parses_them(name, good, bad):
         (State.LAZY_COLLECTIVES, {COLLECTIVES: "1", SFG: "1"}, []),
         (State.EAGER, {MODE: "0"}, []),
         (State.EAGER, {MODE: "0", COLLECTIVES: "1", SFG: "1"}, []),
-        (State.EAGER, {COLLECTIVES: "true"}, [("problem", "lazy-collectives-in-eager-mode")]),
+        (State.EAGER, {COLLECTIVES: "true"}, [("note", "lazy-collectives-in-eager-mode")]),
         (State.EAGER, {SFG: "1"}, [("problem", "sfg-without-lazy-collectives")]),
-        (State.EAGER, {"HPU_TP_MODE": "auto"}, [("note", "nothing-to-drop")]),
+        (State.EAGER, {"HPU_TP_MODE": "auto"}, []),
         (State.EAGER, {MODE: "1"}, [("problem", "flag-too-late")]),
         (State.LAZY, {COLLECTIVES: "true"}, [("problem", "flag-too-late")]),
         (State.LAZY, {}, [("problem", "lazy-collectives-off")]),
         (State.LAZY, {COLLECTIVES: "0"}, [("note", "lazy-collectives-off")]),
-        (State.LAZY, {COLLECTIVES: "0", "HPU_TP_MODE": "auto"}, [("problem", "lazy-collectives-off")]),
+        (State.LAZY, {COLLECTIVES: "0", "HPU_TP_MODE": "auto"}, [("note", "lazy-collectives-off")]),
         (State.LAZY_COLLECTIVES, {"PT_HPU_EMULATE_DISTRIBUTED": "1"}, [("problem", "wrong-results")]),
         (State.LAZY_COLLECTIVES, {"PT_HPU_MAX_COMPOUND_OP_SIZE": "30"}, [("note", "extra-breaks")]),
         (State.LAZY_COLLECTIVES, {"PT_HPU_USE_PT_STORE_SYNC": "1"}, [("note", "host-barriers")]),
@@ -98,7 +98,40 @@ def test_values_are_judged_as_the_bridge_parses_them(name, good, bad):
     ],
 )
 def test_conflicts(state, env, expected):
-    assert summary(conflicting_flags(env, state, Settings.from_env(env), defaulted=False)) == expected
+    conflicts = conflicting_flags(env, state, Settings.from_env(env), under_vllm_gaudi=False)
+    assert summary([*conflicts, *slow_flags(env, state)]) == expected
+
+
+def test_vllm_gaudi_turns_lazy_collectives_on_itself():
+    (remark,) = conflicting_flags({MODE: "1"}, State.LAZY, Settings(), under_vllm_gaudi=True)
+    assert (remark.severity, "workers that it spawns" in remark.reason) == ("note", True)
+
+
+@pytest.mark.parametrize(
+    ("lazy", "tensor_parallel", "notes"),
+    [("0", "True", []), ("0", "False", []), ("1", "True", []), ("1", "False", [("note", "lazy-collectives-off")])],
+)
+def test_the_variables_of_intels_docker_server_pass(lazy, tensor_parallel, notes):
+    """As vllm-gaudi's .cd/server and .cd/templates export them."""
+    env = {MODE: lazy, COLLECTIVES: tensor_parallel, "VLLM_SKIP_WARMUP": "False", "HPU_TP_MODE": "auto"}
+    eager_only = {"PT_ENABLE_INT64_SUPPORT": "0", "PT_HPU_ENABLE_EAGER_CACHE": "true"} if lazy == "0" else {}
+    checkup = examine(emulate=True, environ=env | eager_only)
+    assert (checkup.ok, summary(checkup.findings)) == (True, notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "costly", "fine", "in_lazy_mode"),
+    [
+        ("PT_HPU_ENABLE_ALLREDUCE_GRAPH_SPLIT", ["0", "False", "off", "n"], ["1", "on"], False),
+        ("VLLM_HPU_FORCE_CHANNEL_FP8", ["false", "0", "yes", "", "true\n"], ["1", "True"], True),
+        ("HPU_FUSED_MOE", ["0", "true", "1\r"], ["1"], False),
+        ("VLLM_ROW_PARALLEL_CHUNKS", ["2", "16"], ["0", "1"], False),
+        ("VLLM_FULL_WARMUP", ["1", " True\r"], ["false", "yes"], False),
+    ],
+)
+def test_costly_flags_are_read_as_their_owners_read_them(name, costly, fine, in_lazy_mode):
+    assert [value for value in costly + fine if list(slow_flags({name: value}, State.EAGER))] == costly
+    assert bool(list(slow_flags({name: costly[0]}, State.LAZY_COLLECTIVES))) == in_lazy_mode
 
 
 @pytest.mark.parametrize(
@@ -117,14 +150,14 @@ def test_conflicts(state, env, expected):
 )
 def test_late_flags(tmp_path, source, env, by_torch, late):
     (tmp_path / "s.py").write_bytes(("\ufeff" + source.replace("\n", "\r\n")).encode())
-    assert len(list(late_flags(tmp_path / "s.py", env, Stack(loaded_by_torch=by_torch)))) == late
+    assert len(list(late_flags(tmp_path / "s.py", env, LoadedBridge(loaded_by_torch=by_torch)))) == late
 
 
 @pytest.mark.parametrize("source", [b"def (", b"\0", b"#" * 2**22, b"(" * 10_000], ids=range(4))
 def test_an_unreadable_script_is_refused(tmp_path, source):
     (tmp_path / "s.py").write_bytes(source)
     with pytest.raises(InputError, match="cannot read the script"):
-        list(late_flags(tmp_path / "s.py", {}, Stack()))
+        list(late_flags(tmp_path / "s.py", {}, LoadedBridge()))
 
 
 @pytest.fixture
@@ -151,7 +184,7 @@ def findings_with_vllm(tmp_path, monkeypatch):
     ("version", "env", "severity"),
     [
         ("0.24.0", {}, "problem"),
-        ("0.100.1rc2+empty", {"HPU_TP_MODE": "off"}, "problem"),
+        ("0.100.1rc2+empty", {"HPU_TP_MODE": "off"}, "note"),
         ("0.26.0", {"HPU_TP_MODE": "safe", "VLLM_PLUGINS": "hpu,02.hpu_custom_ops"}, "problem"),
         ("0.26.0", {"HPU_TP_MODE": "safe"}, "note"),
         ("0.26.0", {"HPU_TP_PLAN": "plan.json"}, "note"),
@@ -160,7 +193,14 @@ def findings_with_vllm(tmp_path, monkeypatch):
 def test_finds_the_minimax_fault(findings_with_vllm, version, env, severity):
     finding = findings_with_vllm(version, env)[-1]
     assert (finding.rule, finding.severity) == ("minimax-qk-norm", severity)
-    assert "HPU_TP_MODE=off keeps the fault" in finding.reason
+
+
+@pytest.mark.parametrize(
+    ("partial_sums", "rule"), [("", "minimax-moe-twice"), ("reduce_results=False", "plugin-inactive")]
+)
+def test_finds_the_moe_output_that_is_reduced_twice(findings_with_vllm, partial_sums, rule):
+    source = f"FusedMoE({partial_sums})\ntensor_model_parallel_all_reduce(final_hidden_states)"
+    assert [finding.rule for finding in findings_with_vllm("0.21.0", {}, source)] == [rule]
 
 
 def test_no_minimax_fault_on_an_older_vllm(findings_with_vllm):

@@ -4,7 +4,7 @@ import pytest
 
 from hpu_tp.bridge import State
 from hpu_tp.checks.doctor import examine as doctor
-from hpu_tp.checks.doctor.stack import Stack
+from hpu_tp.checks.doctor.loaded_bridge import LoadedBridge
 
 PLAN = Path(__file__).parents[1] / "plans" / "stored" / "version-1.json"
 
@@ -20,7 +20,7 @@ PLAN = Path(__file__).parents[1] / "plans" / "stored" / "version-1.json"
     ],
 )
 def test_the_doctor_holds_the_plan_against_the_machine(monkeypatch, version, env, rule, told):
-    monkeypatch.setattr(doctor, "load_stack", lambda env: Stack(State.LAZY_COLLECTIVES, version=version))
+    monkeypatch.setattr(doctor, "load_bridge", lambda env: LoadedBridge(State.LAZY_COLLECTIVES, version=version))
     checkup = doctor.examine(emulate=True, environ={"HPU_TP_PLAN": str(PLAN), "HPU_TP_QK_NORM": "adaptive", **env})
     (finding,) = [finding for finding in checkup.findings if finding.rule.startswith("plan-")]
     assert (finding.rule, told in finding.reason, checkup.ok) == (rule, True, rule == "plan-fits")

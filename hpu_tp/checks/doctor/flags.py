@@ -1,12 +1,14 @@
-"""Flags of Intel's bridge that it cannot parse, that conflict, or that come too late."""
+"""Flags that Intel's bridge cannot parse, that conflict, that cost speed, or that come too late."""
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from hpu_tp.bridge import State
-from hpu_tp.checks.doctor.stack import Finding, Stack
+from hpu_tp.checks.doctor.loaded_bridge import LoadedBridge
+from hpu_tp.checks.doctor.remarks import Remark
 from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings
 
@@ -43,61 +45,121 @@ _FORMS = {
 }
 
 
+class _Costly(NamedTuple):
+    name: str
+    values: str
+    """A pattern for the values that its reader takes as the costly choice."""
+    states: Collection[State]
+    rule: str
+    effect: str
+    unless: str = ""
+
+
+_LAZY, _COMPILE, _ANY = (State.LAZY, State.LAZY_COLLECTIVES), (State.EAGER,), tuple(State)
+_ON, _NOT_ON = "1|true", "(?!(1|true)\\Z).*"
+_BREAKS = "makes the bridge break the graph by itself, which adds launches"
+_COSTLY = (
+    *(
+        _Costly(name, ".+", _LAZY, "extra-breaks", _BREAKS, ", unless it is there to save memory")
+        for name in _OP_LIMITS
+    ),
+    _Costly(
+        "PT_HPU_USE_PT_STORE_SYNC",
+        _ON,
+        _ANY,
+        "host-barriers",
+        "puts a host barrier before collectives",
+        ", unless it is there to cure device timeouts",
+    ),
+    _Costly(
+        "PT_HPU_ENABLE_ALLREDUCE_GRAPH_SPLIT",
+        "0|off|no?|f|false",
+        _COMPILE,
+        "no-graph-split",
+        "saves no launch, and a Gaudi 2 user has reported corrupt batched output with it",
+    ),
+    _Costly(
+        "VLLM_HPU_FORCE_CHANNEL_FP8",
+        _NOT_ON,
+        _ANY,
+        "block-fp8",
+        "makes each block-FP8 linear layer dequantize its weight, and read sizes from the device, at each call",
+        ", unless you need the block scales",
+    ),
+    _Costly(
+        "HPU_FUSED_MOE", r"(?!1\Z).*", _COMPILE, "extra-breaks", "adds eager calls or graph breaks to each MoE layer"
+    ),
+    _Costly(
+        "VLLM_ROW_PARALLEL_CHUNKS",
+        r"\s*0*([2-9]|[1-9][0-9]+)\s*",
+        _COMPILE,
+        "extra-breaks",
+        "breaks the compiled graph in each row-parallel layer that it cuts into chunks",
+        ", unless you have measured a gain",
+    ),
+    _Costly(
+        "VLLM_FULL_WARMUP",
+        rf"\s*({_ON})\s*",
+        _COMPILE,
+        "full-warmup",
+        "stops the server at any shape that warm-up missed, and can slow a model with many experts on a rank",
+    ),
+)
+
+
 def _is_on(env: Mapping[str, str], name: str) -> bool:
     return env.get(name, "").lower() in ("1", "true")
 
 
-def unreadable_flags(env: Mapping[str, str]) -> Iterator[Finding]:
+def unreadable_flags(env: Mapping[str, str]) -> Iterator[Remark]:
     for name, (form, valid) in _FORMS.items():
         if name in env and not re.fullmatch(form, env[name], re.IGNORECASE):
             reason = f"{name}={env[name]!r} is not a value that the bridge can read."
-            yield Finding("problem", "unreadable-flag", reason, f"Set it to {valid}, with no spaces or line ends.")
+            yield Remark("problem", "unreadable-flag", reason, f"Set it to {valid}, with no spaces or line ends.")
 
 
 def conflicting_flags(
-    env: Mapping[str, str], state: State, settings: Settings, *, defaulted: bool
-) -> Iterator[Finding]:
-    """`defaulted` says that the lazy-collectives flag is the emulator's default rather than the user's choice."""
-    lazy = state in (State.LAZY, State.LAZY_COLLECTIVES)
-    if state is State.EAGER and _is_on(env, _COLLECTIVES) and not (defaulted or _is_on(env, _SFG)):
-        reason = f"{_COLLECTIVES} is on, but the bridge is in eager mode, where no collective is lazy."
-        yield Finding("problem", "lazy-collectives-in-eager-mode", reason, f"Set {_MODE}=1, or unset {_COLLECTIVES}.")
+    env: Mapping[str, str], state: State, settings: Settings, *, under_vllm_gaudi: bool
+) -> Iterator[Remark]:
+    # Intel's Docker server exports both flags whatever the mode, so only a mode that nobody chose is worth a word.
+    if state is State.EAGER and _is_on(env, _COLLECTIVES) and _MODE not in env and not _is_on(env, _SFG):
+        reason = f"{_COLLECTIVES} is on, but the bridge is in eager mode, which ignores it."
+        yield Remark("note", "lazy-collectives-in-eager-mode", reason, f"For lazy mode, set {_MODE}=1.")
     if state is State.LAZY and not _is_on(env, _COLLECTIVES):
         reason = "Lazy collectives are off, so capturing an HPU graph aborts at its first collective."
-        declined = env.get(_COLLECTIVES, "").lower() in ("0", "false") and settings.mode != "auto"
-        yield Finding("note" if declined else "problem", "lazy-collectives-off", reason, f"export {_COLLECTIVES}=true")
+        if set_later := under_vllm_gaudi and _COLLECTIVES not in env:
+            reason += " vllm-gaudi turns them on, but in time only for workers that it spawns."
+        harmless = set_later or env.get(_COLLECTIVES, "").lower() in ("0", "false")
+        yield Remark("note" if harmless else "problem", "lazy-collectives-off", reason, f"export {_COLLECTIVES}=true")
     if (state is State.LAZY and _is_on(env, _COLLECTIVES)) or (state is State.EAGER and env.get(_MODE) == "1"):
         reason = (
             f"The bridge is {state.value}, not what {_MODE} and {_COLLECTIVES} ask for: it was loaded without them."
         )
         remedy = "Export them in the shell, and check what sitecustomize or a .pth file imports or sets."
-        yield Finding("problem", "flag-too-late", reason, remedy)
+        yield Remark("problem", "flag-too-late", reason, remedy)
     if _is_on(env, _SFG) and not _is_on(env, _COLLECTIVES):
         reason = f"{_SFG} needs {_COLLECTIVES}: without it the bridge aborts when it opens the device."
-        yield Finding("problem", "sfg-without-lazy-collectives", reason, f"Set {_COLLECTIVES}=true, or unset {_SFG}.")
+        yield Remark("problem", "sfg-without-lazy-collectives", reason, f"Set {_COLLECTIVES}=true, or unset {_SFG}.")
     for name, effect in _WRONG_RESULTS.items():
         if _is_on(env, name):
-            yield Finding("problem", "wrong-results", f"With {name}, {effect}: results are garbage.", f"unset {name}")
-    for name in _OP_LIMITS:
-        if lazy and env.get(name):
-            reason = f"{name} makes the bridge break the graph by itself, which adds launches."
-            yield Finding("note", "extra-breaks", reason, f"unset {name}, unless it is there to save memory.")
-    if _is_on(env, "PT_HPU_USE_PT_STORE_SYNC"):
-        reason = "PT_HPU_USE_PT_STORE_SYNC puts a host barrier before collectives."
-        yield Finding("note", "host-barriers", reason, "Unset it, unless it is there to cure device timeouts.")
+            yield Remark("problem", "wrong-results", f"With {name}, {effect}: results are garbage.", f"unset {name}")
     if settings.plan and settings.mode != "auto":
         reason = f"HPU_TP_PLAN is set, but HPU_TP_MODE={settings.mode} ignores it."
-        yield Finding("problem", "plan-ignored", reason, "Unset HPU_TP_MODE to use the plan, or unset HPU_TP_PLAN.")
-    if settings.mode == "auto" and state is State.EAGER:
-        reason = "Eager mode has no breaks for HPU_TP_MODE=auto to drop. The savings in collectives remain."
-        yield Finding("note", "nothing-to-drop", reason, f"For lazy mode, set {_MODE}=1 and {_COLLECTIVES}=true.")
+        yield Remark("problem", "plan-ignored", reason, "Unset HPU_TP_MODE to use the plan, or unset HPU_TP_PLAN.")
 
 
-def late_flags(script: Path, env: Mapping[str, str], stack: Stack) -> Iterator[Finding]:
+def slow_flags(env: Mapping[str, str], state: State) -> Iterator[Remark]:
+    for flag in _COSTLY:
+        value = env.get(flag.name)
+        if state in flag.states and value is not None and re.fullmatch(flag.values, value, re.IGNORECASE | re.DOTALL):
+            yield Remark("note", flag.rule, f"{flag.name}={value!r} {flag.effect}.", f"unset {flag.name}{flag.unless}")
+
+
+def late_flags(script: Path, env: Mapping[str, str], loaded: LoadedBridge) -> Iterator[Remark]:
     """Flags that the script sets below the import that loads the bridge. The script is read, not run."""
     tree = _parse(script)
     loaders = {"habana_frameworks", "vllm_gaudi", "vllm_hpu_extension"}
-    if stack.loaded_by_torch:
+    if loaded.loaded_by_torch:
         loaders |= {"torch", "transformers", "vllm"}
     imports = [(line, name) for line, name in _imports(tree) if name.partition(".")[0] in loaders]
     if not imports:
@@ -111,7 +173,7 @@ def late_flags(script: Path, env: Mapping[str, str], stack: Stack) -> Iterator[F
             reason = (
                 f"{script}:{line} sets {name}, but the import of {module} on line {import_line} has already read it."
             )
-            yield Finding("problem", "flag-too-late", reason, f"Move it above line {import_line}, or export it.")
+            yield Remark("problem", "flag-too-late", reason, f"Move it above line {import_line}, or export it.")
 
 
 def _parse(script: Path) -> ast.Module:

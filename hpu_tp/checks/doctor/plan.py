@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from hpu_tp.checks.doctor.stack import Finding, Stack
+from hpu_tp.checks.doctor.loaded_bridge import LoadedBridge
+from hpu_tp.checks.doctor.remarks import Remark
 from hpu_tp.collectives.stack_facts import plan_stack
 from hpu_tp.errors import InputError
 from hpu_tp.plans.plan import stack_misfit
@@ -12,22 +13,22 @@ from hpu_tp.settings import Settings
 _TUNE = "Run hpu-tp tune on this machine, with the variables that you serve with."
 
 
-def plan_findings(env: Mapping[str, str], stack: Stack, settings: Settings) -> Iterator[Finding]:
+def plan_findings(env: Mapping[str, str], loaded: LoadedBridge, settings: Settings) -> Iterator[Remark]:
     if not settings.plan or settings.mode != "auto":
         return
     try:
         plan = load_plan(settings.plan)
     except InputError as error:
-        yield Finding("problem", "plan-unreadable", f"No rank will start: {error}.", "Correct or unset HPU_TP_PLAN.")
+        yield Remark("problem", "plan-unreadable", f"No rank will start: {error}.", "Correct or unset HPU_TP_PLAN.")
         return
-    if stack.error:
+    if loaded.error:
         return
-    actual = plan_stack(settings, env, stack.version, stack.state, plan.stack.world_size)
+    actual = plan_stack(settings, env, loaded.version, loaded.state, plan.stack.world_size)
     if misfit := stack_misfit(plan.stack, actual):
         reason = f"All ranks will fall back to mode safe, because the plan does not fit: {misfit}."
-        yield Finding("problem", "plan-misfit", reason, _TUNE)
+        yield Remark("problem", "plan-misfit", reason, _TUNE)
     else:
         removed = sum(site.verdict != "keep" for site in plan.sites.values())
         reason = f"The plan fits this bridge and these flags, and removes {removed} of {len(plan.sites)} breaks."
         model = " and ".join(plan.models) or "a program without hpu_tp.optimize"
-        yield Finding("note", "plan-fits", reason, f"Use it with {model}, on {plan.stack.world_size} ranks.")
+        yield Remark("note", "plan-fits", reason, f"Use it with {model}, on {plan.stack.world_size} ranks.")
