@@ -40,7 +40,7 @@ class HpuTpCommunicator:
 
     def all_reduce(self, input_: Tensor) -> Tensor:
         _count(input_)
-        return self.hpu_tp.all_reduce(input_)
+        return self.hpu_tp.all_reduce_donated(input_)
 
     def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
         _count(input_)
