@@ -18,8 +18,8 @@ from hpu_tp import emulator
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.scratch import leases, scratch_folder
 from hpu_tp.settings import Settings
+from hpu_tp.watchdog.diagnosis import dump
 from hpu_tp.watchdog.supervisor import DEFAULT_SECONDS, Supervisor
-from hpu_tp.watchdog.text import dump
 
 MAX_RANKS = 64
 _LOOPBACK = "127.0.0.1"
