@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint folder, checked from its headers and read one slice at a time."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,16 @@ from hpu_tp.models.config import read_config, read_json
 ALL = slice(None)
 _SCALE = "_scale_inv"
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
+# Multi-token prediction, a table that the config implies, and scales for activations, which stay unquantized here.
+_UNUSED = re.compile(r"(^|\.)mtp|\.(inv_freq|input_scale|[qkv]_scale|kv_scale)$")
+_ROWS_COMPARED = 4096
 
 
 class Checkpoint:
-    """Opening one reads no weights, and raises InputError unless all that the model needs is there.
+    """Opening one raises InputError unless its files and its config describe one model.
 
-    `layers` keeps only the first so many. Other tensors, such as the multi-token prediction layers', are ignored.
+    `layers` keeps only the first so many. The multi-token prediction layers are ignored.
     """
 
     def __init__(self, folder: str | Path, *, layers: int | None = None) -> None:
@@ -29,17 +34,23 @@ class Checkpoint:
         if not self.folder.is_dir():
             raise InputError(f"{self.folder} is not a folder: give the folder with config.json and the safetensors")
         self.config = read_config(self.folder)
+        depth = self.config.num_hidden_layers
         if layers is not None:
-            if not 0 < layers <= (most := self.config.num_hidden_layers):
-                raise InputError(f"cannot run {layers} layers of {self.folder}: use 1 to {most}")
+            if not 0 < layers <= depth:
+                raise InputError(f"cannot run {layers} layers of {self.folder}: use 1 to {depth}")
             self.config = msgspec.structs.replace(self.config, num_hidden_layers=layers)
-        self._homes = {name: file for file in map(_open, self._paths()) for name in file.keys()}  # noqa: SIM118
+        self._homes: dict[str, Any] = {}
+        for file in map(_open, self._paths()):
+            for name in file.keys():  # noqa: SIM118
+                if self._homes.setdefault(name, file) is not file:
+                    raise InputError(f"{self.folder} holds {name} in two files: download it again, to an empty folder")
         # transformers can also write its in-memory layout, with a layer's experts stacked in two tensors.
         self._stacked = "model.layers.0.mlp.experts.gate_up_proj" in self._homes
         self.shapes: dict[str, list[int]] = {}
         for name, shape in self._expected_shapes():
             self._check(name, shape)
             self.shapes[name] = shape
+        self._check_the_rest(depth)
 
     @property
     def parameters(self) -> int:
@@ -81,13 +92,19 @@ class Checkpoint:
 
     def _paths(self) -> list[Path]:
         single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
-        if single.exists() or not index.exists():
+        if not index.exists():
             return [single]
         try:
             homes = msgspec.convert(read_json(index).get("weight_map"), dict[str, str])
         except msgspec.ValidationError:
             raise InputError(f"{index} has no valid weight_map: download it again") from None
-        return [self.folder / name for name in sorted(set(homes.values()))]
+        paths = [self.folder / name for name in sorted(set(homes.values()))]
+        if not single.exists() or single in paths:
+            return paths
+        # transformers would read the one, and vLLM the other.
+        if any(path.exists() for path in paths):
+            raise InputError(f"{self.folder} holds both {single.name} and the files of {index.name}: remove one set")
+        return [single]
 
     def _expected_shapes(self) -> Iterator[tuple[str, list[int]]]:
         config = self.config
@@ -131,6 +148,11 @@ class Checkpoint:
                 "use the config that came with these weights"
             )
         if stored.get_dtype() in _FLOATS:
+            if name + _SCALE in self._homes:
+                raise InputError(
+                    f"{name} in {self.folder} is stored as {stored.get_dtype()} but still has a scale_inv, which may "
+                    "or may not have been applied: use the FP8 checkpoint, or a dequantised one without scales"
+                )
             return
         block = self.config.fp8_block
         if stored.get_dtype() != "F8_E4M3" or block is None or len(shape) < 2:
@@ -139,6 +161,39 @@ class Checkpoint:
                 "use unquantized weights, or block FP8 with its quantization_config"
             )
         self._check(name + _SCALE, [*shape[:-2], math.ceil(shape[-2] / block[0]), math.ceil(shape[-1] / block[1])])
+
+    def _check_the_rest(self, depth: int) -> None:
+        """A tensor that the model would not read, such as a bias, means that it is not the model that was saved."""
+        for name in self._homes:
+            if name.removesuffix(_SCALE) in self.shapes or _UNUSED.search(name):
+                continue
+            if (match := _LAYER.match(name)) and int(match[1]) >= self.config.num_hidden_layers:
+                if (
+                    int(match[1]) >= depth + self.config.num_mtp_modules
+                    and f"{match[0]}eh_proj.weight" not in self._homes
+                ):
+                    raise InputError(
+                        f"{self.folder} holds {name}, but config.json has {depth} layers: "
+                        "use the config that came with these weights, and --layers to run fewer"
+                    )
+            elif name == "lm_head.weight":
+                self._check_tied()
+            else:
+                raise InputError(
+                    f"{self.folder} holds {name}, which the model of its config.json does not have: "
+                    "use the config that came with these weights"
+                )
+
+    def _check_tied(self) -> None:
+        names = "lm_head.weight", "model.embed_tokens.weight"
+        self._check(names[0], self.shapes[names[1]])
+        for start in range(0, self.config.vocab_size, _ROWS_COMPARED):
+            rows = slice(start, min(start + _ROWS_COMPARED, self.config.vocab_size))
+            if not torch.equal(*(self.read(name, rows, ALL).float() for name in names)):
+                raise InputError(
+                    f"{self.folder} has an lm_head of its own, but config.json sets tie_word_embeddings: "
+                    "set that to false, or remove lm_head.weight"
+                )
 
 
 def _open(path: Path) -> Any:

@@ -54,7 +54,8 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     head_dim: Size = 128
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
-    rope_theta: Positive = 5e6
+    num_mtp_modules: int = 0
+    rope_theta: Positive | None = None
     rotary_dim: Size | None = None
     partial_rotary_factor: Positive | None = None
     rope_parameters: _Rope | None = None
@@ -66,25 +67,35 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.num_experts_per_tok > self.num_local_experts:
             raise ValueError("num_experts_per_tok must not exceed num_local_experts")
+        for what, stated in (("base", self._stated_bases()), ("dimension", self._stated_channels())):
+            if len(stated) > 1:
+                raise ValueError(f"its fields disagree on the rotary {what}, {sorted(stated)}: keep the right one")
         if self.rotary_channels % 2 or not 0 < self.rotary_channels <= self.head_dim:
             raise ValueError("the rotary dimension must be even and at most head_dim")
-        if {self._rope.rope_type, self._rope.type} != {"default"}:
+        if any({rope.rope_type, rope.type} != {"default"} for rope in self._ropes()):
             raise ValueError("scaled rotary embeddings are not supported")
         if self.quantization_config and (self.quantization_config.quant_method != "fp8" or not self.fp8_block):
             raise ValueError("the only supported quantization is block FP8")
 
-    @property
-    def _rope(self) -> _Rope:
-        return self.rope_scaling or self.rope_parameters or _Rope()
+    def _ropes(self) -> list[_Rope]:
+        """Each generation of transformers has its own place for the rotary settings."""
+        outermost = _Rope(rope_theta=self.rope_theta, partial_rotary_factor=self.partial_rotary_factor)
+        return [rope for rope in (outermost, self.rope_parameters, self.rope_scaling) if rope]
+
+    def _stated_bases(self) -> set[float]:
+        return {rope.rope_theta for rope in self._ropes() if rope.rope_theta}
+
+    def _stated_channels(self) -> set[int]:
+        factors = [rope.partial_rotary_factor for rope in self._ropes() if rope.partial_rotary_factor]
+        return {int(self.head_dim * factor) for factor in factors} | ({self.rotary_dim} if self.rotary_dim else set())
 
     @property
     def rotary_base(self) -> float:
-        return self._rope.rope_theta or self.rope_theta
+        return min(self._stated_bases(), default=5e6)
 
     @property
     def rotary_channels(self) -> int:
-        factor = self._rope.partial_rotary_factor or self.partial_rotary_factor
-        return int(self.head_dim * factor) if factor else self.rotary_dim or self.head_dim
+        return min(self._stated_channels(), default=self.head_dim)
 
     @property
     def fp8_block(self) -> tuple[int, int] | None:
