@@ -23,7 +23,7 @@ class GatheringMoe(Moe):
         own = hidden.view(-1, hidden.shape[-1])
         with self.replicas.gathered([own, *self.choose(own)]) as (tokens, chosen, shares):
             partial = self.replicas.reduce_scatter(self.experts(tokens, self.spread(chosen, shares)))
-        return self.tp.all_reduce(partial).view(hidden.shape)
+        return self.tp.all_reduce_donated(partial).view(hidden.shape)
 
 
 class ExchangingMoe(Moe):

@@ -5,31 +5,25 @@ the embedding is masked in place, the MoE output is a view, a layer leaves its r
 mark_step follows each layer.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+import dataclasses
+import logging
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from hpu_tp import bridge
-from hpu_tp.errors import InputError
+from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.models.qk_factor import Collectives
+from hpu_tp.models.qk_norm import AllReduce
 from hpu_tp.models.shard import AttentionWeights, LayerWeights, MoeWeights, Shard
 from hpu_tp.settings import Settings
 
-
-class Collectives(Protocol):
-    """What the model needs of a Communicator."""
-
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    def all_reduce(self, tensor: Tensor, /) -> Tensor: ...
-    def all_gather(self, tensor: Tensor, /, dim: int = -1) -> Tensor: ...
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     """`max_batch` and `max_length` size the KV cache. `layer_marks` is vLLM's mark_step after each layer.
 
@@ -53,9 +47,14 @@ class Placement(NamedTuple):
     attention_bias: Tensor
 
 
+def _consuming_sum(comm: Collectives) -> AllReduce:
+    """The model gives its operands up, which spares a Communicator the copy."""
+    return getattr(comm, "all_reduce_donated", comm.all_reduce)
+
+
 def _reduce(comm: Collectives, partial: Tensor) -> Tensor:
     """For activations, which HPU_TP_WIRE may narrow. The stock calls have no such choice."""
-    return getattr(comm, "activations", comm).all_reduce(partial) if comm.size > 1 else partial
+    return _consuming_sum(getattr(comm, "activations", comm))(partial) if comm.size > 1 else partial
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -66,7 +65,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, weights: AttentionWeights, shard: Shard, comm: Collectives, options: ModelOptions) -> None:
         super().__init__()
-        self.weights, self.comm, self.options, self.full_qk = weights, comm, options, shard.full_qk
+        self.weights, self.comm, self.options = weights, comm, options
         self.norm = shard.qk_norm(options.qk_norm, options.qk_norm_tokens)
         self.head_dim = shard.config.head_dim
         self.kv_heads = len(weights.v) // self.head_dim
@@ -89,12 +88,10 @@ class Attention(nn.Module):
 
     def _normed_qk(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         weights, norm = self.weights, self.norm
-        if norm.replicates(hidden):
-            q, k = self._linear(hidden, weights.q), self._linear(hidden, weights.k)
-            return norm.from_full(q, k, weights.q_norm, weights.k_norm)
-        q = self._linear(hidden, weights.q[norm.q_channels] if self.full_qk else weights.q)
-        k = self._linear(hidden, weights.k[norm.k_channels] if self.full_qk else weights.k)
-        return norm.from_shards(q, k, weights.q_norm, weights.k_norm, self.comm.all_reduce)
+        q, k = self._linear(hidden, weights.q), self._linear(hidden, weights.k)
+        if weights.qk_factor is not None and norm.replicates(hidden):
+            return norm.from_factor(q, k, weights.q_norm, weights.k_norm, weights.qk_factor(hidden))
+        return norm.from_shards(q, k, weights.q_norm, weights.k_norm, _consuming_sum(self.comm))
 
     def _linear(self, x: Tensor, weight: Tensor) -> Tensor:
         if self.options.fp8_operands:
@@ -167,8 +164,11 @@ class MiniMaxM2(nn.Module):
                 f"the shard is for rank {shard.rank} of {shard.size}, but this is rank {comm.rank} of {comm.size}: "
                 "load it with the communicator's rank and size"
             )
-        if shard.qk_norm(options.qk_norm).needs_full_projections and not shard.full_qk:
-            raise InputError(f"the {options.qk_norm} norm needs all of q_proj and k_proj: load with full_qk=True")
+        if shard.qk_norm(options.qk_norm).needs_full_projections and (misfit := shard.fill_qk_factors(comm)):
+            if options.qk_norm == "replicated":
+                raise HpuTpError(f"the replicated norm cannot apply, because {misfit}: use adaptive or fused")
+            _log.warning("The q/k norm is fused, not adaptive, because %s", misfit)
+            options = dataclasses.replace(options, qk_norm="fused")
         self.shard, self.comm, self.options = shard, comm, options
         self.layers = nn.ModuleList(DecoderLayer(weights, shard, comm, options) for weights in shard.layers)
 

@@ -4,15 +4,18 @@ A rank holds only some heads, so it needs the other ranks' mean squares:
 
     split       one all-reduce for q and one for k
     fused       one all-reduce for both
-    replicated  none: every rank projects all of q and k, then keeps its own heads
+    replicated  none: every rank finds them from its input, with the layer's QkFactor
     adaptive    replicated up to a number of tokens, fused above it
 
 The caller owns the projections and the weights, so any model can use these:
 
+    q, k = q_proj(hidden), k_proj(hidden)
     if norm.replicates(hidden):
-        q, k = norm.from_full(full_q_proj(hidden), full_k_proj(hidden), q_weight, k_weight)
+        q, k = norm.from_factor(q, k, q_weight, k_weight, factor(hidden))
     else:
-        q, k = norm.from_shards(q_proj(hidden), k_proj(hidden), q_weight, k_weight, all_reduce)
+        q, k = norm.from_shards(q, k, q_weight, k_weight, all_reduce)
+
+A model that projects all heads on every rank needs no factor, and calls `from_full`.
 """
 
 from collections.abc import Callable
@@ -57,7 +60,7 @@ class QkNorm:
     """One rank's strategy. It holds no tensors and no state, so all layers can share it.
 
     Activations are [..., channels]. Norm weights are always this rank's shard: `weight[norm.q_channels]` and
-    `weight[norm.k_channels]`. Both methods return this rank's heads of q and k, normalised.
+    `weight[norm.k_channels]`. The `from_` methods return this rank's heads of q and k, normalised.
     """
 
     strategy: str
@@ -83,29 +86,32 @@ class QkNorm:
         return head_channels(self.kv_heads, self.head_dim, self.rank, self.size)
 
     @property
+    def own_widths(self) -> list[int]:
+        """How many channels of q and of k this rank holds."""
+        return [channels.stop - channels.start for channels in (self.q_channels, self.k_channels)]
+
+    @property
     def needs_full_projections(self) -> bool:
-        """Whether each rank must hold the whole of q_proj and k_proj."""
+        """Whether each rank must know the whole of q_proj and k_proj, as their factor or as they are."""
         return self.size > 1 and self.strategy in REPLICATING
 
-    def extra_parameters(self, hidden_size: int) -> int:
-        """How many more weights a rank holds for one layer than its shards of q_proj and k_proj."""
-        if not self.needs_full_projections:
-            return 0
-        own_heads = self.q_heads // self.size + max(1, self.kv_heads // self.size)
-        return (self.q_heads + self.kv_heads - own_heads) * self.head_dim * hidden_size
-
     def replicates(self, hidden: Tensor) -> bool:
-        """Whether this input takes `from_full`. Only its shape counts, so all ranks agree."""
+        """Whether this input goes without a collective. Only its shape counts, so all ranks agree."""
         if not self.needs_full_projections:
             return False
         return self.strategy == "replicated" or hidden.numel() // hidden.shape[-1] <= self.max_replicated_tokens
 
     def from_full(self, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Takes q and k with all their heads, and needs no collective."""
-        return (
-            self._scale(q[..., self.q_channels], _mean_square(q), q_weight),
-            self._scale(k[..., self.k_channels], _mean_square(k), k_weight),
-        )
+        """Takes q and k with all their heads."""
+        own = q[..., self.q_channels], k[..., self.k_channels]
+        return self.from_factor(*own, q_weight, k_weight, (_mean_square(q), _mean_square(k)))
+
+    def from_factor(
+        self, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, mean_squares: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Takes this rank's heads of q and k, and each token's mean squares over all heads."""
+        of_q, of_k = (x.view(*q.shape[:-1], 1) for x in mean_squares)
+        return self._scale(q, of_q, q_weight), self._scale(k, of_k, k_weight)
 
     def from_shards(
         self, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, all_reduce: AllReduce

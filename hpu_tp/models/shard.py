@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
+from hpu_tp.collectives.stock import Stock
+from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import ALL, Checkpoint
 from hpu_tp.models.config import ModelConfig
+from hpu_tp.models.qk_factor import Collectives, Projection, QkFactor, fill
 from hpu_tp.models.qk_norm import QkNorm
 
 _log = logging.getLogger(__name__)
@@ -16,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AttentionWeights:
-    """`q` and `k` hold all heads if the shard has `full_qk`. The rest hold this rank's heads."""
+    """This rank's heads. With `full_qk` on several ranks, `qk_factor` stands for all heads of q and k."""
 
     q: Tensor
     k: Tensor
@@ -24,6 +27,10 @@ class AttentionWeights:
     o: Tensor
     q_norm: Tensor
     k_norm: Tensor
+    qk_factor: QkFactor | None
+
+    def project_qk(self, x: Tensor) -> Tensor:
+        return torch.cat([linear(x, self.q), linear(x, self.k)], dim=-1)
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class Shard:
 
     With `expert_parallel` a rank holds some experts whole, and otherwise a slice of every expert.
     With several data-parallel `replicas`, these ranks share only the experts of their own `replica`.
-    `full_qk` loads all of q_proj and k_proj, which the replicated and adaptive norms need.
+    `full_qk` makes room for the factors of all of q_proj and k_proj, which the replicated and adaptive norms need.
     """
 
     def __init__(
@@ -82,14 +89,28 @@ class Shard:
         self.lm_head = self.embedding if config.tie_word_embeddings else self._vocab_rows(checkpoint, "lm_head.weight")
         self.final_norm = self._place(checkpoint.read("model.norm.weight"))
         self.layers = [self._layer(checkpoint, layer) for layer in range(config.num_hidden_layers)]
-        if self.replicated_bytes:
-            _log.info("Replicated q/k projections take %.2f MiB more on rank %d", self.replicated_bytes / 2**20, rank)
+        self._factors = [factor for layer in self.layers if (factor := layer.attention.qk_factor) is not None]
+        self._factors_ready = False
+        if self._factors:
+            _log.info("The q/k factors take %.2f MiB more on rank %d", self.replicated_bytes / 2**20, rank)
 
     @property
     def replicated_bytes(self) -> int:
         """The memory that `full_qk` adds on this rank."""
-        per_layer = self.qk_norm("replicated").extra_parameters(self.config.hidden_size) if self.full_qk else 0
-        return per_layer * self.config.num_hidden_layers * self.dtype.itemsize
+        return sum(factor.nbytes for factor in self._factors)
+
+    def fill_qk_factors(self, comm: Collectives) -> str | None:
+        """Call it on all ranks. Returns why the factors cannot be used, if they cannot."""
+        if not self.full_qk:
+            raise InputError("the replicated and adaptive norms need the q/k factors: load with full_qk=True")
+        if self._factors_ready:
+            return None
+        projections = [Projection(layer.attention.project_qk) for layer in self.layers]
+        # These collectives are no part of a step, so no plan should have to know them.
+        plain = Stock(comm.group) if hasattr(comm, "group") else comm
+        misfit = fill(self._factors, projections, self.qk_norm("replicated"), plain)
+        self._factors_ready = misfit is None
+        return misfit
 
     def qk_norm(self, strategy: str, max_replicated_tokens: int = 0) -> QkNorm:
         return QkNorm(
@@ -119,15 +140,17 @@ class Shard:
         def read(name: str, *index: slice) -> Tensor:
             return self._place(checkpoint.read(f"model.layers.{layer}.{name}.weight", *index))
 
-        heads = self.qk_norm("fused")
+        heads = self.qk_norm("replicated" if self.full_qk else "fused")
+        factor = QkFactor(heads, self.config.hidden_size, self.dtype) if heads.needs_full_projections else None
         q, kv = heads.q_channels, heads.k_channels
         attention = AttentionWeights(
-            q=read("self_attn.q_proj", ALL if self.full_qk else q, ALL),
-            k=read("self_attn.k_proj", ALL if self.full_qk else kv, ALL),
+            q=read("self_attn.q_proj", q, ALL),
+            k=read("self_attn.k_proj", kv, ALL),
             v=read("self_attn.v_proj", kv, ALL),
             o=read("self_attn.o_proj", ALL, q),
             q_norm=read("self_attn.q_norm", q),
             k_norm=read("self_attn.k_norm", kv),
+            qk_factor=None if factor is None else factor.to(self.device),
         )
         moe = self._moe(checkpoint, layer)
         return LayerWeights(read("input_layernorm"), attention, read("post_attention_layernorm"), moe)

@@ -132,9 +132,9 @@ def test_a_rank_reads_only_its_shard(folder, monkeypatch, expert_parallel):
 def test_replication_logs_the_memory_it_adds(folder, caplog):
     with caplog.at_level("INFO", "hpu_tp"):
         sharded, full = (Shard(Checkpoint(folder), 1, 8, full_qk=full_qk) for full_qk in (False, True))
-    held = [sum(w.attention.q.nbytes + w.attention.k.nbytes for w in shard.layers) for shard in (sharded, full)]
-    assert full.replicated_bytes == held[1] - held[0] > 0
-    assert caplog.messages == ["Replicated q/k projections take 0.05 MiB more on rank 1"]
+    # For each of q and k, five eighths of a square and one scale.
+    assert (sharded.replicated_bytes, full.replicated_bytes) == (0, LAYERS * 2 * (32 * 32 * 5 // 8 + 1) * 4)
+    assert caplog.messages == ["The q/k factors take 0.01 MiB more on rank 1"]
 
 
 def test_a_rank_whose_vocabulary_is_all_padding(tmp_path):
@@ -146,7 +146,17 @@ def cut(path, size):
     path.write_bytes(path.read_bytes()[:size])
 
 
+def add_tensor(name, *shape):
+    return lambda path: edit_weights(path, lambda weights: weights.update({name: torch.ones(shape)}))
+
+
+def add_shard(path, *files):
+    save_file({NORM: torch.ones(32)}, path / "more.safetensors")
+    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict(enumerate(files))}))
+
+
 NORM = "model.norm.weight"
+V_PROJ = "model.layers.1.self_attn.v_proj"
 DAMAGE = {
     "is not a folder": shutil.rmtree,
     "cannot read .*config.json": lambda path: (path / "config.json").unlink(),
@@ -164,6 +174,17 @@ DAMAGE = {
     "truncated or unreadable": lambda path: cut(path / "model.safetensors", 0),
     f"lacks the tensor {NORM}": lambda path: edit_weights(path, lambda w: w.pop(NORM)),
     "stored as I32": lambda path: edit_weights(path, lambda w: w.update({NORM: w[NORM].int()})),
+    "stored as F32 but still has a scale_inv": add_tensor(f"{V_PROJ}.weight_scale_inv", 1, 1),
+    "v_proj.weight_scale, which the model": add_tensor(f"{V_PROJ}.weight_scale", 32, 1),
+    "v_proj.bias, which the model": add_tensor(f"{V_PROJ}.bias", 32),
+    "lm_head.bias, which the model": add_tensor("lm_head.bias", 101),
+    "experts.10.w1.weight, which": add_tensor("model.layers.0.block_sparse_moe.experts.10.w1.weight", 20, 32),
+    "an lm_head of its own": lambda path: edit_config(path, tie_word_embeddings=True),
+    "config.json has 2 layers": lambda path: edit_config(path, num_hidden_layers=2),
+    "disagree on the rotary base": lambda path: edit_config(path, rope_theta=1e4),
+    "disagree on the rotary dimension": lambda path: edit_config(path, rotary_dim=8),
+    f"holds {NORM} in two files": lambda path: add_shard(path, "model.safetensors", "more.safetensors"),
+    "holds both model.safetensors and": lambda path: add_shard(path, "more.safetensors"),
 }
 
 
@@ -173,6 +194,20 @@ def test_a_damaged_checkpoint_gets_a_one_line_error(copy, message):
     with pytest.raises(InputError, match=message) as raised:
         Checkpoint(copy)
     assert "\n" not in str(raised.value)
+
+
+def test_what_changes_no_result_is_accepted(model, copy):
+    def change(weights):
+        weights["model.embed_tokens.weight"] = weights["lm_head.weight"].clone()
+        for name in (f"{V_PROJ}.input_scale", f"model.layers.{LAYERS}.input_layernorm.weight", "mtp.norm.weight"):
+            weights[name] = torch.ones(1)
+
+    edit_weights(copy, change)
+    edit_config(copy, tie_word_embeddings=True, num_mtp_modules=1, rope_theta=5e6, rope_scaling={"type": "default"})
+    (copy / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: "deleted.safetensors"}}))
+    checkpoint = Checkpoint(copy)
+    assert (checkpoint.config.rotary_base, checkpoint.config.rotary_channels) == (5e6, 4)
+    assert torch.equal(Shard(checkpoint).lm_head, model.lm_head.weight)
 
 
 def test_a_missing_file_of_the_index_is_named(published):

@@ -1,7 +1,5 @@
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +7,7 @@ from torch.nn.functional import rms_norm
 
 from hpu_tp.errors import InputError
 from hpu_tp.models.qk_norm import STRATEGIES, QkNorm
+from tests.models.threads import on_threads
 
 Q_HEADS, KV_HEADS, HEAD_DIM = 8, 2, 4
 
@@ -36,24 +35,18 @@ def inputs(*tokens):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_each_rank_gets_its_heads_of_the_unsharded_norm(strategy, tokens, size):
     q, k, q_weight, k_weight = inputs(*tokens)
-    barrier, sent = threading.Barrier(size, timeout=60), [[] for _ in range(size)]
 
-    def on_rank(rank):
-        def all_reduce(x):
-            sent[rank].append(x)
-            barrier.wait()
-            return sum(other[len(sent[rank]) - 1] for other in sent)
+    def on_rank(comm):
+        norm = make(strategy, comm.rank, size, max_replicated_tokens=6)
+        return apply(norm, q, k, q_weight, k_weight, comm.all_reduce), comm.collectives
 
-        return apply(make(strategy, rank, size, max_replicated_tokens=6), q, k, q_weight, k_weight, all_reduce)
-
-    with ThreadPoolExecutor(size) as pool:
-        results = list(pool.map(on_rank, range(size)))
+    results = on_threads(on_rank, size)
     q_shards = rms_norm(q, q_weight.shape, q_weight, 1e-6).chunk(size, dim=-1)
     k_shards = rms_norm(k, k_weight.shape, k_weight, 1e-6).chunk(min(size, KV_HEADS), dim=-1)
-    for rank, result in enumerate(results):
+    for rank, (result, _) in enumerate(results):
         torch.testing.assert_close(result, (q_shards[rank], k_shards[rank // max(1, size // KV_HEADS)]))
     reductions = {"split": 2, "fused": 1, "replicated": 0, "adaptive": int(tokens in ((7,), (2, 4)))}
-    assert len(sent[0]) == (reductions[strategy] if size > 1 else 0)
+    assert results[0][1] == (reductions[strategy] if size > 1 else 0)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -61,13 +54,6 @@ def test_dynamo_traces_it_whole(strategy):
     arguments = (make(strategy, rank=3, size=4), *inputs(2, 3), lambda x: x * 4)
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(apply, fullgraph=True, backend="eager")(*arguments), apply(*arguments))
-
-
-@pytest.mark.parametrize(("size", "gibibytes"), [(1, 0), (2, 1.27), (4, 1.91), (8, 2.23)])
-def test_extra_memory_of_the_real_model_in_bf16(size, gibibytes):
-    real = {"size": size, "q_heads": 48, "kv_heads": 8, "head_dim": 128}
-    assert round(make("adaptive", **real).extra_parameters(3072) * 62 * 2 / 2**30, 2) == gibibytes
-    assert make("fused", **real).extra_parameters(3072) == 0
 
 
 @pytest.mark.parametrize("size", [0, -2, 3, 5, 12, 96])

@@ -4,24 +4,11 @@ import functools
 
 import msgspec
 
-from hpu_tp.integrations.vllm import communicator, dispatch, metadata, minimax, moe_reduction, steps
+from hpu_tp.integrations.vllm import attention, communicator, dispatch, metadata, moe_reduction, steps
 from hpu_tp.integrations.vllm.hook_points import find
 from hpu_tp.integrations.vllm.loading import Loading
 from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.settings import PREFIX, Settings
-
-
-class _QkNorm(Part):
-    subject = "the q/k norm"
-    corrects_stock = adapts_drafts = True
-    applied = None
-
-    def before_weights(self) -> None:
-        if find("vllm.distributed", "get_tp_group")().world_size > 1:
-            self.applied = minimax.apply_qk_norm(self.model, self.vllm_config, self.settings)
-
-    def describe(self) -> str:
-        return f"The q/k norm is {self.applied.norm.strategy} in {self.applied.layers} layers." if self.applied else ""
 
 
 class _RayVariables(Part):
@@ -42,7 +29,7 @@ PARTS: tuple[type[Part], ...] = (
     communicator.Collectives,
     metadata.PackedBroadcast,
     moe_reduction.SingleMoeReduction,
-    _QkNorm,
+    attention.WideQkNorm,
     steps.ModelSteps,
     dispatch.GroupedDispatch,
 )

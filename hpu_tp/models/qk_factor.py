@@ -1,0 +1,235 @@
+"""The mean squares of all heads of q and k, from a rank's own input and with no collective.
+
+For a projection W and the triangular factor R of WᵀW, |Wx| = |Rx|. R has only as many rows as x has channels, and half
+of it is zero. `fill` makes it by calling the layers themselves, so it does not matter how they store their weights.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hpu_tp import bridge
+from hpu_tp.models.qk_norm import QkNorm
+
+STRIPS = 4
+"""The triangle is kept as this many strips of rows, each without the zeros to its left: 5/8 of the square."""
+FP8 = torch.float8_e4m3fn
+_FP8_LARGEST = 208  # A Gaudi 2's FP8 ends at 240, and `_rounded_to_fp8` needs room to adjust.
+
+Rounded = tuple[Tensor, Tensor | float | None]
+"""An input as a layer multiplies it: the values, and the scale that they stand with, if any."""
+
+
+def unrounded(x: Tensor) -> Rounded:
+    return x, None
+
+
+def on_host(rounded: Rounded) -> Tensor:
+    """Widened on the host, since a Gaudi's compiler may cancel two casts in a row."""
+    values, scale = (part.cpu().float() if isinstance(part, Tensor) else part for part in rounded)
+    return torch.as_tensor(values) * (1 if scale is None else scale)
+
+
+class Collectives(Protocol):
+    """What a model needs of a Communicator."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def all_reduce(self, tensor: Tensor, /) -> Tensor: ...
+    def all_gather(self, tensor: Tensor, /, dim: int = -1) -> Tensor: ...
+
+
+class Projection(NamedTuple):
+    """One layer on this rank, for inputs of [tokens, channels]. `apply` gives its heads of q, then of k, then anything.
+
+    A layer that quantizes its input normalises the result of that, so the factor must get the same `rounded` values.
+    """
+
+    apply: Callable[[Tensor], Tensor]
+    rounded: Callable[[Tensor], Rounded] = unrounded
+
+
+def strip_shapes(rows: int, width: int) -> list[tuple[int, int]]:
+    """A projection with few rows, such as k's under grouped-query attention, is smaller than its triangle."""
+    height = math.ceil(width / STRIPS)
+    triangle = [(min(height, left), left) for left in range(width, 0, -height)]
+    return triangle if sum(map(math.prod, triangle)) < rows * width else [(rows, width)]
+
+
+class _MeanSquare(nn.Module):
+    """Of one projection's output. The buffers are not persistent, so that no checkpoint gains or misses them."""
+
+    scale: Tensor
+    offset: Tensor | None
+
+    def __init__(self, rows: int, width: int, dtype: torch.dtype, has_bias: bool) -> None:
+        super().__init__()
+        self.rows, self.shapes = rows, strip_shapes(rows, width)
+        self.names = tuple(f"strip{index}" for index in range(len(self.shapes)))
+        for name, shape in zip(self.names, self.shapes, strict=True):
+            self.register_buffer(name, torch.zeros(shape, dtype=dtype), persistent=False)
+        self.register_buffer("scale", torch.ones((), dtype=torch.float32), persistent=False)
+        # One entry for each row, and a last one for the part of the bias that no input can cancel.
+        offset = torch.zeros(sum(height for height, _ in self.shapes) + 1, dtype=torch.float32)
+        self.register_buffer("offset", offset if has_bias else None, persistent=False)
+
+    def forward(self, values: Tensor, scale: Tensor | float | None) -> Tensor:
+        y = torch.cat([self._product(values, getattr(self, name)) for name in self.names], dim=-1).float()
+        if scale is not None:
+            y = y * scale
+        if self.offset is not None:
+            y = functional.pad(y, (0, 1)) + self.offset
+        return y.pow(2).sum(dim=-1, keepdim=True) / self.rows
+
+    def _product(self, values: Tensor, strip: Tensor) -> Tensor:
+        x = values[..., values.shape[-1] - strip.shape[1] :]
+        if strip.dtype == FP8:
+            return torch.ops.hpu.fp8_gemm_v2(x, False, strip, True, None, torch.float32, None, self.scale, None, False)
+        return functional.linear(x.to(strip.dtype), strip)
+
+    def contents(self, weight: Tensor) -> list[Tensor]:
+        """What the buffers must hold, in their order and in fp32, for a `weight` whose last column is the bias."""
+        columns, heights = weight.shape[1], [height for height, _ in self.shapes]
+        if self.shapes != [(self.rows, columns - 1)]:
+            # QR gives the Cholesky factor of WᵀW without forming that, so low rank and cancellation do it no harm.
+            weight = torch.linalg.qr(weight, mode="r").R
+        *bands, last = functional.pad(weight, (0, 0, 0, sum(heights) + 1 - len(weight))).split([*heights, 1])
+        # One large channel would meet one large entry, and inherit its whole rounding error. A rotation keeps every
+        # length and spreads that entry over the strip's rows, whose errors then average out.
+        bands = [
+            _rotation(len(band)) @ band[:, columns - 1 - width :]
+            for band, (_, width) in zip(bands, self.shapes, strict=True)
+        ]
+        strips, scale = [band[:, :-1] for band in bands], weight.new_ones(())
+        if self.get_buffer(self.names[0]).dtype == FP8:
+            scale = max(strip.abs().max() for strip in strips).clamp(min=1e-30) / _FP8_LARGEST
+            strips = [_rounded_to_fp8(strip / scale) for strip in strips]
+        offset = [] if self.offset is None else [torch.cat([band[:, -1] for band in (*bands, last)])]
+        return [*strips, scale, *offset]
+
+
+@functools.cache
+def _rotation(size: int) -> Tensor:
+    noise = torch.randn(size, size, dtype=torch.float64, generator=torch.Generator().manual_seed(size))
+    return torch.linalg.qr(noise).Q.float()
+
+
+def _rounded_to_fp8(exact: Tensor) -> Tensor:
+    """Of a few roundings of each column, the one that keeps its length best. That is all a large channel sees."""
+    wanted = exact.norm(dim=0)
+    best, least, gain = exact, torch.full_like(wanted, math.inf), torch.ones_like(wanted)
+    for _ in range(4):
+        rounded = (exact * gain).to(FP8).float()
+        ratio = (wanted / rounded.norm(dim=0)).nan_to_num(1.0, 1.0)
+        miss = (ratio - 1).abs()
+        best, least = torch.where(miss < least, rounded, best), torch.minimum(miss, least)
+        gain = (gain * ratio).clamp(0.9, 1.1)
+    return best
+
+
+class QkFactor(nn.Module):
+    """One layer's, and the same on every rank, so ranks that share a KV head cache the same k. It starts empty.
+
+    `dtype` is that of the layer's input. With `fp8` the factor is FP8 too, for a Gaudi layer that rounds its input so.
+    """
+
+    def __init__(
+        self, norm: QkNorm, width: int, dtype: torch.dtype, *, fp8: bool = False, has_bias: bool = False
+    ) -> None:
+        super().__init__()
+        self.width, self.dtype = width, dtype
+        stored = FP8 if fp8 else dtype
+        self.q = _MeanSquare(norm.q_heads * norm.head_dim, width, stored, has_bias)
+        self.k = _MeanSquare(norm.kv_heads * norm.head_dim, width, stored, has_bias)
+        # For the root mean square. The factor's own rounding averages out over a strip's rows.
+        fewest_rows = min(self.q.shapes[0][0], self.k.shapes[0][0])
+        self.tolerance = max(2e-5, torch.finfo(dtype).eps + 1.5 * torch.finfo(stored).eps / math.sqrt(fewest_rows))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers())
+
+    def forward(self, values: Tensor, scale: Tensor | float | None = None) -> tuple[Tensor, Tensor]:
+        """The mean squares of q and of k, for `QkNorm.from_factor`."""
+        return self.q(values, scale), self.k(values, scale)
+
+
+@torch.inference_mode()
+def fill(factors: Sequence[QkFactor], projections: Sequence[Projection], norm: QkNorm, comm: Collectives) -> str | None:
+    """Makes the factors and checks them. Call it on all ranks: all return None, or all the same reason not to use them.
+
+    It writes in place, so captured graphs and compiled code see the new values when it is called again.
+    """
+    first, device = factors[0], factors[0].q.scale.device
+    # The last row is zero, and so reads the bias.
+    unit_inputs = torch.eye(first.width + 1, first.width, dtype=first.dtype).to(device)
+    for start in range(0, len(factors), comm.size):
+        # Each rank factorises one layer of the round.
+        layers, whole = range(start, min(start + comm.size, len(factors))), None
+        for layer in layers:
+            gathered = comm.all_gather(_probe(projections[layer], unit_inputs, norm).to(device), dim=0)
+            if layer == start + comm.rank:
+                whole = gathered.cpu()
+            bridge.synchronize()
+        made = None if whole is None else _factorise(factors[start + comm.rank], whole, norm)
+        for layer in layers:
+            buffers = list(factors[layer].buffers())
+            sizes = [buffer.numel() for buffer in buffers]
+            own = made if layer == start + comm.rank else None
+            share = torch.zeros(sum(sizes), dtype=torch.float32, device=device) if own is None else own.to(device)
+            for buffer, values in zip(buffers, comm.all_reduce(share).cpu().split(sizes), strict=True):
+                buffer.copy_(values.view(buffer.shape).to(buffer.dtype))
+            bridge.synchronize()
+    return _disagreement(factors, projections, norm, comm)
+
+
+def _probe(projection: Projection, unit_inputs: Tensor, norm: QkNorm) -> Tensor:
+    """This rank's rows of q and k, with the bias as a last column."""
+    # Large, so that the bias takes none of the output's digits, but within the range of a fixed input scale.
+    height = torch.full((1, unit_inputs.shape[1]), 1024, dtype=unit_inputs.dtype)
+    if (scale := projection.rounded(height.to(unit_inputs.device))[1]) is not None:
+        height.fill_(128 * torch.as_tensor(scale).cpu().max().item())
+    row = height.to(unit_inputs.device)
+    outputs = projection.apply(unit_inputs * row).cpu()[:, : sum(norm.own_widths)].float()
+    # The layer multiplied by what it rounded that height to.
+    columns = (outputs[:-1] - outputs[-1]) / on_host(projection.rounded(row)).view(-1, 1)
+    return torch.cat([columns, outputs[-1:]]).T.contiguous()
+
+
+def _factorise(factor: QkFactor, gathered: Tensor, norm: QkNorm) -> Tensor:
+    q, k = gathered.view(norm.size, -1, factor.width + 1).split(norm.own_widths, dim=1)
+    k = k[:: max(1, norm.size // norm.kv_heads)]  # Each KV head once.
+    contents = factor.q.contents(q.flatten(0, 1)) + factor.k.contents(k.flatten(0, 1))
+    return torch.cat([part.flatten() for part in contents])
+
+
+def _disagreement(
+    factors: Sequence[QkFactor], projections: Sequence[Projection], norm: QkNorm, comm: Collectives
+) -> str | None:
+    """Compares with the layers and an all-reduce. Large channels reveal an input rounding that the factor misses."""
+    first, generator = factors[0], torch.Generator().manual_seed(0)
+    x = torch.randn(64, first.width, dtype=torch.float32, generator=generator)
+    large = (1 + torch.rand(48, 3, dtype=torch.float32, generator=generator)) * 2 * first.width**0.5
+    x[16:].scatter_(1, torch.randint(first.width, large.shape, generator=generator), large)
+    x = x.to(first.dtype).to(first.q.scale.device)
+
+    own, found = [], []
+    for factor, projection in zip(factors, projections, strict=True):
+        q_and_k = projection.apply(x).cpu()[:, : sum(norm.own_widths)].float().split(norm.own_widths, dim=1)
+        own.append(torch.stack([part.pow(2).mean(dim=1) for part in q_and_k], dim=1))
+        found.append(torch.cat(factor(*projection.rounded(x)), dim=1).cpu())
+    expected = comm.all_reduce(torch.stack(own).to(x.device)).cpu() / comm.size
+    errors = (((torch.stack(found) + norm.eps) / (expected + norm.eps)).sqrt() - 1).abs().amax(dim=(1, 2))
+    # The worst of any rank, so that all decide alike.
+    errors = comm.all_gather(errors.to(x.device), dim=0).cpu().view(comm.size, -1).amax(dim=0)
+    for layer, (factor, error) in enumerate(zip(factors, errors.tolist(), strict=True)):
+        if not error <= factor.tolerance:
+            return f"the factor of layer {layer} differs from the layer itself by {error:.2%}"
+    return None
