@@ -1,10 +1,13 @@
 """A lazy "hpu" device on CPUs, behind the face of Intel's `habana_frameworks`."""
 
+import collections
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 FACE = Path(__file__).parent / "face"
+COUNTS: collections.Counter[str] = collections.Counter()
+"""What this process's device has done so far. docs/emulator.md lists the keys."""
 
 
 def environment(base: Mapping[str, str]) -> dict[str, str]:

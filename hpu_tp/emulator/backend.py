@@ -6,9 +6,11 @@ from types import ModuleType
 
 import torch
 
-from hpu_tp.emulator import autocast, custom_ops, metrics, storages
+from hpu_tp.emulator import autocast, metrics, rng, storages
+from hpu_tp.emulator.compiling import hidden_from_dynamo
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.flags import Flags
+from hpu_tp.emulator.hpex import experts, fp8, layers  # noqa: F401  # Importing them defines their operators.
 from hpu_tp.emulator.kernels import KERNELS
 from hpu_tp.emulator.operators import dispatch
 from hpu_tp.emulator.unsupported import NotEmulatedError
@@ -28,13 +30,14 @@ def boot(device_module: ModuleType) -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("hpu", backend_module=device_module)
     aten = torch.library.Library("aten", "IMPL")
     every_namespace = torch.library.Library("_", "IMPL")
-    hpu = torch.library.Library("hpu", "FRAGMENT")
-    _libraries.extend([aten, every_namespace, hpu])
+    _libraries.extend([aten, every_namespace])
     kernels = {name: functools.partial(dispatch, f"aten::{name}") for name in _operator_names()} | KERNELS
+    for kernel in KERNELS.values():
+        hidden_from_dynamo(kernel)
     for name, kernel in kernels.items():
         aten.m.impl(name, "PrivateUse1", kernel, False)  # type: ignore[union-attr]  # Library.impl is 10 times slower.
     autocast.register(aten, every_namespace)
-    custom_ops.register(hpu)
+    rng.register()
     storages.register()
     metrics.start_global_metrics()
     torch.accelerator.synchronize = _refuse_synchronize  # Some releases of torch would return without a step.

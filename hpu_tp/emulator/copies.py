@@ -5,11 +5,17 @@ import warnings
 
 import torch
 
+from hpu_tp.emulator import COUNTS
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.memory import Buffer, LazyTensor, OnHost, Shape, allocate, poison, resolve
 from hpu_tp.emulator.nodes import Compute
 
 _INT32 = torch.iinfo(torch.int32)
+
+
+def count_upload(non_blocking: bool) -> None:
+    COUNTS["uploads"] += 1
+    COUNTS["blocking_uploads"] += not non_blocking
 
 
 def from_host(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> LazyTensor:

@@ -1,12 +1,14 @@
 """The lazy device: it collects nodes, and turns them into a launch at each step."""
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from hpu_tp.emulator import COUNTS
 from hpu_tp.emulator.events import EventDispatcher, EventId
 from hpu_tp.emulator.flags import Flags
 from hpu_tp.emulator.inflight import InFlight
@@ -31,7 +33,8 @@ class Device:
         self._node_numbers = itertools.count()
         self._compiled: set[int] = set()
         self._nodes_since_step = self._ops_since_step = 0
-        self._staging = False
+        self._staging = self._in_compiled_region = False
+        self.compile_only = False
         self.configure(Flags())
 
     def configure(self, flags: Flags) -> None:
@@ -82,6 +85,8 @@ class Device:
     def finish_op(self) -> None:
         """Counts one top-level operation against the limits on the size of a graph."""
         self._ops_since_step += 1
+        if self._in_compiled_region:
+            return
         flags = self.flags
         if (
             flags.lazy_mode != 1
@@ -89,6 +94,20 @@ class Device:
             or self._nodes_since_step >= flags.max_accumulated_ops
         ):
             self.step()
+
+    @contextlib.contextmanager
+    def compiled_region(self) -> Iterator[None]:
+        outer, self._in_compiled_region = self._in_compiled_region, True
+        try:
+            yield
+        finally:
+            self._in_compiled_region = outer
+            self.step()
+
+    @property
+    def runs_nothing(self) -> bool:
+        """Whether launches are compiled but not run."""
+        return self.compile_only or (self.capture is not None and self.capture.dry_run)
 
     def start_stage_submission(self) -> None:
         if self.flags.stage_submission:
@@ -126,7 +145,7 @@ class Device:
 
     def submit(self, launch: Launch) -> None:
         self.count_launch(launch.key, has_recipe=bool(launch.recipe))
-        if self.capture is not None and self.capture.dry_run:
+        if self.runs_nothing:
             return
         with OnHost():
             self.in_flight.before(launch)
@@ -135,6 +154,8 @@ class Device:
             self.in_flight.after(launch)
 
     def count_launch(self, key: int, has_recipe: bool) -> None:
+        COUNTS["launches"] += 1
+        COUNTS["recipes"] += has_recipe
         events = EventDispatcher.instance()
         recipe_id = f"{key & 0xFFFF_FFFF_FFFF_FFFF:x}"
         if key in self._compiled:
@@ -143,6 +164,7 @@ class Device:
         self._compiled.add(key)
         events.publish(EventId.CACHE_MISS, [("recipe_id", recipe_id)])
         if has_recipe:
+            COUNTS["new_recipes"] += 1
             events.publish(EventId.GRAPH_COMPILATION, [("duration", 0), ("recipe", recipe_id)])
 
     def synchronize(self) -> None:

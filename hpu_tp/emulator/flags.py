@@ -1,6 +1,7 @@
 """The bridge's PT_HPU_* variables, parsed as the bridge parses them."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -32,6 +33,7 @@ class Flags:
     first_stage_ops: float = 10
     max_compound_ops: float = math.inf
     max_accumulated_ops: float = math.inf
+    generation: int = 3
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> "Flags":
@@ -51,6 +53,7 @@ class Flags:
             first_stage_ops=_number(env, "PT_HPU_MAX_COMPOUND_OP_SIZE_SS", 10),
             max_compound_ops=_number(env, "PT_HPU_MAX_COMPOUND_OP_SIZE", math.inf),
             max_accumulated_ops=_number(env, "PT_HPU_MAX_ACCUM_SIZE", math.inf),
+            generation=int(_own(env, "HPU_EMULATOR_GAUDI", "[23]", "2 or 3") or 3),
         )
 
 
@@ -67,6 +70,22 @@ def _number(env: Mapping[str, str], name: str, default: float) -> float:
         return int(value, 16 if value.lower().startswith("0x") else 10) if value else default
     except ValueError:
         raise InputError(f"{name}={value!r} is fatal in the Gaudi bridge: use a whole number") from None
+
+
+def _own(env: Mapping[str, str], name: str, pattern: str, advice: str) -> str:
+    """One of the emulator's variables, or "" if it is unset."""
+    value = env.get(name, "").strip()
+    if value and not re.fullmatch(pattern, value):
+        raise InputError(f"{name}={value!r} is not valid: use {advice}")
+    return value
+
+
+def free_bytes(env: Mapping[str, str]) -> float:
+    return float(_own(env, "HPU_EMULATOR_FREE_MIB", "[0-9]+", "a whole number") or math.inf) * 2**20
+
+
+def wants_fp32(env: Mapping[str, str]) -> bool:
+    return _own(env, "HPU_EMULATOR_FP32", "(?i)0|1|true|false", "1 or 0").lower() in ("1", "true")
 
 
 def _refuse_unemulated(env: Mapping[str, str]) -> None:

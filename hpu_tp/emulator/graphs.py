@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from hpu_tp.emulator import streams
+from hpu_tp.emulator import COUNTS, streams
 from hpu_tp.emulator.device import DEVICE, Capture
 from hpu_tp.emulator.handles import lazy_of
 from hpu_tp.emulator.launch import Launch
@@ -32,6 +32,7 @@ class HPUGraph:
             raise RuntimeError("an HPU graph is already being captured: captures cannot nest")
         DEVICE.step()
         self.reset()
+        COUNTS["captures"] += 1
         DEVICE.capture = self._capture = Capture(dry_run)
 
     def capture_end(self) -> None:
@@ -68,6 +69,7 @@ class HPUGraph:
         if DEVICE.capture is not None:
             raise RuntimeError("an HPU graph cannot be replayed during a capture")
         DEVICE.step()
+        COUNTS["replays"] += 1
         with _patched_addresses(inputs):
             for launch in self._launches:
                 DEVICE.submit(launch)

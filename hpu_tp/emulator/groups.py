@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from hpu_tp.emulator.collectives import Collectives
+from hpu_tp.emulator.compiling import hidden_from_dynamo
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.exchanges import Finish
 from hpu_tp.emulator.memory import OnHost
@@ -27,10 +28,12 @@ class Work(dist.Work):
         self._outputs = outputs
         self._unfinished = unfinished
 
+    @hidden_from_dynamo
     def wait(self, timeout: timedelta | None = None) -> bool:
         self.synchronize()
         return True
 
+    @hidden_from_dynamo
     def synchronize(self) -> None:
         if DEVICE.flags.lazy_collectives:
             DEVICE.step()
@@ -60,6 +63,7 @@ def _collective(method: Callable[..., None]) -> Any:
     """Sends host tensors to gloo, and gives a Work for the first argument, which holds the outputs."""
 
     @functools.wraps(method)
+    @hidden_from_dynamo
     def call(group: "ProcessGroupHCCL", outputs: Any, /, *args: Any, **kwargs: Any) -> dist.Work:
         tensors = list(leaves(outputs))
         if any(isinstance(leaf, torch.Tensor) and leaf.is_cpu for leaf in leaves([tensors, args])):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hpu_tp.emulator import copies
+from hpu_tp.emulator import COUNTS, copies
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.handles import handle_for, lazy_of, repoint
 from hpu_tp.emulator.memory import OnHost, allocate
@@ -28,11 +28,12 @@ def _to_copy(
     if tensor.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     if tensor.is_cpu:
+        copies.count_upload(options.get("non_blocking", False))
         return handle_for(copies.from_host(tensor, dtype))
     if device is None or device.type == "hpu":
         return dispatch("aten::_to_copy", tensor, dtype=dtype)
     result = torch.empty(tensor.shape, dtype=dtype, device=device)
-    return result if result.is_meta else _copy_(result, tensor)
+    return result if result.is_meta else _copy_(result, tensor, options.get("non_blocking", False))
 
 
 def _copy_(target: torch.Tensor, source: torch.Tensor | float, non_blocking: bool = False) -> torch.Tensor:
@@ -40,10 +41,12 @@ def _copy_(target: torch.Tensor, source: torch.Tensor | float, non_blocking: boo
         source = torch.tensor(source, dtype=target.dtype, device="cpu")
     _check_broadcast(target.shape, source.shape)
     if target.is_cpu:
+        COUNTS["blocking_reads"] += not non_blocking
         data = copies.download(lazy_of(source))
         with OnHost(), torch._C._AutoDispatchBelowADInplaceOrView():
             target.copy_(data)
     elif source.is_cpu:
+        copies.count_upload(non_blocking)
         copies.upload(lazy_of(target), source)
     elif (written := lazy_of(target)) is not (read := lazy_of(source)):
         if DEVICE.flags.accumulation_thread:
@@ -63,6 +66,7 @@ def _check_broadcast(target: torch.Size, source: torch.Size) -> None:
 
 
 def _local_scalar_dense(tensor: torch.Tensor) -> Any:
+    COUNTS["blocking_reads"] += 1
     DEVICE.step()
     with OnHost():
         return copies.peek(lazy_of(tensor)).item()
@@ -86,6 +90,12 @@ def _histc(tensor: torch.Tensor, *args: Any) -> torch.Tensor:
     """Expert routers count integers with it on accelerators, which the CPU kernel cannot."""
     counts = dispatch("aten::histc", tensor if tensor.is_floating_point() else tensor.double(), *args)
     return counts.to(tensor.dtype)
+
+
+def _one_hot(tensor: torch.Tensor, classes: int = -1) -> torch.Tensor:
+    """vllm-gaudi counts on a row of zeros for -1."""
+    classes = int(tensor.max()) + 1 if classes == -1 else classes
+    return (tensor.unsqueeze(-1) == torch.arange(classes, device=tensor.device)).long()
 
 
 def _matmul_backward(
@@ -126,6 +136,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "set_.source_Storage": set_storage,
     "set_.source_Storage_storage_offset": set_storage,
     "histc": _histc,
+    "one_hot": _one_hot,
     "matmul_backward": _matmul_backward,
     "linear_backward": _linear_backward,
     "record_stream": lambda tensor, stream: None,

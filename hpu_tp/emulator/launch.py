@@ -2,8 +2,10 @@
 
 import functools
 import operator
+import time
 from collections.abc import Iterable, Sequence
 
+from hpu_tp.emulator import COUNTS
 from hpu_tp.emulator.exchanges import Finish
 from hpu_tp.emulator.faults import inject_faults
 from hpu_tp.emulator.memory import Buffer, resolve
@@ -33,6 +35,13 @@ class Launch:
         return {buffer for node in self.recipe for buffer in node.results}
 
     def run(self) -> None:
+        start = time.thread_time_ns()
+        try:
+            self._run()
+        finally:
+            COUNTS["launch_cpu_ns"] += time.thread_time_ns() - start
+
+    def _run(self) -> None:
         done = 0
         for position, collective in zip(self._early, self.collectives, strict=False):
             for node in self.recipe[done:position]:
@@ -75,6 +84,7 @@ def run_collectives(collectives: Iterable[Collective]) -> None:
 
 def start_collective(collective: Collective) -> Finish:
     """Every collective of every process group reaches the wire through here, replays included."""
+    COUNTS["collectives"] += 1
     source, target = map(resolve, collective.operands)
     if collective.scrambled:
         source = source.movedim(1, -1).reshape(source.shape)

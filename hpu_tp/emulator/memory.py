@@ -1,6 +1,7 @@
 """Device memory, and the bridge's own record of each tensor."""
 
 import math
+import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -39,7 +40,7 @@ class Buffer:
     input of a collective.
     """
 
-    __slots__ = ("born", "data", "dtype", "permuted", "read", "sent", "shape")
+    __slots__ = ("__weakref__", "born", "data", "dtype", "permuted", "read", "sent", "shape")
 
     def __init__(self, shape: Shape, dtype: torch.dtype, data: torch.Tensor | None = None) -> None:
         self.shape = shape
@@ -47,6 +48,7 @@ class Buffer:
         self.data = data
         self.permuted = False
         self.born = self.read = self.sent = -1
+        BUFFERS.add(self)
 
     def contents(self) -> torch.Tensor:
         """A contiguous CPU tensor that starts its storage. Memory that nothing wrote is poison."""
@@ -55,6 +57,7 @@ class Buffer:
         return self.data
 
 
+BUFFERS: weakref.WeakSet[Buffer] = weakref.WeakSet()
 Operand = tuple[Buffer, Geometry | None]
 
 

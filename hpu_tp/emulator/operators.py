@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hpu_tp.emulator import copies, rng
+from hpu_tp.emulator.compiling import hidden_from_dynamo
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.handles import handle_for, lazy_of, repoint
 from hpu_tp.emulator.memory import Buffer, LazyTensor, OnHost, allocate
@@ -45,6 +46,8 @@ class Call:
                 if value.is_cpu:
                     self.on_host.append(len(self.tensors))
                     lazy = copies.from_host(value)
+                    if lazy.shape:  # A tensor without dimensions travels as a scalar.
+                        copies.count_upload(non_blocking=False)
                 else:
                     lazy = lazy_of(value)
                 self.tensors.append(value)
@@ -56,13 +59,14 @@ class Call:
                 key.append("]")
             elif kind is float:
                 key.append(value.hex())  # -0.0 equals 0.0, and NaN equals nothing.
-            elif kind is torch.Generator:
+            elif isinstance(value, torch._C.Generator):
                 self.generator = value
                 key.append(None)
             else:
                 key.append((kind, value))
 
 
+@hidden_from_dynamo
 def dispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
     call = Call(name, args, kwargs)
     key = tuple(call.key)

@@ -1,16 +1,40 @@
 """What `torch.hpu` says about the device and its memory."""
 
 import contextlib
-import gc
-import math
+import enum
 import os
 from collections.abc import Iterator
 
 import torch
 
-from hpu_tp.emulator.memory import Buffer
+from hpu_tp.emulator.device import DEVICE
+from hpu_tp.emulator.flags import free_bytes
+from hpu_tp.emulator.handles import lazy_of
+from hpu_tp.emulator.memory import BUFFERS, OnHost, resolve
 
 _peak = [0]
+
+
+class synDeviceType(enum.IntEnum):
+    synDeviceGaudi = 2
+    synDeviceGaudi2 = 4
+    synDeviceGaudi3 = 5
+
+
+def _get_device_type() -> synDeviceType:
+    return synDeviceType[f"synDeviceGaudi{DEVICE.flags.generation}"]
+
+
+def _data_ptr(tensor: torch.Tensor) -> int:
+    lazy = lazy_of(tensor)
+    if lazy.root.node is not None:
+        DEVICE.step()
+    with OnHost():
+        return resolve(lazy.operand).data_ptr()
+
+
+def tune_compiler(*args: object, **options: object) -> None:
+    """Stands for the switches that only Intel's graph compiler reads. They change no value and no launch."""
 
 
 def is_available() -> bool:
@@ -40,7 +64,7 @@ def device(device: object) -> Iterator[None]:
 
 
 def get_device_name(device: object = None) -> str:
-    return "GAUDI2 (emulated)"
+    return f"GAUDI{DEVICE.flags.generation} (emulated)"
 
 
 def is_bf16_supported() -> bool:
@@ -60,9 +84,8 @@ def get_autocast_hpu_dtype() -> torch.dtype:
 
 
 def memory_allocated(device: object = None) -> int:
-    """The bytes of the buffers that hold values now. It searches the heap, so that operators pay nothing for it."""
-    buffers = [item for item in gc.get_objects() if type(item) is Buffer and item.data is not None]
-    in_use = sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in buffers)
+    """The bytes of the buffers that hold values now."""
+    in_use = sum(buffer.data.nbytes for buffer in list(BUFFERS) if buffer.data is not None)
     _peak[0] = max(_peak[0], in_use)
     return in_use
 
@@ -78,8 +101,10 @@ def reset_peak_memory_stats(device: object = None) -> None:
 
 
 def mem_get_info(device: object = None) -> tuple[int, int]:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return total - memory_allocated(), total
+    """The host's memory, or less if HPU_EMULATOR_FREE_MIB limits what counts as free."""
+    in_use = memory_allocated()
+    free = int(min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") - in_use, free_bytes(os.environ)))
+    return free, free + in_use
 
 
 def memory_stats(device: object = None) -> dict[str, int]:

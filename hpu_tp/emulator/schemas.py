@@ -9,6 +9,7 @@ _UNDECLARED_WRITES = {"native_batch_norm": ("running_mean", "running_var")}
 _LAYOUT_SENSITIVE = ("convolution", "pool", "upsample")
 # In-place ops that the bridge makes out of place unless their target is an input of the graph.
 _REWRITTEN = {"add_", "sub_", "mul_", "div_", "relu_", "leaky_relu_", "clamp_", "index_put_", "index_copy_"}
+_WRAPS_INDICES = {"embedding", "index_select", "index_copy", "index_add", "index_reduce"}
 _MASKABLE = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
@@ -35,6 +36,7 @@ class Operator:
         self.is_layout_sensitive = any(word in self.name for word in _LAYOUT_SENSITIVE)
         self.is_rewritten = self.name in _REWRITTEN
         self.ends_in_step = self.name.startswith("rrelu_with_noise") and not self.name.endswith("backward")
+        self.wraps_indices = self.name.rstrip("_") in _WRAPS_INDICES
         self.takes_masks = self.name in _MASKABLE
         self.has_dynamic_shape = torch.Tag.dynamic_output_shape in tags and not self.takes_masks
         self.reads_values = torch.Tag.data_dependent_output in tags

@@ -61,6 +61,10 @@ class Signature:
         return [leaf for leaf, role in zip(leaves(returned), leaves(self.returned), strict=True) if type(role) is Fresh]
 
     def run(self, tensors: list[torch.Tensor]) -> Any:
+        if self.operator.wraps_indices:  # vllm-gaudi pads its indices with -1, so a Gaudi must accept that.
+            table, indices, *rest = tensors
+            rows = table.shape[0 if self.operator.name == "embedding" else self._args[1]] if table.dim() else 1
+            tensors = [table, indices.where(indices >= 0, indices + rows), *rest]
         if self._widens_fp8:
             return self._run_widened(tensors)
         if not self._is_flat:

@@ -1,8 +1,9 @@
 """`mark_step` and what else a program can ask about the lazy graph."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.flags import switch
 from hpu_tp.emulator.handles import lazy_of
+from hpu_tp.emulator.unsupported import NotEmulatedError
 
 _closures: list[Callable[[], Any]] = []
 
@@ -22,6 +24,21 @@ def is_lazy() -> bool:
 def is_enabled_lazy_collectives() -> bool:
     """Read at first use, as in the bridge, so it may disagree with the process group that was loaded."""
     return switch(os.environ, "PT_HPU_ENABLE_LAZY_COLLECTIVES", False)
+
+
+def get_pt_compile_only_mode() -> bool:
+    return DEVICE.compile_only
+
+
+@contextlib.contextmanager
+def env_setting(name: str, value: Any) -> Iterator[None]:
+    if name != "PT_COMPILE_ONLY_MODE":
+        raise NotEmulatedError(f"changing {name} while a program runs")
+    before, DEVICE.compile_only = DEVICE.compile_only, bool(value)
+    try:
+        yield
+    finally:
+        DEVICE.compile_only = before
 
 
 def mark_step(device_str: str = "", sync: bool = False) -> None:

@@ -234,8 +234,8 @@ def load_the_old_format():
 # name: (a call, what its error says). docs/emulator.md lists these.
 NOT_EMULATED = {
     "function": (lambda: torch.hpu.enable_quantization(), r"hpu\.enable_quantization is not emulated"),
-    "module": (lambda: importlib.import_module("habana_frameworks.torch.hpex"), "No module named .*hpex"),
-    "custom op": (lambda: torch.ops.hpu.cast_to_fp8_v2, "no attribute 'cast_to_fp8_v2'"),
+    "module": (lambda: importlib.import_module("habana_frameworks.torch.jit"), "No module named .*jit"),
+    "custom op": (lambda: torch.ops.hpu.softmax_fa2, "no attribute 'softmax_fa2'"),
     "metric": (lambda: torch.hpu.metrics.metric_global("memory_defragmentation"), "defragmentation' is not emulated"),
     "timing": (lambda: torch.hpu.Event(True).elapsed_time(torch.hpu.Event(True)), "device time .* is not emulated"),
     "lstm": (lambda: nn.LSTM(3, 2).to("hpu")(ready(2, 3)), "Could not run 'aten::_thnn_fused_lstm_cell"),
@@ -247,7 +247,6 @@ NOT_EMULATED = {
     "shared storage": (lambda: ready(3).set_(ready(3).untyped_storage()), "set_ with a storage is not emulated"),
     "old checkpoint": (load_the_old_format, "format before zip files is not emulated"),
     "pinned memory": (lambda: torch.ones(2).pin_memory(), "getPinnedMemoryAllocator"),
-    "generator": (lambda: torch.Generator("hpu"), "getNewGenerator"),
     "accelerator": (lambda: torch.accelerator.synchronize(), "accelerator.synchronize is not emulated"),
 }
 

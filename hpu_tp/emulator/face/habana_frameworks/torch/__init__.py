@@ -5,6 +5,8 @@ from hpu_tp.emulator.compatibility import check_torch
 
 check_torch()
 
+import torch
+
 from hpu_tp.emulator.backend import boot
 from hpu_tp.emulator.unsupported import missing_attributes
 
@@ -15,5 +17,5 @@ boot(hpu)
 from . import distributed
 from .distributed import hccl as _hccl  # noqa: F401
 
-__all__ = ["_hpu_C", "core", "distributed", "hpu", "utils"]
+__all__ = ["_hpu_C", "core", "distributed", "hpu", "torch", "utils"]
 __getattr__ = missing_attributes(__name__)

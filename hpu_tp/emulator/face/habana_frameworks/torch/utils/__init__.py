@@ -2,7 +2,7 @@
 
 from hpu_tp.emulator.unsupported import missing_attributes
 
-from . import debug, event_dispatcher, internal
+from . import debug, event_dispatcher, experimental, internal
 
-__all__ = ["debug", "event_dispatcher", "internal"]
+__all__ = ["debug", "event_dispatcher", "experimental", "internal"]
 __getattr__ = missing_attributes(__name__)

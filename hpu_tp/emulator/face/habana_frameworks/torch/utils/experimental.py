@@ -1,0 +1,7 @@
+"""The device's generation, and addresses."""
+
+from hpu_tp.emulator.properties import _data_ptr, _get_device_type, synDeviceType
+from hpu_tp.emulator.unsupported import missing_attributes
+
+__all__ = ["_data_ptr", "_get_device_type", "synDeviceType"]
+__getattr__ = missing_attributes(__name__)
