@@ -24,7 +24,7 @@ def figures(
     emulate: bench.Emulate = False,
     tp: bench.TpSizes = None,
     layers: shared.Layers = None,
-    batch: bench.BatchSize = 2,
+    batch: Annotated[int, typer.Option(metavar="N", help="Sequences in a decode step.")] = 2,
     model: shared.Model = None,
     rounds: bench.Rounds = None,
     json: bench.JsonFile = None,

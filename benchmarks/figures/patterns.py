@@ -52,7 +52,7 @@ class PatternModel(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         foreign = tokens // _VOCABULARY != self.comm.rank
         hidden = functional.embedding(tokens % _VOCABULARY, self.embedding)
-        hidden = self.comm.all_reduce(hidden.masked_fill_(foreign.unsqueeze(-1), 0))
+        hidden = self.comm.all_reduce_donated(hidden.masked_fill_(foreign.unsqueeze(-1), 0))
         residual = torch.zeros_like(hidden)
         if self.pattern.opening_mark:
             bridge.mark_step()
@@ -70,16 +70,16 @@ class PatternModel(nn.Module):
         heads = self._linear(hidden, self.qkv)
         if self.pattern.head_norm:
             heads = _normed(heads.view(*hidden.shape[:-1], -1, _HEAD)).view(hidden.shape)
-        return self.comm.all_reduce(self._linear(heads, self.o))
+        return self.comm.all_reduce_donated(self._linear(heads, self.o))
 
     def _mlp(self, hidden: Tensor) -> Tensor:
-        return self.comm.all_reduce(self._linear(functional.silu(self._linear(hidden, self.up)), self.down))
+        return self.comm.all_reduce_donated(self._linear(functional.silu(self._linear(hidden, self.up)), self.down))
 
     def _experts(self, hidden: Tensor) -> Tensor:
         tokens = hidden.view(-1, _HIDDEN)
         share = functional.linear(tokens, self.router).softmax(-1).amax(-1, keepdim=True)
         mixed = functional.linear(functional.silu(functional.linear(tokens, self.up)) * share, self.down)
-        return self.comm.all_reduce(mixed.view(tokens.shape)).view(hidden.shape)
+        return self.comm.all_reduce_donated(mixed.view(tokens.shape)).view(hidden.shape)
 
     def _linear(self, x: Tensor, weight: Tensor) -> Tensor:
         if self.fp8_operands:

@@ -48,7 +48,7 @@ DEPTH_FACTORS = (1, 3, 10)
 TOKENS = (1, 4, 16, 64, 256, 1024)
 _CALLS = 200
 _COLLECTIVES: dict[str, tuple[Any, ...]] = {
-    "all_reduce": ("all_reduce",),
+    "all_reduce": ("all_reduce_donated",),
     "all_gather": ("all_gather", 0),
     REORDERING_GATHER: ("all_gather", -1),
 }

@@ -70,7 +70,7 @@ def guarded(x: Tensor) -> Tensor:
 
 
 def isolated(x: Tensor) -> Tensor:
-    return communicator().all_reduce(x)
+    return communicator().all_reduce_donated(x)
 
 
 @functools.cache
