@@ -23,12 +23,19 @@ TpSizes = Annotated[
     list[int] | None,
     typer.Option(metavar="N", help="Ranks: by default 2, and for launches on the emulator also 4 and 8."),
 ]
-BatchSize = Annotated[int, typer.Option(metavar="N", help="Sequences in a decode step.")]
 Rounds = Annotated[int | None, typer.Option(metavar="N", help="Samples of each timed variant.")]
 JsonFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results here.")]
+_MAX_BATCH, _MAX_ROUNDS = 4096, 100_000
+_VLLM_BATCHES, _VLLM_ROUNDS, _VLLM_FILE = [1, 8, 32], 5, Path("bench.json")
 
 
 def bench(
+    engine_options: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ENGINE OPTIONS...]", help="For --vllm, as for vllm serve.")
+    ] = None,
+    vllm: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Time each mode on your own vLLM, and write bench.json.")
+    ] = None,
     only: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME,...", help="Figures to give: launches, graphs, thresholds or device."),
@@ -36,7 +43,10 @@ def bench(
     emulate: Emulate = False,
     tp: TpSizes = None,
     layers: shared.Layers = None,
-    batch: BatchSize = 2,
+    batch: Annotated[
+        list[int] | None,
+        typer.Option(metavar="N", help="Sequences in a decode step: by default 2, and with --vllm 1, 8 and 32."),
+    ] = None,
     model: shared.Model = None,
     rounds: Rounds = None,
     probe: Annotated[
@@ -44,21 +54,59 @@ def bench(
     ] = None,
     json: JsonFile = None,
 ) -> None:
-    """Compare hpu_tp with the stock calls and their alternatives.
+    """Measure what hpu_tp gains: on your own vLLM with --vllm, and otherwise on the built-in MiniMax-M2.
 
     It uses the Gaudi bridge if one is installed, and otherwise the emulator.
     """
+    if vllm is not None:
+        others = {
+            "--only": only,
+            "--emulate": emulate,
+            "--tp": tp,
+            "--layers": layers,
+            "--model": model,
+            "--probe": probe,
+        }
+        if unused := [option for option, value in others.items() if value]:
+            raise InputError(f"{unused[0]} does not go with --vllm: give the engine's own options after --")
+        _bench_vllm(
+            vllm,
+            engine_options or [],
+            batch or _VLLM_BATCHES,
+            _VLLM_ROUNDS if rounds is None else rounds,
+            json or _VLLM_FILE,
+        )
+        return
+    if engine_options:
+        raise InputError(f"{engine_options[0]!r} is not an option of bench: engine options need --vllm MODEL")
+    size = batch[-1] if batch else 2
+
     from hpu_tp.checks.bench import figures
     from hpu_tp.plans.probe_file import load_probe
 
     probe_path = probe or Settings.from_env().probe
     check_outputs({"--json": json}, [probe_path, *checkpoint_files(model)])
-    session = open_session(emulate=emulate, tp=tp, layers=layers, batch=batch, model=model, rounds=rounds)
+    session = open_session(emulate=emulate, tp=tp, layers=layers, batch=size, model=model, rounds=rounds)
     session.probe = load_probe(probe_path) if probe_path else None
     usual = [name for name in figures.FIGURES if name != "device" or session.backend == "gaudi"]
     names = chosen_names(only or (["thresholds"] if probe else usual), list(figures.FIGURES))
     with progress_bar() as show:
         report = figures.run_bench(session, {name: figures.FIGURES[name] for name in names}, show)
+    conclude(report, json)
+
+
+def _bench_vllm(model: str, options: list[str], batches: list[int], rounds: int, json: Path) -> None:
+    from hpu_tp.checks.bench.vllm import MODES, TimingRequest, bench_vllm
+    from hpu_tp.checks.vllm_engine import EngineChoice, require_vllm
+
+    for batch in batches:
+        shared.check_count("--batch", batch, _MAX_BATCH)
+    shared.check_count("--rounds", rounds, _MAX_ROUNDS)
+    check_outputs({"--json": json}, [Settings.from_env().plan, *checkpoint_files(Path(model))])
+    require_vllm()
+    print(f"This starts vLLM {len(MODES)} times, and writes {json}.", file=sys.stderr, flush=True)
+    with progress_bar() as show:
+        report = bench_vllm(TimingRequest(EngineChoice(model, tuple(options)), tuple(batches), rounds), show)
     conclude(report, json)
 
 
@@ -78,8 +126,8 @@ def open_session(
     from hpu_tp.models.checkpoint import Checkpoint
 
     shared.check_count("--layers", layers, shared.MAX_LAYERS)
-    shared.check_count("--batch", batch, 4096)
-    shared.check_count("--rounds", rounds, 100_000)
+    shared.check_count("--batch", batch, _MAX_BATCH)
+    shared.check_count("--rounds", rounds, _MAX_ROUNDS)
     on_gaudi = bridge.installed() and not emulate
     sizes = tuple(dict.fromkeys(tp or ([2] if on_gaudi or model else [2, 4, 8])))
     config = Checkpoint(model, layers=layers).config if model else random_config(layers or NARROW["num_hidden_layers"])

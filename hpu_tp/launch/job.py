@@ -64,7 +64,11 @@ class Job(Generic[Request, Report]):
             poll()
         return outcome
 
-    def finish(self, on_report: Callable[[int, Report], None] = lambda _rank, _report: None) -> list[Report]:
+    def finish(
+        self,
+        on_report: Callable[[int, Report], None] = lambda _rank, _report: None,
+        on_poll: Callable[[], None] = lambda: None,
+    ) -> list[Report]:
         """Each rank's last report. Raises if a rank dies or hangs."""
         last: dict[int, Report] = {}
 
@@ -72,7 +76,7 @@ class Job(Generic[Request, Report]):
             last[rank] = report
             on_report(rank, report)
 
-        outcome = self.run(keep)
+        outcome = self.run(keep, on_poll)
         if not outcome.ok:
             raise HpuTpError(f"the ranks failed: {outcome.diagnosis}\n{outcome.failed_stderr}".rstrip())
         return [last[rank] for rank in range(self.nproc)]
