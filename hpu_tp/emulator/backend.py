@@ -41,6 +41,7 @@ def boot(device_module: ModuleType) -> None:
     storages.register()
     metrics.start_global_metrics()
     torch.accelerator.synchronize = _refuse_synchronize  # Some releases of torch would return without a step.
+    torch._C._accelerator_emptyHostCache = lambda: None  # It would crash, for lack of an allocator of pinned memory.
 
 
 def _refuse_synchronize(device: object = None, /) -> None:
