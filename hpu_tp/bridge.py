@@ -9,7 +9,8 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, cast
 
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.hooks import Interception, when_imported
@@ -120,6 +121,36 @@ def is_view(tensor: "torch.Tensor") -> bool:
 
 def wrap_in_hpu_graph(module: "torch.nn.Module", **options: Any) -> "torch.nn.Module":
     return _module("hpu.graphs").wrap_in_hpu_graph(module, **options)
+
+
+def input_hash(inputs: object) -> int:
+    """The key under which `wrap_in_hpu_graph` looks for a graph."""
+    return _module("hpu.graphs").input_hash(inputs)
+
+
+class WalkedInputs(list[Any]):
+    """An argument for a wrapped module that brings its own `input_hash`, and the tensors in it in their order."""
+
+    def __init__(self, items: list[Any], key: int, tensors: tuple["torch.Tensor", ...]) -> None:
+        super().__init__(items)
+        self.key, self.tensors = key, tensors
+
+
+@functools.cache
+def accept_walked_inputs() -> bool:
+    """Has `wrap_in_hpu_graph` take the word of WalkedInputs, if this bridge allows it. If not, they are plain lists."""
+    walkers = [getattr(_module("hpu.graphs"), name, None) for name in ("input_hash", "get_user_input_tensor_list")]
+    # Each must reach nested inputs by calling itself, under its own name.
+    if not all(isinstance(walk, FunctionType) and walk.__name__ in walk.__code__.co_names for walk in walkers):
+        return False
+    hash_of, tensors_of = cast(list[FunctionType], walkers)
+    if (hash_of.__code__.co_argcount, tensors_of.__code__.co_argcount) != (1, 2):
+        return False
+    hash_of.__globals__[hash_of.__name__] = lambda obj: obj.key if type(obj) is WalkedInputs else hash_of(obj)
+    tensors_of.__globals__[tensors_of.__name__] = lambda inputs, tlist: (
+        tlist + inputs.tensors if type(inputs) is WalkedInputs else tensors_of(inputs, tlist)
+    )
+    return True
 
 
 def launches() -> int:
