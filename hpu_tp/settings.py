@@ -30,7 +30,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     mode: Mode = _UNSET
     plan: PathText | None = None
     qk_norm: QkNorm = _UNSET
-    qk_norm_tokens: Count = 256  # This and the next are what analysis/costs.py gives for its default inputs.
+    qk_norm_tokens: Count = 512  # This and the next are what analysis/costs.py gives for its default inputs.
     isolate_bytes: Count = 8 * 2**20
     replay_audit: Annotated[int, Meta(ge=1, description="a whole number, 1 or more")] = 256
     broadcast: BroadcastRoute | None = None

@@ -1,16 +1,15 @@
-"""The cost model behind HPU_TP_ISOLATE_BYTES and HPU_TP_QK_NORM_TOKENS. docs/performance.md derives it."""
+"""The cost model behind HPU_TP_ISOLATE_BYTES and HPU_TP_QK_NORM_TOKENS. docs/minimax-m2.md derives it."""
 
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-# MiniMax-M2.
-HIDDEN, HEAD_DIM, Q_HEADS, KV_HEADS = 3072, 128, 48, 8
+HIDDEN = 3072
+FACTOR_WEIGHTS = HIDDEN * HIDDEN * 5 // 8 + 1024 * HIDDEN
+"""In one layer of MiniMax-M2, at any TP size: four strips of q's triangle, and the rows of k."""
 FP8, BF16 = 1, 2  # Bytes for each weight.
 _LARGEST_POWER = 40
-DEFAULT_TP = 8
-"""A whole server, where replication adds the most."""
 Figure = Annotated[float, Meta(ge=0, le=1e12)]
 
 
@@ -56,23 +55,17 @@ def isolate_bytes(rates: Rates) -> int:
     return _largest_power_of_two(lambda nbytes: isolation_us(rates, nbytes) <= rates.break_us)
 
 
-def qk_rows(tp: int) -> int:
-    """The rows of q_proj and k_proj on one rank. With more ranks than KV heads, each still holds one."""
-    return (-(-Q_HEADS // tp) + -(-KV_HEADS // tp)) * HEAD_DIM
-
-
-def replication_us(rates: Rates, tokens: int, tp: int = DEFAULT_TP, weight_bytes: int = FP8) -> float:
-    """What projecting all of q and k adds to one layer: the slower of reading the extra weights and multiplying."""
-    weights = (qk_rows(1) - qk_rows(tp)) * HIDDEN
-    reading = weights * weight_bytes / (2 * rates.copy_gb_per_s * 1e3)
-    multiplying = 2 * weights * tokens / (rates.matmul_tflops * 1e6 * BF16 / weight_bytes)
+def replication_us(rates: Rates, tokens: int, weight_bytes: int = FP8) -> float:
+    """What the q/k factor adds to one layer: the slower of reading it and multiplying by it."""
+    reading = FACTOR_WEIGHTS * weight_bytes / (2 * rates.copy_gb_per_s * 1e3)
+    multiplying = 2 * FACTOR_WEIGHTS * tokens / (rates.matmul_tflops * 1e6 * BF16 / weight_bytes)
     return max(reading, multiplying)
 
 
-def qk_norm_tokens(rates: Rates, tp: int = DEFAULT_TP, weight_bytes: int = FP8, keeps_break: bool = True) -> int:
-    """The largest power of two at which replication costs no more than the all-reduce that it saves, or 0."""
+def qk_norm_tokens(rates: Rates, weight_bytes: int = FP8, keeps_break: bool = True) -> int:
+    """The largest power of two at which the factor costs no more than the all-reduce that it saves, or 0."""
     saved = rates.all_reduce_us + (rates.break_us if keeps_break else 0)
-    return _largest_power_of_two(lambda tokens: replication_us(rates, tokens, tp, weight_bytes) <= saved)
+    return _largest_power_of_two(lambda tokens: replication_us(rates, tokens, weight_bytes) <= saved)
 
 
 def _largest_power_of_two(pays: Callable[[int], bool]) -> int:

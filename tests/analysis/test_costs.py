@@ -1,6 +1,7 @@
 import pytest
 
 from hpu_tp.analysis import costs
+from hpu_tp.models.qk_factor import strip_shapes
 from hpu_tp.models.qk_norm import QkNorm
 from hpu_tp.plans.probe_file import Costs
 from hpu_tp.settings import Settings
@@ -16,20 +17,19 @@ def test_isolating_pays_while_its_copy_is_quicker_than_the_break(break_us, expec
     assert costs.isolate_bytes(costs.Rates(break_us=break_us, copy_gb_per_s=1000)) == expected
 
 
-@pytest.mark.parametrize("tp", [2, 4, 8, 16, 48])
-def test_the_extra_weights_are_those_that_the_norm_loads(tp):
-    norm = QkNorm(strategy="replicated", q_heads=48, kv_heads=8, head_dim=128, rank=0, size=tp)
-    assert (costs.qk_rows(1) - costs.qk_rows(tp)) * 3072 == norm.extra_parameters(3072)
+def test_the_models_weights_are_those_of_the_factor():
+    shapes = strip_shapes(48 * 128, 3072) + strip_shapes(8 * 128, 3072)
+    assert sum(rows * columns for rows, columns in shapes) == costs.FACTOR_WEIGHTS
 
 
 def test_replication_costs_its_reading_and_then_its_arithmetic():
-    # At TP 2 a rank gains 11,010,048 weights: in bf16 22 MB at 2 TB/s, and for each token 22 MFLOP at 100 TFLOP/s.
-    rates = costs.Rates(break_us=30, all_reduce_us=10, copy_gb_per_s=1000, matmul_tflops=100)
-    assert costs.replication_us(rates, 1, 2, costs.BF16) == pytest.approx(11.01, abs=0.01)
-    assert costs.replication_us(rates, 1000, 2, costs.BF16) == pytest.approx(220.2, abs=0.01)
-    assert costs.qk_norm_tokens(rates, 2, costs.BF16) == 128
-    assert costs.qk_norm_tokens(rates, 2, costs.FP8) == 256
-    assert costs.qk_norm_tokens(rates, 2, costs.BF16, keeps_break=False) == 0
+    # The factor has 9,043,968 weights: in bf16 18 MB at 2 TB/s, and for each token 18 MFLOP at 100 TFLOP/s.
+    rates = costs.Rates(break_us=30, all_reduce_us=9, copy_gb_per_s=1000, matmul_tflops=100)
+    assert costs.replication_us(rates, 1, costs.BF16) == pytest.approx(9.04, abs=0.01)
+    assert costs.replication_us(rates, 1000, costs.BF16) == pytest.approx(180.88, abs=0.01)
+    assert costs.qk_norm_tokens(rates, costs.BF16) == 128
+    assert costs.qk_norm_tokens(rates, costs.FP8) == 256
+    assert costs.qk_norm_tokens(rates, costs.BF16, keeps_break=False) == 0
 
 
 def test_what_a_probe_could_not_time_is_left_to_the_defaults():

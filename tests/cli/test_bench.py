@@ -37,8 +37,8 @@ def test_it_counts_launches_on_the_emulator(run):
 
 def test_a_probe_gives_the_values_to_export(run, monkeypatch):
     write_probe()
-    # 40 us copy 40 MB. In 100 us, 864 TFLOP/s project 2,616 tokens through the 16.5 million extra weights.
-    exports = f"export HPU_TP_ISOLATE_BYTES={2**25} HPU_TP_QK_NORM_TOKENS=2048"
+    # 40 us copy 40 MB. In 100 us, 864 TFLOP/s project 4,777 tokens through the factor's 9 million weights.
+    exports = f"export HPU_TP_ISOLATE_BYTES={2**25} HPU_TP_QK_NORM_TOKENS=4096"
     status, out, _ = run(*documented("--probe"))
     assert status == 0
     assert exports in out.splitlines()
