@@ -31,11 +31,11 @@ class _GraphCache:
     def __call__(self, /, *args: Any, warmup_mode: bool = False, bypass_hpu_graphs: bool = False, **kwargs: Any) -> Any:
         if bypass_hpu_graphs:
             return self.function(*args, **kwargs)
-        key = _signature((args, kwargs)), torch.is_autocast_enabled("hpu")
+        key = input_hash((args, kwargs)), torch.is_autocast_enabled("hpu")
         also_kept = kwargs.pop("cache_tensors_list", [])
         override = os.environ.get("PT_HPUGRAPH_DISABLE_TENSOR_CACHE")
         frees_tensors = self.disable_tensor_cache if override is None else override == "1"
-        inputs = list(_tensors_in((args, kwargs)))
+        inputs = list(get_user_input_tensor_list((args, kwargs), ()))
         if key not in self.captured:
             if len(self.captured) == self.max_graphs:
                 return self.function(*args, **kwargs)
@@ -62,7 +62,7 @@ class _GraphCache:
         finally:
             graph.capture_end()
         if frees_tensors:
-            graph.mark_user_outputs(list(_tensors_in((also_kept, outputs), attributes=True)))
+            graph.mark_user_outputs(list(_tensors_in((also_kept, outputs))))
         if dry_run:
             self._replay(graph, inputs, frees_tensors)
         patched = graph.get_user_input_match_indices()
@@ -108,22 +108,30 @@ def wrap_in_hpu_graph(
     return module
 
 
-def _signature(value: Any) -> Hashable:
+def input_hash(value: Any) -> int:
     """As in the bridge, a tensor counts by its shape and view, and not by its dtype."""
     if isinstance(value, torch.Tensor):
-        return value.shape, get_view_hash(value)
+        return hash((value.shape, get_view_hash(value)))
     if isinstance(value, Mapping):
-        return _signature(list(value.items()))
+        return input_hash(list(value.items()))
     if isinstance(value, (list, tuple)):
-        return tuple(map(_signature, value))
+        return hash(tuple(map(input_hash, value)))
     return hash(value)
 
 
-def _tensors_in(value: Any, attributes: bool = False) -> Iterator[torch.Tensor]:
+def get_user_input_tensor_list(value: Any, found: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """`found`, and then the tensors in `value`."""
+    if isinstance(value, (dict, list, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            found = get_user_input_tensor_list(item, found)
+    return (*found, value) if isinstance(value, torch.Tensor) else found
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, (dict, list, tuple)):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(item, attributes)
-    elif attributes and hasattr(value, "__dict__") and not isinstance(value, type):
-        yield from _tensors_in(vars(value), attributes)
+            yield from _tensors_in(item)
+    elif hasattr(value, "__dict__") and not isinstance(value, type):
+        yield from _tensors_in(vars(value))
