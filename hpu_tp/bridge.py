@@ -7,8 +7,9 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
+import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, cast
 
@@ -120,6 +121,7 @@ def is_view(tensor: "torch.Tensor") -> bool:
 
 
 def wrap_in_hpu_graph(module: "torch.nn.Module", **options: Any) -> "torch.nn.Module":
+    protect_captures()
     return _module("hpu.graphs").wrap_in_hpu_graph(module, **options)
 
 
@@ -180,6 +182,7 @@ _GRAPH_METHODS = {
     "replay": "replay",
     "replayV2": "replay",
     "replayV3": "replay",
+    "replay_with_inputs": "replay",  # Later releases only.
 }
 
 
@@ -191,18 +194,71 @@ def intercept_graphs(listener: GraphListener) -> AbstractContextManager[None]:
     return _graphs.listening(listener)
 
 
+def protect_captures(listener: GraphListener = lambda action, graph: None) -> None:
+    """From now on, an HPU graph that dies during a capture is freed only after it. `listener` listens for as long.
+
+    Freeing any graph ends the capture in progress, and the garbage collector may free a dropped model's at any time.
+    """
+    if _PACKAGE in sys.modules and listener not in _graphs.listeners:
+        _for_good.enter_context(intercept_graphs(listener))
+
+
+class _Capture:
+    """The device's capture in progress. It is known while graphs are intercepted, as after `protect_captures`."""
+
+    def __init__(self) -> None:
+        self.is_dry_run = False
+        # Weak, because the bridge's wrapper never ends a capture that raised: only freeing its graph does.
+        self._graph: weakref.ref[Any] | None = None
+        self._postponed: list[Callable[[], None]] = []
+
+    def graph(self) -> Any:
+        return self._graph and self._graph()
+
+    def begin(self, begin: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
+        before = self._graph, self.is_dry_run
+        self._graph, self.is_dry_run = weakref.ref(graph), bool(args[0] if args else kwargs.get("dry_run"))
+        try:
+            begin(graph, *args, **kwargs)
+        except BaseException:
+            self._graph, self.is_dry_run = before
+            raise
+
+    def end(self, end: Callable[..., None], graph: Any) -> None:
+        try:
+            end(graph)
+        finally:
+            if self.graph() in (None, graph):
+                self._graph = None
+                while self._postponed:
+                    self._postponed.pop()()
+
+    def free(self, free: Callable[[Any], None], graph: Any) -> None:
+        if self.graph() in (None, graph):
+            self.end(free, graph)
+        else:
+            self._postponed.append(functools.partial(free, graph))
+
+
 def _patch_graphs() -> None:
-    def announcing(action: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    followers = {"capture_begin": capture.begin, "capture_end": capture.end, "__del__": capture.free}
+
+    def announcing(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        action = _GRAPH_METHODS.get(name)
+        run = functools.partial(followers[name], method) if name in followers else method  # type: ignore[arg-type]
+
         @functools.wraps(method)
         def announced(graph: Any, *args: Any, **kwargs: Any) -> Any:
-            for listener in tuple(_graphs.listeners):
-                listener(action, graph)
-            return method(graph, *args, **kwargs)
+            if action:
+                for listener in tuple(_graphs.listeners):
+                    listener(action, graph)
+            return run(graph, *args, **kwargs)
 
         return announced
 
-    for name, action in _GRAPH_METHODS.items():
-        _graphs.patch(_module("hpu.graphs").HPUGraph, name, functools.partial(announcing, action))
+    graph_class = _module("hpu.graphs").HPUGraph
+    for name in {*_GRAPH_METHODS, *followers} & vars(graph_class).keys():
+        _graphs.patch(graph_class, name, functools.partial(announcing, name))
 
 
 def intercept_marks(listener: Callable[[str], None]) -> AbstractContextManager[None]:
@@ -240,5 +296,7 @@ def _patch_marks() -> None:
     _marks.patch(hpu.Event, "record", functools.partial(announcing, "event"))
 
 
+capture = _Capture()
+_for_good = ExitStack()
 _graphs: Interception[GraphListener] = Interception(lambda: when_loaded(_patch_graphs))
 _marks: Interception[Callable[[str], None]] = Interception(lambda: when_loaded(_patch_marks))

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import hpu_tp
 from hpu_tp import bridge
@@ -40,13 +41,16 @@ def set_the_flag_too_late():
     with pytest.raises(hpu_tp.HpuTpError) as enabling:
         hpu_tp.enable_lazy_collectives()
     os.environ["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
+    comm, model = hpu_tp.Communicator(), torch.nn.Identity()
+    assert comm.all_reduce(torch.ones(1).to("hpu")).item() == 2
+    model.forward = comm.all_reduce
     with pytest.raises(hpu_tp.HpuTpError) as starting:
-        hpu_tp.Communicator()
+        bridge.wrap_in_hpu_graph(model)(torch.ones(1).to("hpu"))
     return str(enabling.value), str(starting.value)
 
 
 def test_enabling_after_the_import_is_an_error():
-    [(enabling, starting)] = run_on_ranks(set_the_flag_too_late, 1, env={"PT_HPU_ENABLE_LAZY_COLLECTIVES": ""})
+    (enabling, starting), _ = run_on_ranks(set_the_flag_too_late, 2, env={"PT_HPU_ENABLE_LAZY_COLLECTIVES": ""})
     assert enabling.startswith("too late to enable lazy collectives")
     assert "PT_HPU_ENABLE_LAZY_COLLECTIVES=true was set after habana_frameworks.torch was imported" in starting
 

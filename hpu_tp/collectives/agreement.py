@@ -10,6 +10,7 @@ from msgspec import Struct
 
 import hpu_tp
 from hpu_tp.collectives.stack_facts import shared_settings
+from hpu_tp.collectives.transport import has_peers
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import PREFIX, Settings
 
@@ -18,11 +19,15 @@ _FAREWELL_SECONDS = 5.0
 
 
 class Statement(Struct, frozen=True):
-    """`facts` must be equal on all ranks. One `refusal` stops them all, and one `misfit` turns the plan off for all."""
+    """`facts` must be equal on all ranks. One `refusal` stops them all, and one `misfit` turns the plan off for all.
+
+    One `late_flag` stops them all at the first collective that they capture.
+    """
 
     facts: dict[str, str]
     refusal: str | None = None
     misfit: str | None = None
+    late_flag: str | None = None
 
 
 def shared_facts(settings: Settings, plan_digest: str | None) -> dict[str, str]:
@@ -35,10 +40,14 @@ def world_ranks(group: dist.ProcessGroup) -> list[int]:
     return list(dist.distributed_c10d._world.pg_group_ranks.get(group) or range(group.size()))
 
 
-def agree(group: dist.ProcessGroup, statement: Statement, seconds: float) -> str | None:
-    """Returns why the plan does not fit, if any rank found so. All ranks that arrive raise alike, or none does."""
+def agree(group: dist.ProcessGroup, statement: Statement, seconds: float) -> Statement:
+    """The group's statement, with any rank's objections. All ranks that arrive raise alike, or none does."""
+    if not has_peers(group):
+        if statement.refusal:
+            raise InputError(statement.refusal)
+        return statement
     names = world_ranks(group)
-    statements = _exchange(group, statement, seconds, names) if len(names) > 1 else [statement]
+    statements = _exchange(group, statement, seconds, names)
     if refusal := _first_objection([each.refusal for each in statements], names):
         raise InputError(refusal)
     for label in dict.fromkeys(label for each in statements for label in each.facts):
@@ -49,7 +58,11 @@ def agree(group: dist.ProcessGroup, statement: Statement, seconds: float) -> str
             sides = sorted(holders.items(), key=lambda side: len(side[1]))
             told = "; ".join(f"{label}{value} on {_listed(ranks)}" for value, ranks in sides)
             raise HpuTpError(f"the ranks disagree ({told}): give every rank the same hpu_tp, settings and plan")
-    return _first_objection([each.misfit for each in statements], names)
+    return Statement(
+        statement.facts,
+        misfit=_first_objection([each.misfit for each in statements], names),
+        late_flag=_first_objection([each.late_flag for each in statements], names),
+    )
 
 
 def _exchange(group: dist.ProcessGroup, statement: Statement, seconds: float, names: list[int]) -> list[Statement]:

@@ -1,11 +1,15 @@
 """What happens to the lazy graph before each collective: a break, an isolating op, both or neither."""
 
+from collections.abc import Sequence
+
 import torch
+from torch import Tensor
 
 from hpu_tp import bridge
 from hpu_tp.analysis.rules import Verdict
 from hpu_tp.collectives import steps
 from hpu_tp.collectives.sites import SiteGate, current_site
+from hpu_tp.kinds import KINDS
 from hpu_tp.plans.sightings import UNTRACED
 from hpu_tp.settings import Settings
 
@@ -14,51 +18,84 @@ without_autocast = torch._C._DisableAutocast
 
 
 class Breaks:
-    """For a bridge with lazy collectives. No choice made here changes which collectives run, so ranks may differ."""
+    """Mode `safe`, on a bridge with lazy collectives.
+
+    No choice made here or in a subclass changes which collectives run, so ranks may differ.
+    """
 
     def __init__(self, settings: Settings, gate: SiteGate | None = None) -> None:
-        self._gate = gate
-        self._auto = settings.mode == "auto"
-        self._isolate_bytes = settings.isolate_bytes
-        self._ones: dict[torch.dtype, torch.Tensor] = {}
+        self._ones: dict[torch.dtype, Tensor] = {}
         for dtype in (torch.float32, torch.bfloat16):  # The usual ones are uploaded before any capture.
             self._one(dtype)
-        if self._auto:
-            steps.trace_captures()
 
-    def before_writing(self, x: torch.Tensor, sends_layout: bool = False) -> torch.Tensor:
-        """The tensor that an in-place collective should work on: `x` itself, or a flat copy.
-
-        `sends_layout` is for a broadcast, where the sender alone may have stored its tensor permuted.
-        """
-        verdict = self._verdict(x) if self._auto else "keep"
+    def before_writing(self, kind: str, x: Tensor) -> Tensor:
+        """The tensor that an in-place collective should work on: `x` itself, or a flat copy."""
+        verdict = self._verdict(kind, x, may_drop=True)
         if verdict == "drop":
             return x
-        # The bridge would copy a view out and back in, at one more launch.
-        if verdict == "isolate" or bridge.is_view(x) or (sends_layout and x.dim() > 2):
+        # The sender of a broadcast, and no other rank, may have stored its tensor permuted.
+        if verdict == "isolate" or self._is_slow_view(x) or (kind == "broadcast" and x.dim() > 2):
             x = self.isolated(x)
         if verdict == "keep":
             bridge.mark_step()
         return x
 
-    def before_reading(self, x: torch.Tensor) -> torch.Tensor:
-        """A flat tensor for a collective to read.
+    def before_copies(self, kind: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Flat copies, for collectives that share a launch.
 
-        It is never `x`'s own memory, which may be permuted, and which the next launch may overwrite too soon (H15).
+        A tensor's own memory may be permuted, and the next launch may overwrite it while a collective still reads it.
+        A flattening view is no copy: later releases fold it away.
         """
-        if self._auto and self._verdict(x, may_drop=False) != "keep":
-            return self.isolated(x)
-        flat = x.reshape(-1)
-        bridge.mark_step()
-        return flat
+        keeps = self.keeps_break(kind, tensors)
+        copies = [self.isolated(x) for x in tensors]
+        if keeps:
+            bridge.mark_step()
+        return copies
 
-    def isolated(self, x: torch.Tensor) -> torch.Tensor:
+    def keeps_break(self, kind: str, tensors: Sequence[Tensor]) -> bool:
+        """For operands that will be copied. The largest decides."""
+        return self._verdict(kind, max(tensors, key=lambda x: x.nbytes), may_drop=False) == "keep"
+
+    def isolated(self, x: Tensor) -> Tensor:
         # The factor lives on the device, where no compiler can see its value. A clone would be folded away,
         # and `where` has no fp8 kernel.
         with without_autocast():
             return x.reshape(-1) * self._one(x.dtype)
 
-    def _verdict(self, x: torch.Tensor, may_drop: bool = True) -> Verdict:
+    def _verdict(self, kind: str, x: Tensor, may_drop: bool) -> Verdict:
+        return "keep"
+
+    def _is_slow_view(self, x: Tensor) -> bool:
+        """The bridge would copy a view out and back in, at one more launch."""
+        return bridge.is_view(x)
+
+    def _one(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._ones:
+            with torch.inference_mode(False):
+                self._ones[dtype] = torch.ones(1, dtype=dtype, device="cpu").to("hpu")
+        return self._ones[dtype]
+
+
+class StockBreaks(Breaks):
+    """Mode `off`: the runners' breaks, and one before a broadcast. Views are left to the bridge."""
+
+    def _verdict(self, kind: str, x: Tensor, may_drop: bool) -> Verdict:
+        return "keep" if may_drop or KINDS[kind].marked_by_runners else "isolate"
+
+    def _is_slow_view(self, x: Tensor) -> bool:
+        return False
+
+
+class AutoBreaks(Breaks):
+    """Mode `auto`: only the breaks that the traced step, the plan or an operand's size asks for."""
+
+    def __init__(self, settings: Settings, gate: SiteGate | None = None) -> None:
+        super().__init__(settings)
+        self._gate = gate
+        self._isolate_bytes = settings.isolate_bytes
+        steps.trace_captures()
+
+    def _verdict(self, kind: str, x: Tensor, may_drop: bool) -> Verdict:
         judgement = steps.traced_judgement(x)
         verdict = judgement.verdict if judgement else "isolate"
         if verdict == "drop" and not may_drop:
@@ -71,11 +108,8 @@ class Breaks:
         rule = "too-large" if final != allowed else judgement.rule if judgement else UNTRACED
         return self._gate.settle(site, final, rule)
 
-    def _affordable(self, verdict: Verdict, x: torch.Tensor) -> Verdict:
+    def _affordable(self, verdict: Verdict, x: Tensor) -> Verdict:
         return "keep" if verdict == "isolate" and x.nbytes > self._isolate_bytes else verdict
 
-    def _one(self, dtype: torch.dtype) -> torch.Tensor:
-        if dtype not in self._ones:
-            with torch.inference_mode(False):
-                self._ones[dtype] = torch.ones(1, dtype=dtype, device="cpu").to("hpu")
-        return self._ones[dtype]
+
+BREAKS_OF_MODE: dict[str, type[Breaks]] = {"off": StockBreaks, "safe": Breaks, "auto": AutoBreaks}

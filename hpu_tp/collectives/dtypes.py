@@ -1,8 +1,10 @@
 """How each dtype has to travel to arrive exactly."""
 
 import torch
+from torch import Tensor
 
 from hpu_tp import bridge
+from hpu_tp.collectives.breaks import without_autocast
 
 _GLOO_SUMS = frozenset(
     {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64}
@@ -18,7 +20,7 @@ class Sums:
         # Where the bridge would cast, we do: its cast back costs a launch, and ours joins the next one.
         self._on_device = _HCCL_SUMS | {torch.float16} if bridge.sums_fp16() else _HCCL_SUMS
 
-    def is_native(self, x: torch.Tensor) -> bool:
+    def is_native(self, x: Tensor) -> bool:
         return x.dtype in (_GLOO_SUMS if x.is_cpu else self._on_device)
 
 
@@ -27,25 +29,42 @@ def fits_fp32(dtype: torch.dtype) -> bool:
     return dtype.itemsize <= 2 and (dtype.is_floating_point or dtype is torch.bool)
 
 
-def is_exchanged_natively(x: torch.Tensor) -> bool:
+def is_exchanged_natively(x: Tensor) -> bool:
     """The bridge sends other dtypes through fp32 in an all-to-all."""
     return x.is_cpu or x.dtype in _HCCL_EXCHANGES
 
 
-def evened(x: torch.Tensor) -> torch.Tensor:
-    """`x`, or else flat and one longer if it needs padding."""
-    return padded(x.reshape(-1)) if needs_padding(x, x.numel()) else x
+def sent_form(dtype: torch.dtype, count: int, on_host: bool) -> tuple[torch.dtype, int]:
+    """The dtype and the number of values that travel for `count` of `dtype`.
+
+    Neither HCCL nor gloo has int16. HCCL moves 1-byte values in pairs: given an odd count, the bridge resizes the
+    caller's tensor or loses a byte.
+    """
+    if dtype is torch.int16:
+        return torch.int32, count
+    return dtype, count + 1 if dtype.itemsize == 1 and not on_host and count % 2 == 1 else count
 
 
-def padded(rows: torch.Tensor) -> torch.Tensor:
-    """HCCL moves 1-byte values in pairs. Given an odd count, the bridge resizes the caller's tensor or loses a byte."""
-    return torch.cat([rows, rows[..., :1]], dim=-1)
+def sendable(x: Tensor, parts: int = 1) -> Tensor:
+    """`x` itself if its equal parts can travel as they are, and otherwise a copy in which they can."""
+    count = x.numel() // parts
+    dtype, sent_count = sent_form(x.dtype, count, x.is_cpu)
+    if sent_count == count:
+        return x if dtype is x.dtype else x.to(dtype)
+    rows = x.reshape(parts, count)
+    with without_autocast():
+        return torch.cat([rows, rows[:, :1]], dim=1)
 
 
-def needs_padding(x: torch.Tensor, count: int) -> bool:
-    return count % 2 == 1 and x.dtype.itemsize == 1 and not x.is_cpu
+def received(sent: Tensor, dtype: torch.dtype, parts: int, count: int) -> Tensor:
+    """Undoes `sendable` for `parts` parts of `count` values each. The result is contiguous, in no set shape."""
+    if sent.numel() != parts * count:
+        return sent.view(parts, -1)[:, :count].contiguous()
+    return sent if sent.dtype is dtype else sent.to(dtype)
 
 
-def sum_of_rows(rows: torch.Tensor) -> torch.Tensor:
+def sum_of_parts(gathered: Tensor, like: Tensor) -> Tensor:
     """The device has no sum for uint8 or int16. It would fall back to the host, which a replay does not repeat."""
-    return (rows.int() if rows.dtype.itemsize < 4 else rows).sum(0)
+    rows = gathered.view(-1, like.numel())
+    with without_autocast():
+        return (rows.int() if rows.dtype.itemsize < 4 else rows).sum(0).to(like.dtype).view(like.shape)

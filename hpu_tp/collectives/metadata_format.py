@@ -5,7 +5,7 @@ MessagePack knows no tuples, sets or tensors, so every container becomes a list 
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import torch
@@ -26,6 +26,13 @@ class ObjectCodec(NamedTuple):
     decode: Callable[[bytes], Any]
 
 
+class Route(Protocol):
+    """Takes a message from rank `src` to the rest of its group."""
+
+    def send(self, message: bytes, src: int) -> None: ...
+    def receive(self, src: int) -> bytes | bytearray | memoryview: ...
+
+
 class Pack(msgspec.Struct, array_like=True):
     """Tensors that lie end to end. `data` holds them if they travel in the message itself."""
 
@@ -36,8 +43,12 @@ class Pack(msgspec.Struct, array_like=True):
 
 
 class Message(msgspec.Struct, array_like=True):
-    """A `refusal` lets the receivers fail with the sender, instead of waiting for it."""
+    """A `refusal` lets the receivers fail with the sender, instead of waiting for it.
 
+    `position` is the number of collectives that the sender had run on its Communicator.
+    """
+
+    position: int
     tree: Any = None
     packs: list[Pack] = []
     refusal: str = ""

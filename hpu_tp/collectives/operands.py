@@ -20,38 +20,42 @@ class Operands:
         """Whether a collective on `x` waits for the next break, and so can share its launch."""
         return self._breaks is not None and not x.is_cpu
 
-    def writable(self, x: Tensor, sends_layout: bool = False) -> Tensor:
+    def writable(self, x: Tensor, kind: str) -> Tensor:
+        """What an in-place collective should work on: `x` itself, or a copy."""
         if self._breaks is None or x.is_cpu:
             return x.contiguous()
-        return self._breaks.before_writing(x, sends_layout)
+        return self._breaks.before_writing(kind, x)
 
-    def readable(self, x: Tensor) -> Tensor:
-        if self._breaks is None or x.is_cpu:
-            return x.contiguous().view(-1)
-        return self._breaks.before_reading(x)
+    def copies(self, tensors: Sequence[Tensor], kind: str) -> list[Tensor]:
+        """Tensors that collectives may overwrite, after one break at most."""
+        if self._breaks is None or tensors[0].is_cpu:
+            return [copy_of(x) for x in tensors]
+        return self._breaks.before_copies(kind, tensors)
 
-    def readable_together(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Flat tensors for collectives that share a launch, after one break at most, which the largest decides.
+    def readable(self, x: Tensor, kind: str = "all_gather") -> Tensor:
+        return self.readable_together([x], kind)[0]
 
-        On a lazy device each is a copy that nothing else reads, because a view operand would end the launch.
-        """
-        largest = max(range(len(tensors)), key=lambda index: tensors[index].nbytes)
-        first = self.readable(tensors[largest])
-        if self.are_deferred(first) and bridge.is_view(first):
-            first = self.isolated(first)
-        return [first if index == largest else self.isolated(x) for index, x in enumerate(tensors)]
+    def readable_together(self, tensors: Sequence[Tensor], kind: str = "all_gather") -> list[Tensor]:
+        """Flat tensors for collectives that only read them, after one break at most."""
+        if self._breaks is None or tensors[0].is_cpu:
+            return [x.contiguous().view(-1) for x in tensors]
+        return self._breaks.before_copies(kind, tensors)
 
-    def after_break(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The tensors, flat, after the one break at most that they need. For callers that will cut or join them."""
-        largest = max(range(len(tensors)), key=lambda index: tensors[index].nbytes)
-        first = self.readable(tensors[largest])
-        return [first if index == largest else x.reshape(-1) for index, x in enumerate(tensors)]
+    def after_break(self, tensors: Sequence[Tensor], kind: str) -> list[Tensor]:
+        """The tensors, flat, after one break at most. The caller cuts or joins them, and then isolates them."""
+        if self._breaks is not None and not tensors[0].is_cpu and self._breaks.keeps_break(kind, tensors):
+            bridge.mark_step()
+        return [x.reshape(-1) for x in tensors]
 
     def isolated(self, x: Tensor) -> Tensor:
         """A flat tensor that can join any launch. It may be `x`'s own memory where nothing is deferred."""
         if self._breaks is None or x.is_cpu:
             return x.contiguous().view(-1)
         return self._breaks.isolated(x)
+
+
+def copy_of(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -62,17 +66,12 @@ def joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         return torch.cat(list(tensors), dim)
 
 
-def concatenated(rows: Tensor, shape: torch.Size, dim: int) -> Tensor:
-    """Joins along `dim` the tensors of `shape` that lie flat in `rows`, one for each rank."""
-    return rows.reshape(rows.shape[0], *shape).movedim(0, dim).flatten(dim, dim + 1)
-
-
-def stored(x: Tensor, result: Tensor) -> Tensor:
-    """`x`, holding `result`."""
-    if result is not x:
-        with torch.no_grad():
-            x.copy_(result)
-    return x
+def concatenated(gathered: Tensor, size: int, shape: torch.Size, dim: int) -> Tensor:
+    """Joins along `dim` the `size` tensors of `shape` that lie end to end in `gathered`."""
+    if dim:
+        return gathered.reshape(size, *shape).movedim(0, dim).flatten(dim, dim + 1)
+    whole = (size * shape[0], *shape[1:])
+    return gathered if gathered.shape == whole else gathered.reshape(whole)
 
 
 def checked_dim(x: Tensor, dim: int) -> int:

@@ -1,6 +1,10 @@
 """What must hold, and what starts, before a group's first collective."""
 
+import contextlib
+import functools
 import os
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import torch.distributed as dist
@@ -21,7 +25,6 @@ _gates: dict[str | None, SiteGate] = {}
 
 def start_up(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings, SiteGate | None]:
     """The settings to run with, which are `safe` if the plan does not fit, and the gate if sites need names."""
-    _refuse_late_flag()
     settings, gate = _settle_plan(group, settings)
     if settings.trace:
         from hpu_tp.tracing.program import record_program
@@ -44,7 +47,7 @@ def _settle_plan(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings
     plan_digest = digest(plan) if plan else None
     facts = shared_facts(settings, plan_digest)
     if plan is None and not os.environ.get(seen.FOLDER_VARIABLE):
-        agree(group, Statement(facts, refusal), settings.start_timeout)
+        _meet(group, Statement(facts, refusal), settings)
         return settings, None
 
     rank, world_size = (
@@ -55,7 +58,7 @@ def _settle_plan(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings
     joined = seen.Joined(stack, describe_group(world_ranks(group)), settings.mode)
     gate.report(joined)
     own_misfit = gate.misfit or _misfit(plan, joined) if plan else None
-    if misfit := agree(group, Statement(facts, refusal, own_misfit), settings.start_timeout):
+    if misfit := _meet(group, Statement(facts, refusal, own_misfit), settings):
         gate.fall_back(misfit)
         return msgspec.structs.replace(settings, mode="safe", plan=None), None
     return settings, gate
@@ -69,11 +72,40 @@ def _misfit(plan: Plan, joined: seen.Joined) -> str | None:
     )
 
 
-def _refuse_late_flag() -> None:
-    """Otherwise the first collective of the first capture aborts, deep in warm-up."""
+def _meet(group: dist.ProcessGroup, statement: Statement, settings: Settings) -> str | None:
+    """Returns why the plan does not fit, if any rank found so."""
+    agreed = agree(group, msgspec.structs.replace(statement, late_flag=_late_flag()), settings.start_timeout)
+    if agreed.late_flag:
+        _refuse_captured_collectives(agreed.late_flag)
+    return agreed.misfit
+
+
+def _late_flag() -> str | None:
     flag = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
-    if bridge.state() is bridge.State.LAZY and bridge.flag_is_on(flag):
-        raise HpuTpError(
-            f"{flag}={os.environ[flag]} was set after habana_frameworks.torch was imported, so it has no effect: "
-            "export it, or call hpu_tp.enable_lazy_collectives() before importing torch"
-        )
+    if bridge.state() is not bridge.State.LAZY or not bridge.flag_is_on(flag):
+        return None
+    return (
+        f"{flag}={os.environ[flag]} was set after habana_frameworks.torch was imported, so it has no effect, and an "
+        "HPU graph cannot hold a collective: export it, or call hpu_tp.enable_lazy_collectives() before importing torch"
+    )
+
+
+@functools.cache
+def _refuse_captured_collectives(reason: str) -> None:
+    """The bridge would abort there on the ranks with a late flag, and leave the others waiting."""
+    from hpu_tp.tracing.groups import Call, intercept_collectives
+
+    refusing = contextlib.ExitStack()
+
+    def refuse(call: Call, issue: Callable[[], Any]) -> Any:
+        on_device = any(not x.is_cpu for x in call.inputs + call.outputs)
+        if on_device and bridge.capture.graph() is not None:
+            raise HpuTpError(reason)
+        return issue()
+
+    def follow(action: str, graph: object) -> None:
+        refusing.close()
+        if action == "capture_begin":
+            refusing.enter_context(intercept_collectives(refuse))
+
+    bridge.protect_captures(follow)

@@ -13,8 +13,7 @@ from torch.compiler import is_compiling
 
 from hpu_tp import bridge
 from hpu_tp.analysis.rules import Judgement
-from hpu_tp.tracing.live import LiveAnalysis
-from hpu_tp.tracing.session import open_sessions
+from hpu_tp.tracing import notes
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -24,12 +23,14 @@ class _ThreadState(threading.local):
 
     depth = 0
     capturing = False
-    analysis: LiveAnalysis | None = None
+    analysis: Any = None
     occurrences: dict[str, int]
 
     def update_tracing(self) -> None:
         wanted = self.depth > 0 and self.capturing
         if wanted and self.analysis is None:
+            from hpu_tp.tracing.live import LiveAnalysis  # Only `auto` loads the tracer.
+
             self.analysis = LiveAnalysis()
         elif not wanted and self.analysis is not None:
             self.analysis.close()
@@ -37,7 +38,6 @@ class _ThreadState(threading.local):
 
 
 _state = _ThreadState()
-_process_hooks = contextlib.ExitStack()
 optimized_models: list[str] = []
 """The identity of each model given to `optimize`, for plans to be bound to."""
 
@@ -46,8 +46,7 @@ class _Step:
     def __enter__(self) -> None:
         if _state.depth == 0:
             _state.occurrences = {}
-            for session in open_sessions:
-                session.begin_step()
+            notes.begin_step()
         _state.depth += 1
         _state.update_tracing()
 
@@ -63,6 +62,11 @@ def step() -> contextlib.AbstractContextManager[None]:
 
 def optimize(model: Model) -> Model:
     """Makes each call of `model.forward` a step, and returns the same module."""
+    return mark_steps(model)
+
+
+def mark_steps(model: Model) -> Model:
+    bridge.protect_captures()
     if (identity := _identity(model)) not in optimized_models:
         optimized_models.append(identity)
     # Unlike a closure, a partial follows the model into a copy or a pickle.
@@ -96,10 +100,9 @@ def count_occurrence(line: str) -> int:
     return count
 
 
-@functools.cache
 def trace_captures() -> None:
     """From now on, trace the steps that are captured. Their replays inherit the verdicts at no cost."""
-    _process_hooks.enter_context(bridge.intercept_graphs(_follow_capture))
+    bridge.protect_captures(_follow_capture)
 
 
 def _follow_capture(action: str, graph: object) -> None:

@@ -1,22 +1,22 @@
-"""The calls that the Gaudi runners make today: mode `off`, and the baseline of every comparison."""
+"""The calls that the Gaudi runners make today: the baseline of every comparison."""
 
 import torch
 import torch.distributed as dist
 
 from hpu_tp import bridge
 from hpu_tp.collectives import transport
-from hpu_tp.collectives.shutdown import release_at_exit
 
 
 class Stock:
-    """With `mark=False` the breaks are simply deleted, which is for comparisons only."""
+    """Its all-reduce works in place. With `mark=False` the breaks are simply deleted, for comparisons only."""
 
     def __init__(self, group: dist.ProcessGroup | None = None, mark: bool = True) -> None:
         self.group = transport.resolve(group)
         self.rank = self.group.rank()
         self.size = self.group.size()
         self._marks = mark and bridge.state() is not bridge.State.ABSENT
-        release_at_exit(self)
+        bridge.protect_captures()
+        transport.release_at_exit(self)
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         if self.size > 1:

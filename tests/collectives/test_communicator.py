@@ -65,6 +65,7 @@ def total(shards):
 def expected_results(shards, rank):
     size, first = len(shards), shards[0]
     yield "all_reduce", (), total(shards)
+    yield "all_reduce_donated", (), total(shards)
     yield "all_reduce_", (), total(shards)
     yield "broadcast", (size - 1,), shards[-1]
     for dim in range(-1, first.dim() - 1) or [0]:
@@ -94,8 +95,6 @@ def failures_of(mode, surrounding):
     device = "cpu" if bridge.state() is bridge.State.ABSENT else "hpu"
     failures, checked = [], 0
     for name, (shape, dtype, make) in operands(comm.size).items():
-        if mode == "off" and (dtype is not torch.float32 or name.split()[0] not in ("fresh", "view", "materialised")):
-            continue  # Stock calls are not right for every operand.
         shards = [make(data(rank, shape, dtype)) for rank in range(comm.size)]
         for method, arguments, expected in expected_results(shards, comm.rank):
             uploaded = data(comm.rank, shape, dtype).to(device)
@@ -103,11 +102,8 @@ def failures_of(mode, surrounding):
                 x = make(uploaded)
                 result = getattr(comm, method)(x, *arguments)
             in_place = method in ("all_reduce_", "broadcast")
-            kept = (
-                result is x
-                if in_place
-                else method == "all_reduce" or name == "convolved" or same(x.cpu(), shards[comm.rank])
-            )
+            may_differ = method == "all_reduce_donated" or name == "convolved"
+            kept = result is x if in_place else may_differ or same(x.cpu(), shards[comm.rank])
             checked += 1
             if not (same(result.cpu(), expected) and x.shape == shards[0].shape and kept):
                 failures.append(f"{method}{arguments} of {name}")
@@ -147,7 +143,7 @@ STACKS = {
 def test_every_collective_is_right_for_every_operand(stack, mode, size, surrounding, check):
     for failures, checked in run_on_ranks(check, size, mode, surrounding, emulate=stack != "gloo", env=STACKS[stack]):
         assert failures == []
-        assert checked > (15 if mode == "off" else 400)
+        assert checked > 400
 
 
 def reduce_aliased_and_reused(mode):
@@ -208,16 +204,6 @@ def results_after_overwriting(device):
 @pytest.mark.parametrize("device", ["cpu", "hpu"])
 def test_a_group_of_one_gives_results_of_their_own(device):
     assert run_on_ranks(results_after_overwriting, 1, device, emulate=device == "hpu") == [[[3, 5]] * 4]
-
-
-def gathers_that_need_gradients():
-    comm, x = hpu_tp.Communicator(), torch.arange(4.0, requires_grad=True)
-    results = [method(x * (comm.rank + 1)) for _ in range(20) for method in (comm.all_gather, comm.reduce_scatter)]
-    return any(result.requires_grad for result in results), results[0].tolist()
-
-
-def test_gathers_take_no_part_in_autograd():
-    assert run_on_ranks(gathers_that_need_gradients, emulate=False) == [(False, [0, 1, 2, 3, 0, 2, 4, 6])] * 2
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -14,16 +14,18 @@ ISOLATE_BYTES = 1024
 
 # name: (collective, operand, launches of off, safe, auto untraced, auto captured)
 CASES = {
-    "fresh": ("all_reduce", lambda x: x @ x, (2, 2, 1, 1)),
-    "view": ("all_reduce", lambda x: (x @ x).view(-1), (3, 2, 1, 1)),
-    "in place": ("all_reduce", lambda x: (x @ x).masked_fill_(x > 0, 0), (2, 2, 1, 1)),
-    "large and fresh": ("all_reduce", lambda x: x.repeat(32, 1) @ x, (2, 2, 2, 1)),
-    "large view": ("all_reduce", lambda x: (x.repeat(32, 1) @ x).view(-1), (3, 2, 2, 2)),
-    "fp16 and its cast back": ("all_reduce", lambda x: (x @ x).half(), (3, 3, 2, 2)),
+    "fresh": ("all_reduce_donated", lambda x: x @ x, (2, 2, 1, 1)),
+    "view": ("all_reduce_donated", lambda x: (x @ x).view(-1), (3, 2, 1, 1)),
+    "in place": ("all_reduce_donated", lambda x: (x @ x).masked_fill_(x > 0, 0), (2, 2, 1, 1)),
+    "large and fresh": ("all_reduce_donated", lambda x: x.repeat(32, 1) @ x, (2, 2, 2, 1)),
+    "large view": ("all_reduce_donated", lambda x: (x.repeat(32, 1) @ x).view(-1), (3, 2, 2, 2)),
+    "fp16 and its cast back": ("all_reduce_donated", lambda x: (x @ x).half(), (3, 3, 2, 2)),
+    "kept": ("all_reduce", lambda x: x @ x, (2, 2, 1, 1)),
+    "kept view": ("all_reduce", lambda x: (x @ x).view(-1), (2, 2, 1, 1)),
     "gather": ("all_gather", lambda x: (x @ x).sum(0), (2, 2, 1, 1)),
     "scatter": ("reduce_scatter", lambda x: x @ x, (1, 2, 1, 1)),
     "exchange": ("all_to_all", lambda x: x @ x, (1, 2, 1, 1)),
-    "broadcast and any copy back": ("broadcast", lambda x: x @ x, (1, 2, 2, 1)),
+    "broadcast and any copy back": ("broadcast", lambda x: x @ x, (2, 2, 2, 1)),
 }
 
 
@@ -76,7 +78,7 @@ def isolating_ops_at_capture():
     for make in (lambda x: x @ x, lambda x: (x @ x).view(-1)):
         events = []
         recorder = Recorder(events.append, locate=lambda: 0)
-        bridge.wrap_in_hpu_graph(hpu_tp.optimize(Call(lambda x, make=make: comm.all_reduce(make(x)))))(x)
+        bridge.wrap_in_hpu_graph(hpu_tp.optimize(Call(lambda x, make=make: comm.all_reduce_donated(make(x)))))(x)
         recorder.close()
         found.append(sum(getattr(event, "op", None) == "mul" for event in events))
     return found
@@ -92,8 +94,8 @@ def branch_on(comm, x, branch):
         other = fresh * 2
         return comm.all_reduce(fresh) + other
     if branch == "convolution":
-        return comm.all_reduce(torch.nn.functional.conv2d(x, x[:, :, :1, :1]))
-    return comm.all_reduce(fresh.transpose(1, 2) if branch == "view" else fresh)
+        return comm.all_reduce_donated(torch.nn.functional.conv2d(x, x[:, :, :1, :1]))
+    return comm.all_reduce_donated(fresh.transpose(1, 2) if branch == "view" else fresh)
 
 
 class Branching(torch.nn.Module):
@@ -143,7 +145,7 @@ def calls_in_off_mode():
     htcore.mark_step = lambda: calls.append("mark_step")
     dist.all_reduce = lambda tensor, group: calls.append(("all_reduce", tensor is view))
     view = torch.ones(4).to("hpu").view(2, 2)
-    return hpu_tp.Communicator().all_reduce(view) is view, calls
+    return hpu_tp.Communicator().all_reduce_donated(view) is view, calls
 
 
 def test_off_makes_the_stock_calls():

@@ -1,7 +1,6 @@
 """Public incidents around collectives. docs/incidents.md links to each."""
 
 import gc
-import os
 import random
 import time
 
@@ -37,7 +36,7 @@ class ThreeOperands(torch.nn.Module):
 
 def replay_with_delays(mode):
     comm = hpu_tp.Communicator(settings=hpu_tp.Settings(mode=mode))
-    model = bridge.wrap_in_hpu_graph(hpu_tp.optimize(ThreeOperands(comm.all_reduce)))
+    model = bridge.wrap_in_hpu_graph(hpu_tp.optimize(ThreeOperands(comm.all_reduce_donated)))
     delays, results = random.Random(comm.rank), []
     capture_input, *inputs = shard(comm.rank, REPLAYS + 1, 2, 3)
     model(capture_input.to("hpu")).cpu()
@@ -58,16 +57,24 @@ def test_1_a_thousand_replays_are_right_with_and_without_the_break(mode, per_rep
         assert launches == REPLAYS * per_replay
 
 
-def set_the_flag_after_the_import():
-    os.environ["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
+def set_the_flag_after_the_import(late_ranks):
+    """As in vLLM's driver process, whose workers inherit the flag in time."""
+    if dist.get_rank() in late_ranks:
+        bridge.state = lambda: bridge.State.LAZY
+    comm = hpu_tp.Communicator()
+    x = torch.full((2,), comm.rank + 1.0).to("hpu")
+    without_graphs = comm.all_reduce(x).tolist()
+    without_collectives = bridge.wrap_in_hpu_graph(torch.nn.ReLU())(x).tolist()
     with pytest.raises(hpu_tp.HpuTpError) as refusal:
-        hpu_tp.Communicator()
-    return str(refusal.value)
+        bridge.wrap_in_hpu_graph(ThreeOperands(comm.all_reduce))(x)
+    return without_graphs, without_collectives, str(refusal.value)
 
 
-def test_2_a_flag_set_too_late_is_refused_at_start_up():
-    (message,) = run_on_ranks(set_the_flag_after_the_import, 1, env={"PT_HPU_ENABLE_LAZY_COLLECTIVES": "false"})
-    assert "PT_HPU_ENABLE_LAZY_COLLECTIVES=true was set after habana_frameworks.torch was imported" in message
+def test_2_a_flag_set_too_late_on_one_rank_stops_all_at_the_first_captured_collective():
+    for rank, (sums, plain, message) in enumerate(run_on_ranks(set_the_flag_after_the_import, 2, [1])):
+        assert (sums, plain) == ([3, 3], [rank + 1] * 2)
+        assert message.startswith("on rank 1, PT_HPU_ENABLE_LAZY_COLLECTIVES=")
+        assert "was set after habana_frameworks.torch was imported" in message
 
 
 class Gathers(torch.nn.Module):

@@ -40,12 +40,14 @@ class Crossing:
     def run(self, x: Tensor, dim: int, chunks: int) -> Tensor:
         peers = self._exchange.size
         count = x.numel() // peers
-        rows = self._operands.after_break([x])[0].view(peers, count)
-        if dtypes.needs_padding(x, count):
-            rows = dtypes.padded(rows)
-        spans = _spans(rows.shape[1], chunks)
-        gathered = self._one_ahead(rows, spans) if x.is_cpu else self._all_at_once([rows[:, span] for span in spans])
-        return concatenated(gathered if gathered.shape[2] == count else gathered[..., :count], x.shape, dim)
+        rows = dtypes.sendable(self._operands.after_break([x], "all_to_all")[0], peers).view(peers, -1)
+        spans = _spans(rows.shape[1], chunks if self._exchange.overlaps else 1)
+        if x.is_cpu and len(spans) > 1:
+            gathered = self._one_ahead(rows, spans)
+        else:
+            gathered = self._all_at_once([rows[:, span] for span in spans])
+        size = self._gather.size
+        return concatenated(dtypes.received(gathered, x.dtype, size * peers, count), size, x.shape, dim)
 
     def _all_at_once(self, pieces: list[Tensor]) -> Tensor:
         operands = [self._operand(piece) for piece in pieces]

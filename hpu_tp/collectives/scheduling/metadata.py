@@ -6,35 +6,40 @@ from typing import Any
 
 import msgspec
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from hpu_tp.collectives import dtypes
-from hpu_tp.collectives.metadata_format import Flattener, Message, ObjectCodec, Pack, rebuild
+from hpu_tp.collectives.metadata_format import Flattener, Message, ObjectCodec, Pack, Route, rebuild
 from hpu_tp.collectives.operands import Operands, joined
-from hpu_tp.collectives.scheduling.routes import Route, Routes
-from hpu_tp.collectives.transport import Transport
-from hpu_tp.errors import InputError
+from hpu_tp.collectives.scheduling.routes import Routes
+from hpu_tp.collectives.transport import Transport, has_peers
+from hpu_tp.errors import HpuTpError, InputError
 
 _decode = msgspec.msgpack.Decoder(Message).decode
 
 
 class Metadata:
-    """Without `packed` it is the plain form: a broadcast for each tensor."""
+    """On a Transport that does not overlap it is the plain form: a broadcast for each tensor."""
 
-    def __init__(self, transport: Transport, operands: Operands, routes: Routes, packed: bool) -> None:
-        self._transport, self._operands, self._routes, self._packed = transport, operands, routes, packed
+    def __init__(self, group: dist.ProcessGroup, transport: Transport, operands: Operands, routes: Routes) -> None:
+        self._transport, self._operands, self._routes, self._packed = transport, operands, routes, transport.overlaps
+        self._has_peers = has_peers(group)
 
     def send(
         self, values: dict[Any, Any] | None, src: int, objects: ObjectCodec | None, route: Route | None
     ) -> dict[Any, Any]:
-        if self._transport.size == 1:
+        if not self._has_peers:
             return _checked(values)
+        position = self._transport.tally.count
         route = route or self._routes.chosen
         try:
-            encoded, apart = self._encode(values, objects)
+            encoded, apart = self._encode(position, values, objects)
         except Exception as error:  # Whatever it is, the other ranks are waiting to hear.
             refusal = f"rank {src} cannot broadcast its dict: {error}"
-            route.send(msgspec.msgpack.encode(Message(refusal=refusal.encode(errors="replace").decode())), src)
+            route.send(
+                msgspec.msgpack.encode(Message(position, refusal=refusal.encode(errors="replace").decode())), src
+            )
             raise InputError(refusal) from error
         route.send(encoded, src)
         for operand in self._operands_of(apart):
@@ -42,15 +47,28 @@ class Metadata:
         return _checked(values)
 
     def receive(self, src: int, objects: ObjectCodec | None, route: Route | None) -> dict[Any, Any]:
+        if not self._has_peers:
+            raise InputError(f"torch's fake backend has no rank {src} to send a dict: make this rank the source")
+        position = self._transport.tally.count
         message = _decode((route or self._routes.chosen).receive(src))
+        if message.position != position:
+            raise HpuTpError(
+                f"this rank is out of step with rank {src}: it waits for a dict after {position} collectives, and got "
+                f"one that was sent after {message.position}. Make the same calls, in the same order, on every rank"
+            )
         if message.refusal:
             raise InputError(message.refusal)
         # All arrive before any is cut up, so that the cutting shares one launch.
         flats = [self._receive_pack(pack, src) for pack in message.packs]
-        tensors = [_unpacked(flat, pack.shapes) for flat, pack in zip(flats, message.packs, strict=True)]
+        tensors = [
+            _unpacked(flat.to(getattr(torch, pack.dtype)), pack.shapes)
+            for flat, pack in zip(flats, message.packs, strict=True)
+        ]
         return rebuild(message.tree, tensors, objects)
 
-    def _encode(self, values: dict[Any, Any] | None, objects: ObjectCodec | None) -> tuple[bytes, list[list[Tensor]]]:
+    def _encode(
+        self, position: int, values: dict[Any, Any] | None, objects: ObjectCodec | None
+    ) -> tuple[bytes, list[list[Tensor]]]:
         """The message, and the tensors of each pack that travels apart from it."""
         flattener = Flattener(self._packed, objects)
         tree = flattener.flatten(dict(_checked(values)))
@@ -61,23 +79,20 @@ class Metadata:
                     pack.data = _bytes_of(filled)
                 else:
                     apart.append(filled)
-        return msgspec.msgpack.encode(Message(tree, flattener.packs)), apart
+        return msgspec.msgpack.encode(Message(position, tree, flattener.packs)), apart
 
     def _operands_of(self, packs: list[list[Tensor]]) -> list[Tensor]:
-        if not self._packed:
-            return [x.contiguous() for (x,) in packs]
-        flats = iter(self._operands.after_break([x for pack in packs for x in pack]) if packs else ())
-        return [self._operands.isolated(dtypes.evened(joined([next(flats) for _ in pack]))) for pack in packs]
+        on_device = [x for pack in packs for x in pack if not x.is_cpu]
+        flats = iter(self._operands.after_break(on_device, "broadcast") if on_device else ())
+        joins = [joined([x.reshape(-1) if x.is_cpu else next(flats) for x in pack]) for pack in packs]
+        return [self._operands.isolated(dtypes.sendable(flat)) for flat in joins]
 
     def _receive_pack(self, pack: Pack, src: int) -> Tensor:
         dtype = getattr(torch, pack.dtype)
         if pack.data is not None:
             return torch.frombuffer(pack.data, dtype=dtype)
-        count = sum(map(math.prod, pack.shapes))
-        if not self._packed:
-            buffer = torch.empty(tuple(pack.shapes[0]), dtype=dtype, device=pack.device)
-        else:
-            buffer = torch.empty(count + (count % 2 if dtype.itemsize == 1 else 0), dtype=dtype, device=pack.device)
+        dtype, count = dtypes.sent_form(dtype, sum(map(math.prod, pack.shapes)), pack.device == "cpu")
+        buffer = torch.empty(count, dtype=dtype, device=pack.device)
         if count:
             self._broadcast(buffer, src)
         return buffer

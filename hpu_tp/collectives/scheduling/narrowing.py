@@ -1,17 +1,14 @@
 """HPU_TP_WIRE=bf16: activations travel as bf16. Nothing is narrowed unless its caller calls it an activation."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from hpu_tp.collectives import dtypes
-from hpu_tp.collectives.operands import stored
-
-if TYPE_CHECKING:
-    from hpu_tp.collectives.communicator import Communicator
+from hpu_tp.collectives.gradients import stored
+from hpu_tp.collectives.tensors import TensorCollectives
 
 
 class Narrowed:
@@ -20,20 +17,22 @@ class Narrowed:
     Results come back in the dtype given. Integers and all other dtypes travel as they are.
     """
 
-    def __init__(self, comm: "Communicator", sums: dtypes.Sums) -> None:
-        self._comm, self._sums = comm, sums
-        self.rank, self.size = comm.rank, comm.size
+    def __init__(self, comm: TensorCollectives) -> None:
+        self._comm = comm
+        self.rank, self.size, self.transport = comm.rank, comm.size, comm.transport
 
     def summand(self, x: Tensor) -> Tensor:
-        return _narrowed(x, self._sums.is_native)
+        return _narrowed(x, self._comm.sums.is_native)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return self._comm.all_reduce(self.summand(x)).to(x.dtype)
+        sent = self.summand(x)
+        return self._comm.all_reduce(x) if sent is x else self._comm.all_reduce_donated(sent).to(x.dtype)
 
-    all_reduce_donated = all_reduce
+    def all_reduce_donated(self, x: Tensor) -> Tensor:
+        return self._comm.all_reduce_donated(self.summand(x)).to(x.dtype)
 
     def all_reduce_(self, x: Tensor) -> Tensor:
-        return stored(x, self.all_reduce(x))
+        return stored(x, self.all_reduce_donated(x))
 
     def reduce_scatter(self, x: Tensor, dim: int = 0) -> Tensor:
         return self._comm.reduce_scatter(self.summand(x), dim).to(x.dtype)
@@ -45,7 +44,7 @@ class Narrowed:
         return self._comm.all_to_all(_narrowed(x, dtypes.is_exchanged_natively)).to(x.dtype)
 
     def all_to_all_then_all_gather(
-        self, x: Tensor, gather_on: "Communicator | Narrowed", dim: int = 0, chunks: int | None = None
+        self, x: Tensor, gather_on: "TensorCollectives | Narrowed", dim: int = 0, chunks: int | None = None
     ) -> Tensor:
         sent = _narrowed(x, dtypes.is_exchanged_natively)
         plain = gather_on._comm if isinstance(gather_on, Narrowed) else gather_on
@@ -57,10 +56,9 @@ class Narrowed:
     def all_gather_many(self, tensors: Sequence[Tensor], dim: int = 0) -> list[Tensor]:
         return _restored(self._comm.all_gather_many([_narrowed(x) for x in tensors], dim), tensors)
 
-    @contextlib.contextmanager
-    def gathered(self, tensors: Sequence[Tensor], dim: int = 0) -> Iterator[list[Tensor]]:
+    def gathered(self, tensors: Sequence[Tensor], dim: int = 0) -> AbstractContextManager[list[Tensor]]:
         with self._comm.gathered([_narrowed(x) for x in tensors], dim) as results:
-            yield _restored(results, tensors)
+            return nullcontext(_restored(results, tensors))
 
 
 def _narrowed(x: Tensor, travels_as_it_is: Callable[[Tensor], bool] = lambda x: True) -> Tensor:

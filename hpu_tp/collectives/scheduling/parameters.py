@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hpu_tp import bridge
-from hpu_tp.collectives import dtypes, first_use
+from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.collectives.operands import joined
+from hpu_tp.collectives.scheduling import first_use
 from hpu_tp.errors import InputError
 
 _LESSONS = 4  # An order that keeps changing is fixed after this many, because new buckets mean new compilations.
@@ -175,15 +176,15 @@ class ParameterBroadcast:
     def _send(self, bucket: _Bucket) -> _Transfer:
         values = [parameter.detach() for parameter in bucket.parameters]
         first, count = values[0], sum(value.numel() for value in values)
-        pads = dtypes.needs_padding(first, count)
+        sent_dtype, sent_count = dtypes.sent_form(first.dtype, count, first.is_cpu)
         staged = None
-        if len(values) == 1 and not pads and self._can_travel_itself(first):
+        if len(values) == 1 and (sent_dtype, sent_count) == (first.dtype, count) and self._can_travel_itself(first):
             operand = first
         elif bucket.owner == self._comm.rank:
-            operand = self._comm.operands.isolated(dtypes.evened(joined([value.reshape(-1) for value in values])))
+            operand = self._comm.operands.isolated(dtypes.sendable(joined([value.reshape(-1) for value in values])))
         else:
             with torch.inference_mode(False):
-                operand = staged = first.new_empty(count + pads)
+                operand = staged = first.new_empty(sent_count, dtype=sent_dtype)
         return _Transfer(self._comm.transport.start_broadcast(operand, bucket.owner), values, staged)
 
     def _can_travel_itself(self, value: Tensor) -> bool:

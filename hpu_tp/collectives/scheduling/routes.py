@@ -1,17 +1,28 @@
-"""The ways that a message of bytes gets from one rank to the rest of its group, and the choice between them."""
+"""The ways that a message of bytes gets from one rank to the rest of its group, and the choice between them.
 
+On each of them the sender waits for every receiver. A message that could wait in a queue for a rank that skipped its
+call would be taken for the next one.
+"""
+
+import contextlib
 import functools
+import importlib.util
 import logging
+import socket
 import statistics
+import tempfile
 import time
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hpu_tp.collectives.metadata_format import Route
 from hpu_tp.collectives.transport import Transport
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
@@ -21,11 +32,8 @@ _LENGTH_BYTES = 8
 _SMALLEST_FRAME, _LARGEST_FRAME = 2**12, 2**18
 _TIMED_MESSAGE = bytes(2048)
 _TIMED_ROUNDS = 15
-
-
-class Route(Protocol):
-    def send(self, message: bytes, src: int) -> None: ...
-    def receive(self, src: int) -> bytes | bytearray | memoryview: ...
+_LINGER_MS = 10_000  # How long a sender that ends waits for its last messages to leave.
+_LONGEST_MS = 2**31 - 1
 
 
 class Framed:
@@ -68,6 +76,77 @@ class Framed:
         self._frame = min(max(_SMALLEST_FRAME, 1 << (length + _LENGTH_BYTES).bit_length()), _LARGEST_FRAME)
 
 
+class _AfterRollCall:
+    """The device would pair a broadcast with whichever collective another rank is in, so the ranks first meet."""
+
+    def __init__(self, roll_call: Callable[[Tensor, int], None], route: Route) -> None:
+        self._roll_call, self._route = functools.partial(roll_call, torch.zeros(1, device="cpu")), route
+
+    def send(self, message: bytes, src: int) -> None:
+        self._roll_call(src)
+        self._route.send(message, src)
+
+    def receive(self, src: int) -> bytes | bytearray | memoryview:
+        self._roll_call(src)
+        return self._route.receive(src)
+
+
+class _Queue:
+    """ZeroMQ over ipc, with one queue for each ordered pair of ranks, so that no message overtakes another's."""
+
+    def __init__(self, folder: str, rank: int, size: int, seconds: float) -> None:
+        import zmq
+
+        self._zmq, self._folder, self._rank, self._seconds = zmq, folder, rank, seconds
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._failure: HpuTpError | None = None
+        context: Any = zmq.Context()
+        context.rcvtimeo = context.sndtimeo = min(int(seconds * 1000), _LONGEST_MS)
+        self._inboxes = {peer: context.socket(zmq.PULL) for peer in self._peers}
+        self._outboxes = {peer: context.socket(zmq.PUSH) for peer in self._peers}
+        weakref.finalize(self, _close, context, [*self._inboxes.values(), *self._outboxes.values()])
+        try:
+            for peer, inbox in self._inboxes.items():
+                inbox.bind(f"ipc://{folder}/{peer}-{rank}")
+        except zmq.ZMQError as error:
+            raise OSError(str(error)) from error
+
+    def connect(self) -> None:
+        """Returns once every peer has reached this rank."""
+        for peer, outbox in self._outboxes.items():
+            outbox.connect(f"ipc://{self._folder}/{self._rank}-{peer}")
+            outbox.send(b"")
+        for peer in self._peers:
+            self._take(peer, peer)
+
+    def send(self, message: bytes, src: int) -> None:
+        for peer in self._peers:
+            self._take(peer, src)
+        for outbox in self._outboxes.values():
+            outbox.send(message)
+
+    def receive(self, src: int) -> bytes:
+        self._outboxes[src].send(b"")  # Ready.
+        if message := self._take(src, src):
+            return message
+        self._failure = HpuTpError(f"rank {src} is itself waiting for a dict from this rank: pass the same src on all")
+        raise self._failure
+
+    def _take(self, peer: int, src: int) -> bytes:
+        """After one failure nobody knows what the queues hold, so every later call fails too."""
+        if self._failure is None:
+            with contextlib.suppress(self._zmq.Again):
+                return self._inboxes[peer].recv()
+            self._failure = _gave_up(src, peer, self._seconds)
+        raise self._failure
+
+
+def _close(context: Any, sockets: list[Any]) -> None:
+    for opened in sockets:
+        opened.close(_LINGER_MS)
+    context.term()
+
+
 class Routes:
     """Each route opens at its first use, which all ranks of the group reach together."""
 
@@ -78,21 +157,19 @@ class Routes:
 
     @functools.cached_property
     def chosen(self) -> Route:
-        if self.name not in ("queue", "auto"):
-            return self.gloo if self.name == "gloo" else self._device()
-        from hpu_tp.collectives.scheduling.routes_queue import QueueUnavailableError, open_queue
-
-        routes: dict[str, Route] = {"gloo": self.gloo}
-        try:
-            routes["queue"] = open_queue(
-                self.gloo, self._group.rank(), self._group.size(), self._settings.broadcast_timeout
-            )
-        except QueueUnavailableError as error:
+        if self.name == "gloo":
+            return self.gloo
+        if self.name == "device":
+            device = "hpu" if "hccl" in dist.get_backend(self._group) else "cpu"
+            return _AfterRollCall(self.gloo.broadcast, Framed(self._transport.broadcast, device))
+        queue = self._open_queue()
+        if isinstance(queue, str):
             if self.name == "queue":
-                raise InputError(f"HPU_TP_BROADCAST=queue cannot work, as {error}, or use gloo") from None
+                raise InputError(f"HPU_TP_BROADCAST=queue cannot work, as {queue}, or use gloo")
+            self.name = "gloo"
+            return self.gloo
+        routes: dict[str, Route] = {"gloo": self.gloo, "queue": queue}  # The device route needs gloo's time too.
         if self.name == "auto":
-            if self._has_device():
-                routes["device"] = self._device()
             self.name = self._fastest(routes)
         return routes[self.name]
 
@@ -110,11 +187,38 @@ class Routes:
             raise HpuTpError(f"not every rank called broadcast_dict: call it on all of the group ({error})") from error
         return Framed(functools.partial(_broadcast_directly, backend, self._settings.broadcast_timeout))
 
-    def _has_device(self) -> bool:
-        return "hccl" in dist.get_backend(self._group)
+    def _open_queue(self) -> _Queue | str:
+        """The queue, or else on all ranks the same reason why there is none.
 
-    def _device(self) -> Route:
-        return Framed(self._transport.broadcast, "hpu" if self._has_device() else "cpu")
+        The sockets' folder is private, and gone once they are connected, so a killed rank leaves nothing behind.
+        """
+        rank, size = self._group.rank(), self._group.size()
+        self._from_each("")  # So that no folder exists while a rank is still missing.
+        with contextlib.nullcontext("") if rank else tempfile.TemporaryDirectory(prefix="hpu-tp-") as own_folder:
+            host, _, folder = self._from_each(f"{socket.gethostname()}:{own_folder}")[0].partition(":")
+            problem = ""
+            if importlib.util.find_spec("zmq") is None:
+                problem = f"rank {rank} has no pyzmq: install hpu-tp[queue]"
+            elif host != socket.gethostname() or not Path(folder).is_dir():
+                problem = f"rank {rank} does not share a host and a temporary folder with rank 0: run them on one host"
+            else:
+                try:
+                    queue = _Queue(folder, rank, size, self._settings.broadcast_timeout)
+                except OSError as error:
+                    problem = f"rank {rank} cannot open a socket ({error}): set TMPDIR to a short, local path"
+            if problem := next(filter(None, self._from_each(problem)), ""):
+                return problem
+            queue.connect()
+            self._from_each("")
+            return queue
+
+    def _from_each(self, text: str) -> list[str]:
+        texts = []
+        for src in range(self._group.size()):
+            if src == self._group.rank():
+                self.gloo.send(text.encode(), src)
+            texts.append(text if src == self._group.rank() else bytes(self.gloo.receive(src)).decode())
+        return texts
 
     def _fastest(self, routes: dict[str, Route]) -> str:
         """Rank 0's times decide, since ranks on different routes would wait for each other."""
@@ -143,19 +247,21 @@ class Routes:
 
 def _broadcast_directly(backend: Any, seconds: float, x: Tensor, src: int) -> None:
     """gloo's own broadcast goes through a worker thread, which is slower, and can abort a process that is ending."""
+    peer, works = src, {}
     try:
-        if backend.rank() == src:
-            works = [backend.send([x], peer, 0) for peer in range(backend.size()) if peer != src]
+        if backend.rank() != src:
+            works[src] = backend.recv([x], src, 0)
         else:
-            works = [backend.recv([x], src, 0)]
-        for work in works:
-            work.wait()
+            for peer in set(range(backend.size())) - {src}:
+                works[peer] = backend.send([x], peer, 0)
+        for peer in works:
+            works[peer].wait()
     except RuntimeError as error:
-        raise gave_up(src, seconds) from error
+        raise _gave_up(src, peer, seconds) from error
 
 
-def gave_up(src: int, seconds: float) -> HpuTpError:
+def _gave_up(src: int, peer: int, seconds: float) -> HpuTpError:
     return HpuTpError(
-        f"broadcast_dict from rank {src} failed: a rank has ended, or did not call it within {seconds:g} s. "
+        f"broadcast_dict from rank {src} failed: rank {peer} has ended, or did not call it within {seconds:g} s. "
         "Call it on every rank with the same src, or raise HPU_TP_BROADCAST_TIMEOUT"
     )

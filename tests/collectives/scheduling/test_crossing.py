@@ -18,6 +18,7 @@ CASES = [
     ((4, 7), torch.float16, -1, 2),
     ((4, 3, 3), torch.float8_e4m3fn, 1, 2),
     ((4, 5), torch.bool, 1, 2),
+    ((4, 3), torch.int16, 0, 2),
     ((4,), torch.int64, 0, 50),
     ((4, 2, 2), torch.float32, 2, None),
     ((4, 0), torch.float32, 1, 2),
@@ -40,7 +41,7 @@ def check_values_and_count():
     groups, counts = crossing_groups(), {}
     for mode in ("off", "safe", "auto"):
         ep, tp = (communicator(mode, group) for group in groups)
-        for shape, dtype, dim, chunks in CASES[:2] if mode == "off" else CASES:
+        for shape, dtype, dim, chunks in CASES:
             everyone = shards(shape, dtype)
             result = ep.all_to_all_then_all_gather(everyone[dist.get_rank()].to(device()), tp, dim, chunks)
             assert_same(result, expected_result(everyone, dim), (mode, dtype))

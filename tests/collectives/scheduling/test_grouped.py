@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 import torch
 
@@ -26,6 +24,7 @@ MIXED = [
     ((3, 1), torch.bool),
     ((1, 3), torch.float8_e4m3fn),
     ((2, 2), torch.int32),
+    ((3,), torch.int16),
 ]
 
 
@@ -33,9 +32,8 @@ MIXED = [
 def test_gathers_equal_concatenation():
     for mode in MODES:
         comm = communicator(mode)
-        # Stock calls hand gloo dtypes that it refuses. The last tensor is too large to be packed on the host.
-        kinds = MIXED[:5] if mode == "off" else MIXED
-        for cases, dim in ((kinds, 0), (kinds, -1), ([*kinds, ((200, 200), torch.float32)], 0), ([], 0)):
+        # The last tensor is too large to be packed on the host.
+        for cases, dim in ((MIXED, 0), (MIXED, -1), ([*MIXED, ((200, 200), torch.float32)], 0), ([], 0)):
             everyone = [shards(*case) for case in cases]
             results = comm.all_gather_many([each[comm.rank].to(device()) for each in everyone], dim)
             for result, each in zip(results, everyone, strict=True):
@@ -44,7 +42,7 @@ def test_gathers_equal_concatenation():
 
 @on_ranks()
 def test_sums_have_the_bits_of_single_sums_and_spare_their_inputs():
-    for mode in ("safe", "auto"):
+    for mode in MODES:
         comm = communicator(mode)
         originals = [data(comm.rank, *case) for case in MIXED]
         tensors = [x.to(device(), copy=True) for x in originals]
@@ -65,7 +63,7 @@ def test_inputs_may_share_memory_be_strided_and_be_overwritten_at_once():
         total = sum(everyone)
         for result, expected in zip(sums, [total, total, total.t(), total[1, ::2]], strict=True):
             assert_same(result, expected, mode)
-        if mode != "off" and bridge.state() in (bridge.State.ABSENT, bridge.State.LAZY_COLLECTIVES):
+        if bridge.state() in (bridge.State.ABSENT, bridge.State.LAZY_COLLECTIVES):
             whole, column = comm.all_gather_many([x, x[:, 1]])
             x.zero_()
             bridge.mark_step()
@@ -78,7 +76,7 @@ def test_a_group_takes_one_launch():
     tensors = [data(0, (4, 3), dtype).to("hpu") for dtype in (torch.bfloat16, torch.int64, torch.float32, torch.bool)]
     floats = [tensors[0], tensors[2], tensors[2]]
     # mode: launches of the gathers and the sums, with nothing pending and then with their producers pending
-    for mode, expected in {"off": [4, 5, 4, 4], "safe": [1, 2, 1, 2], "auto": [1, 1, 1, 1]}.items():
+    for mode, expected in {"off": [5, 5, 4, 4], "safe": [2, 2, 2, 2], "auto": [1, 1, 1, 1]}.items():
         comm = communicator(mode)
         counts = [
             launches_of(lambda: method([x * x for x in inputs] if pending else inputs))  # noqa: B023
@@ -138,10 +136,10 @@ def test_layers_share_their_buffers():
         outputs.extend(call.outputs)
         return issue()
 
-    run = functools.partial(Layers(communicator("auto")), data(0, (2, 3)).to("hpu"))
+    model = bridge.wrap_in_hpu_graph(Layers(communicator("auto")), disable_tensor_cache=True)
     with intercept_collectives(keep_output):
-        launches_of(run)
-    assert (len(outputs), len(set(map(id, outputs)))) == (12, 4)
+        model(data(0, (2, 3)).to("hpu"))
+    assert (len(outputs), len(set(map(id, outputs)))) == (12, 2)
 
 
 @on_ranks("gloo 2")

@@ -26,6 +26,7 @@ def everything():
         "tokens": on_device((3, 2), torch.int64),
         "strided": on_device((4, 3), torch.int64).t(),
         "odd": on_device((3,), torch.bool),
+        "short": [on_device((3,), torch.int16), data(1, (3,), torch.int16)],
         "scalar": on_device((), torch.bfloat16),
         "empty": [on_device((0, 3), torch.int64), on_device((0,), torch.float16), torch.empty(2, 0)],
         "host": [data(1, (5,), torch.bfloat16), data(2, (2, 3)).t(), torch.tensor([2**40 + 1]), torch.tensor(True)],

@@ -1,6 +1,6 @@
 import torch
 
-from hpu_tp.collectives import first_use
+from hpu_tp.collectives.scheduling import first_use
 
 
 class BridgeParameter(torch.nn.Parameter):
