@@ -77,10 +77,10 @@ class Breaks:
 
 
 class StockBreaks(Breaks):
-    """Mode `off`: the runners' breaks, and one before a broadcast. Views are left to the bridge."""
+    """Mode `off`: the runners' breaks and no others. A view that is summed in place is left to the bridge."""
 
     def _verdict(self, kind: str, x: Tensor, may_drop: bool) -> Verdict:
-        return "keep" if may_drop or KINDS[kind].marked_by_runners else "isolate"
+        return "keep" if KINDS[kind].marked_by_runners else "isolate"
 
     def _is_slow_view(self, x: Tensor) -> bool:
         return False

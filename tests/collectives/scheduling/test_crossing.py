@@ -80,7 +80,7 @@ def test_eight_gloo_ranks_get_the_bits_of_the_serial_form():
 
 
 def test_any_number_of_chunks_takes_two_launches_after_the_break_that_safe_keeps():
-    expected = {"off": [2, 2, 3, 3], "safe": [3, 3, 3, 3], "auto": [2, 2, 2, 2]}
+    expected = {"off": [2, 2, 2, 2], "safe": [3, 3, 3, 3], "auto": [2, 2, 2, 2]}
     assert run_on_ranks(check_values_and_count, 8, env=COUNTING) == [expected] * 8
 
 
