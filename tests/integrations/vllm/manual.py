@@ -1,8 +1,9 @@
 """The commands that the manual gives a vLLM user."""
 
 import re
+from pathlib import Path
 
-from tests.integrations.vllm.processes import ROOT
+ROOT = Path(__file__).parents[3]
 
 
 def vllm_commands(page="README.md"):

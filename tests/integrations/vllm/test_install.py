@@ -8,8 +8,7 @@ import sys
 
 import pytest
 
-from tests.integrations.vllm.manual import vllm_commands
-from tests.integrations.vllm.processes import ROOT
+from tests.integrations.vllm.manual import ROOT, vllm_commands
 
 
 @pytest.mark.parametrize("extra", ["", "[demo]"])

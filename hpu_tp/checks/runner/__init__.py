@@ -1,0 +1,1 @@
+"""`scripts/check-runner`: the plugin on whole engines of vllm-gaudi, on the emulator."""

@@ -1,0 +1,135 @@
+"""Small random checkpoints, and what transformers computes from them."""
+
+import json
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+LAYERS = 3
+VOCABULARY = 256
+NEW_TOKENS = 8
+PROMPTS = [[5, 17, 200, 31, 99, 4, 150, 8, 77, 23, 61], [42, 7, 130, 250, 18, 90, 3, 211, 66, 12, 101]]
+
+_BLOCK = 128
+_QUANTIZED = re.compile(r"self_attn\.\w_proj\.weight|\.experts\.")
+_ROPE = {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5}
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "MiniMaxM2": {"num_local_experts": 8, "num_experts_per_tok": 2, "rope_parameters": _ROPE},
+    "Mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "Qwen3Moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True},
+}
+_ONLY_FOR_VLLM = {"rotary_dim": 64, "rope_theta": 5e6, "scoring_func": "sigmoid", "use_routing_bias": True}
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_QUANTIZATION = {
+    "block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [_BLOCK, _BLOCK]},
+    "channel": {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {
+            "linear": {
+                "targets": ["Linear"],
+                "weights": {**_FP8, "strategy": "channel", "dynamic": False},
+                "input_activations": {**_FP8, "strategy": "token", "dynamic": True},
+            }
+        },
+        "ignore": ["lm_head"],
+    },
+}
+
+
+@dataclass(frozen=True)
+class TinyModel:
+    family: str = "MiniMaxM2"
+    """The start of transformers' class names, such as Llama, Mixtral or Qwen3Moe."""
+    layers: int = LAYERS
+    kv_heads: int = 2
+    fp8: Literal["block", "channel"] | None = None
+    """For the attention and the experts. transformers gets the same values, dequantized."""
+    seed: int = 0
+    config: tuple[tuple[str, Any], ...] = ()
+    """Other fields of transformers' configuration."""
+
+
+class TinyCheckpoint:
+    def __init__(self, model: TinyModel, folder: Path) -> None:
+        self.path = str(folder)
+        self.reference = _random_model(model)
+        self.reference.save_pretrained(folder)
+        extra: dict[str, Any] = dict(_ONLY_FOR_VLLM) if model.family == "MiniMaxM2" else {}
+        if model.fp8:
+            extra["quantization_config"] = _QUANTIZATION[model.fp8]
+            _store_as_fp8(folder / "model.safetensors", model.fp8)
+        settings = folder / "config.json"
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | extra))
+
+        sequences = torch.tensor(PROMPTS)
+        for _ in range(NEW_TOKENS):
+            sequences = torch.cat([sequences, self.reference(sequences).logits[:, -1:].argmax(-1)], dim=1)
+        self.tokens: list[list[int]] = sequences[:, -NEW_TOKENS:].tolist()
+        """transformers' greedy continuation of each of PROMPTS."""
+
+    def logprobs(self, prompt: list[int], tokens: list[int]) -> Tensor:
+        """transformers' distribution for each of `tokens`, given the prompt and those before it."""
+        return self.reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+
+
+def _random_model(model: TinyModel) -> Any:
+    # transformers would import it, and PyPI's does not load beside a CPU build of torch.
+    sys.modules.setdefault("torchvision", None)  # type: ignore[arg-type]
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(model.seed)
+    fields = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 256,
+        "intermediate_size": 2 * _BLOCK if model.fp8 else 64,
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": 8,
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": 128,
+        "max_position_embeddings": 1024,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "initializer_range": 0.05,
+    }
+    config = getattr(transformers, f"{model.family}Config")(
+        **fields | _FAMILIES.get(model.family, {}) | dict(model.config)
+    )
+    network = getattr(transformers, f"{model.family}ForCausalLM")(config).eval().requires_grad_(False)
+    for name, tensor in network.state_dict().items():
+        # The defaults are uniform, which hides a wrong shard.
+        if "norm" in name:
+            tensor.uniform_(0.5, 1.5)
+        elif "bias" in name:
+            tensor.normal_(0, 0.1)
+        elif ".self_attn." in name:
+            heads = tensor.view(-1, min(_BLOCK, len(tensor)), tensor.shape[1])
+            heads.mul_(torch.rand(len(heads), 1, 1) + 0.25)
+        if model.fp8 and _QUANTIZED.search(name):
+            stored, scale = _quantized(tensor, model.fp8)
+            tensor.copy_((stored.float() * scale).view(tensor.shape))
+    return network
+
+
+def _quantized(weight: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
+    rows, columns = (_BLOCK, _BLOCK) if scheme == "block" else (1, weight.shape[-1])
+    tiles = weight.view(-1, rows, weight.shape[-1] // columns, columns)
+    scale = tiles.abs().amax(dim=(1, 3), keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
+    return (tiles / scale).to(torch.float8_e4m3fn), scale
+
+
+def _store_as_fp8(file: Path, scheme: str) -> None:
+    """transformers has split the experts for saving, and their values are already those of FP8."""
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for name in list(filter(_QUANTIZED.search, weights)):
+        stored, scale = _quantized(weights[name], scheme)
+        weights[name] = stored.view(weights[name].shape)
+        weights[name + ("_scale_inv" if scheme == "block" else "_scale")] = scale[:, 0, :, 0].contiguous()
+    save_file(weights, file, metadata={"format": "pt"})

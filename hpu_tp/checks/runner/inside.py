@@ -1,0 +1,98 @@
+"""What runs in an engine's own processes, where vLLM can be imported."""
+
+import contextlib
+import gc
+import importlib
+import importlib.metadata
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpu_tp import bridge
+from hpu_tp.checks.runner.checkpoints import PROMPTS, VOCABULARY
+from hpu_tp.emulator import COUNTS
+
+_EVERY_ENGINE_IMPORTS = (
+    "vllm.entrypoints.llm",
+    "vllm.v1.executor.multiproc_executor",
+    "vllm.v1.core.sched.async_scheduler",
+    "vllm.model_executor.models.minimax_m2",
+    "vllm_gaudi.v1.worker.hpu_worker",
+    "vllm_gaudi.v1.attention.backends.hpu_attn",
+    "vllm_gaudi.distributed.device_communicators.hpu_communicator",
+    "vllm_gaudi.models.minimax_m2",
+)
+_llm: Any = None
+
+
+def preload() -> None:
+    gc.disable()
+    importlib.import_module("vllm.engine.arg_utils")
+    for plugin in importlib.metadata.entry_points(group="vllm.general_plugins"):
+        if plugin.module == "vllm_gaudi":
+            plugin.load()()
+    for name in _EVERY_ENGINE_IMPORTS:
+        with contextlib.suppress(ModuleNotFoundError):  # Not every release has them all.
+            importlib.import_module(name)
+    importlib.import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
+    gc.freeze()
+    gc.enable()
+
+
+def start_llm(path: str, arguments: dict[str, Any]) -> None:
+    from vllm import LLM
+
+    global _llm
+    _llm = LLM(path, **arguments)
+
+
+def with_llm(function: Callable[..., Any], *args: Any) -> Any:
+    return function(_llm, *args)
+
+
+def on_workers(llm: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
+    return llm.collective_rpc(lambda worker: function(getattr(worker, "worker", worker), *args))
+
+
+def generate(llm: Any, prompts: Sequence[list[int]], new_tokens: int) -> tuple[list[list[int]], Tensor]:
+    outputs = _greedy(llm, prompts, new_tokens, logprobs=VOCABULARY)
+    logprobs = [[[step[token].logprob for token in range(VOCABULARY)] for step in out.logprobs] for out in outputs]
+    return [list(output.token_ids) for output in outputs], torch.tensor(logprobs)
+
+
+def _greedy(llm: Any, prompts: Sequence[list[int]], new_tokens: int, **options: Any) -> list[Any]:
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(temperature=0, max_tokens=new_tokens, detokenize=False, ignore_eos=True, **options)
+    requests = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+    return [request.outputs[0] for request in requests]
+
+
+def count_decode_step(llm: Any) -> tuple[float, float]:
+    """Half the difference between answers of 3 tokens and of 5, once their graphs have been captured or compiled."""
+    totals = []
+    for new_tokens in (3, 3, 5):
+        _greedy(llm, PROMPTS, new_tokens)
+        totals.append(torch.tensor(on_workers(llm, _device_totals)[0]))
+    launches, collectives = ((totals[2] - 2 * totals[1] + totals[0]) / 2).tolist()
+    return launches, collectives
+
+
+def _device_totals(worker: Any) -> tuple[int, int]:
+    return bridge.launches(), COUNTS["collectives"]
+
+
+def as_rank(path: str, arguments: dict[str, Any], store: str, function: Callable[[Any], Any]) -> Any:
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+    from vllm.engine.arg_utils import EngineArgs
+
+    rank, size = int(os.environ["RANK"]), arguments["tensor_parallel_size"]
+    config = EngineArgs(path, **arguments).create_engine_config()
+    with set_current_vllm_config(config), torch.no_grad():
+        init_distributed_environment(size, rank, f"file://{store}", rank, "hccl")
+        ensure_model_parallel_initialized(size, 1)
+        return function(config)
