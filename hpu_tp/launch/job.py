@@ -35,6 +35,8 @@ class Job(Generic[Request, Report]):
     emulate: bool
     env: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None
+    allow_idle: bool = False
+    """Whether ranks that wait for no collective and no device may rest for longer than `timeout`."""
 
     def run(self, on_report: Callable[[int, Report], None], on_poll: Callable[[], None] = lambda: None) -> Outcome:
         """Calls `on_report(rank, report)`, in each rank's order. An error in either callback ends the ranks."""
@@ -58,6 +60,7 @@ class Job(Generic[Request, Report]):
                 emulate=self.emulate,
                 env=self.env,
                 timeout=self.timeout,
+                allow_idle=self.allow_idle,
                 capture=True,
                 on_poll=poll,
             )
