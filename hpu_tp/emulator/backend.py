@@ -38,7 +38,7 @@ def boot(device_module: ModuleType) -> None:
         aten.m.impl(name, "PrivateUse1", kernel, False)  # type: ignore[union-attr]  # Library.impl is 10 times slower.
     autocast.register(aten, every_namespace)
     rng.register()
-    storages.register()
+    storages.register(aten)
     metrics.start_global_metrics()
     torch.accelerator.synchronize = _refuse_synchronize  # Some releases of torch would return without a step.
     torch._C._accelerator_emptyHostCache = lambda: None  # It would crash, for lack of an allocator of pinned memory.

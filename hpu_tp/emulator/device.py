@@ -19,7 +19,6 @@ from hpu_tp.emulator.nodes import Compute, Node, post_order
 
 @dataclass
 class Capture:
-    dry_run: bool
     launches: list[Launch] = field(default_factory=list)
 
 
@@ -34,7 +33,7 @@ class Device:
         self._compiled: set[int] = set()
         self._nodes_since_step = self._ops_since_step = 0
         self._staging = self._in_compiled_region = False
-        self.compile_only = False
+        self.dry_run = self.compile_only = False
         self.configure(Flags())
 
     def configure(self, flags: Flags) -> None:
@@ -104,11 +103,6 @@ class Device:
             self._in_compiled_region = outer
             self.step()
 
-    @property
-    def runs_nothing(self) -> bool:
-        """Whether launches are compiled but not run."""
-        return self.compile_only or (self.capture is not None and self.capture.dry_run)
-
     def start_stage_submission(self) -> None:
         if self.flags.stage_submission:
             self._staging = True
@@ -145,11 +139,11 @@ class Device:
 
     def submit(self, launch: Launch) -> None:
         self.count_launch(launch.key, has_recipe=bool(launch.recipe))
-        if self.runs_nothing:
+        if self.dry_run:
             return
         with OnHost():
             self.in_flight.before(launch)
-            launch.run()
+            launch.run(self.compile_only)
         if self.flags.asynchronous_streams:
             self.in_flight.after(launch)
 

@@ -1,82 +1,92 @@
-"""`wrap_in_hpu_graph`: one captured graph for each signature of a function's inputs."""
+"""`wrap_in_hpu_graph`: one captured graph for each signature of a function's inputs.
+
+This module is `torch.hpu.graphs` itself, so patching one of its functions takes effect as it does in the bridge.
+"""
 
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from hpu_tp.emulator import streams
-from hpu_tp.emulator.graphs import HPUGraph
+from hpu_tp.emulator.graphs import HPUGraph, graph, is_current_stream_capturing  # noqa: F401
 from hpu_tp.emulator.steps import get_view_hash, mark_step
+from hpu_tp.emulator.unsupported import missing_attributes
+
+__getattr__ = missing_attributes("habana_frameworks.torch.hpu.graphs")
 
 
-class _Captured(NamedTuple):
+class CachedParams(NamedTuple):
     graph: HPUGraph
-    copied_inputs: dict[int, torch.Tensor]
-    outputs: Any
+    graph_inputs: dict[int, torch.Tensor]
+    """The first call's tensors, by position, into which later calls copy theirs."""
+    graph_outputs: Any
 
 
-@dataclass
-class _GraphCache:
-    function: Callable[..., Any]
-    asynchronous: bool
-    disable_tensor_cache: bool
-    dry_run: bool
-    max_graphs: int | None
-    captured: dict[Hashable, _Captured] = field(default_factory=dict)
-
-    def __call__(self, /, *args: Any, warmup_mode: bool = False, bypass_hpu_graphs: bool = False, **kwargs: Any) -> Any:
-        if bypass_hpu_graphs:
-            return self.function(*args, **kwargs)
-        key = input_hash((args, kwargs)), torch.is_autocast_enabled("hpu")
-        also_kept = kwargs.pop("cache_tensors_list", [])
-        override = os.environ.get("PT_HPUGRAPH_DISABLE_TENSOR_CACHE")
-        frees_tensors = self.disable_tensor_cache if override is None else override == "1"
-        inputs = list(get_user_input_tensor_list((args, kwargs), ()))
-        if key not in self.captured:
-            if len(self.captured) == self.max_graphs:
-                return self.function(*args, **kwargs)
-            with streams.stream(streams.default_stream()):
-                self.captured[key] = self._capture(args, kwargs, inputs, also_kept, frees_tensors)
-        elif warmup_mode:
-            mark_step()
-        else:
-            for position, static in self.captured[key].copied_inputs.items():
-                static.copy_(inputs[position], non_blocking=True)
-            self._replay(self.captured[key].graph, inputs, frees_tensors)
-        return self.captured[key].outputs
-
-    def _capture(
-        self, args: Any, kwargs: Any, inputs: list[torch.Tensor], also_kept: Any, frees_tensors: bool
-    ) -> _Captured:
-        graph = HPUGraph()
-        dry_run = self.dry_run or frees_tensors
-        graph.capture_begin(dry_run=dry_run)
+def wrapped_hpugraph_forward(
+    cache: dict[int, CachedParams],
+    stream: streams.Stream,
+    orig_fwd: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    disable_tensor_cache: bool,
+    asynchronous: bool,
+    dry_run: bool,
+    max_graphs: int | None,
+) -> Any:
+    warmup_mode = kwargs.pop("warmup_mode", False)
+    if kwargs.pop("bypass_hpu_graphs", False):
+        return orig_fwd(*args, **kwargs)
+    key = input_hash((args, kwargs))
+    also_kept = kwargs.pop("cache_tensors_list", [])
+    override = os.environ.get("PT_HPUGRAPH_DISABLE_TENSOR_CACHE")
+    frees_tensors = disable_tensor_cache if override is None else override == "1"
+    if key not in cache and len(cache) == max_graphs:
+        return orig_fwd(*args, **kwargs)
+    if key in cache and warmup_mode:
+        mark_step()
+        return cache[key].graph_outputs
+    inputs = get_user_input_tensor_list((args, kwargs), ())
+    if key in cache:
+        for position, static in cache[key].graph_inputs.items():
+            static.copy_(inputs[position], non_blocking=True)
+        _replay(cache[key].graph, inputs, frees_tensors, asynchronous)
+        return cache[key].graph_outputs
+    with streams.stream(stream):
+        captured = HPUGraph()
+        captured.capture_begin(dry_run=dry_run or frees_tensors)
         try:
             if frees_tensors:
-                graph.mark_user_inputs(inputs)
-            outputs = self.function(*args, **kwargs)
+                captured.mark_user_inputs(inputs)
+            outputs = orig_fwd(*args, **kwargs)
         finally:
-            graph.capture_end()
+            captured.capture_end()
         if frees_tensors:
-            graph.mark_user_outputs(list(_tensors_in((also_kept, outputs))))
-        if dry_run:
-            self._replay(graph, inputs, frees_tensors)
-        patched = graph.get_user_input_match_indices()
-        return _Captured(graph, {at: tensor for at, tensor in enumerate(inputs) if at not in patched}, outputs)
+            captured.mark_user_outputs(list(_tensors_in((also_kept, outputs))))
+        if dry_run or frees_tensors:
+            _replay(captured, inputs, frees_tensors, asynchronous)
+        patched = captured.get_user_input_match_indices()
+        copied = {position: tensor for position, tensor in enumerate(inputs) if position not in patched}
+        cache[key] = CachedParams(captured, copied, outputs)
+    return outputs
 
-    def _replay(self, graph: HPUGraph, inputs: list[torch.Tensor], frees_tensors: bool) -> None:
-        if frees_tensors:
-            graph.replayV3(inputs, self.asynchronous)
-        else:
-            graph.replay(self.asynchronous)
 
-    def clear_inputs(self) -> None:
-        for captured in self.captured.values():
-            captured.graph.clear_inputs()
+def _replay(captured: HPUGraph, inputs: tuple[torch.Tensor, ...], frees_tensors: bool, asynchronous: bool) -> None:
+    if any(tensor.is_cpu and tensor.is_floating_point() and not tensor.dim() for tensor in inputs):
+        captured.replay_with_inputs(inputs, asynchronous)  # As releases after 1.19 do.
+    elif frees_tensors:
+        captured.replayV3(inputs, asynchronous)
+    else:
+        captured.replay(asynchronous)
+
+
+def _caching(cache: dict[int, CachedParams], function: Callable[..., Any], *options: Any) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return wrapped_hpugraph_forward(cache, streams.default_stream(), function, args, kwargs, *options)
+
+    return forward
 
 
 def wrap_in_hpu_graph_func(
@@ -86,7 +96,7 @@ def wrap_in_hpu_graph_func(
     dry_run: bool = False,
     max_graphs: int | None = None,
 ) -> Callable[..., Any]:
-    return _GraphCache(func, asynchronous, disable_tensor_cache, dry_run, max_graphs)
+    return _caching({}, func, disable_tensor_cache, asynchronous, dry_run, max_graphs)
 
 
 def wrap_in_hpu_graph(
@@ -96,26 +106,27 @@ def wrap_in_hpu_graph(
     dry_run: bool = False,
     max_graphs: int | None = None,
 ) -> Any:
-    cache = _GraphCache(module.forward, asynchronous, disable_tensor_cache, dry_run, max_graphs)
+    """As in the bridge, this puts the module in a reference cycle, so only the collector frees its graphs."""
+    cache: dict[int, CachedParams] = {}
 
-    @functools.wraps(module.forward)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return cache(*args, **kwargs)
+    def clear_inputs() -> None:
+        for cached in cache.values():
+            cached.graph.clear_inputs()
 
-    module.forward = forward
-    module.clear_cache = cache.captured.clear
-    module.clear_inputs = cache.clear_inputs
+    forward = _caching(cache, module.forward, disable_tensor_cache, asynchronous, dry_run, max_graphs)
+    module.forward = functools.wraps(module.forward)(forward)
+    module.clear_cache, module.clear_inputs = cache.clear, clear_inputs
     return module
 
 
 def input_hash(value: Any) -> int:
     """As in the bridge, a tensor counts by its shape and view, and not by its dtype."""
     if isinstance(value, torch.Tensor):
-        return hash((value.shape, get_view_hash(value)))
+        return hash((value.shape, get_view_hash(value), torch.is_autocast_enabled("hpu")))
     if isinstance(value, Mapping):
         return input_hash(list(value.items()))
     if isinstance(value, (list, tuple)):
-        return hash(tuple(map(input_hash, value)))
+        return hash((*map(input_hash, value), torch.is_autocast_enabled("hpu")))
     return hash(value)
 
 

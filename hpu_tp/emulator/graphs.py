@@ -16,9 +16,12 @@ from hpu_tp.emulator.unsupported import NotEmulatedError
 class HPUGraph:
     def __init__(self) -> None:
         self._capture: Capture | None = None
-        self.reset()
+        self._forget()
 
     def reset(self) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
         self._launches: list[Launch] = []
         self._input_shapes: list[tuple[int, ...]] = []
         self._inputs: dict[int, Buffer] = {}
@@ -31,9 +34,10 @@ class HPUGraph:
         if DEVICE.capture is not None:
             raise RuntimeError("an HPU graph is already being captured: captures cannot nest")
         DEVICE.step()
-        self.reset()
+        self._forget()
         COUNTS["captures"] += 1
-        DEVICE.capture = self._capture = Capture(dry_run)
+        DEVICE.capture = self._capture = Capture()
+        DEVICE.dry_run = dry_run
 
     def capture_end(self) -> None:
         capture, self._capture = self._capture, None
@@ -42,7 +46,7 @@ class HPUGraph:
         try:
             DEVICE.step()
         finally:
-            DEVICE.capture = None
+            DEVICE.capture, DEVICE.dry_run = None, False
         self._launches = capture.launches
         self._inputs = {
             position: buffer
@@ -60,10 +64,16 @@ class HPUGraph:
         self._replay([(static.root.buffer, given) for static, given in pairs])
 
     def replayV3(self, tlistI: Sequence[torch.Tensor], asynchronous: bool = False) -> None:
-        shapes = [tuple(tensor.shape) for tensor in tlistI]
-        if shapes != self._input_shapes:
+        self._replay_on(tlistI)
+
+    def replay_with_inputs(self, tlistI: Sequence[torch.Tensor], asynchronous: bool = False) -> None:
+        self._replay_on(tlistI)
+
+    def _replay_on(self, tensors: Sequence[torch.Tensor]) -> None:
+        shapes = [tuple(tensor.shape) for tensor in tensors]
+        if self._input_shapes and shapes != self._input_shapes:
             raise RuntimeError(f"this HPU graph was captured for inputs of shapes {self._input_shapes}, not {shapes}")
-        self._replay([(buffer, lazy_of(tlistI[position])) for position, buffer in self._inputs.items()])
+        self._replay([(buffer, lazy_of(tensors[position])) for position, buffer in self._inputs.items()])
 
     def _replay(self, inputs: list[tuple[Buffer, LazyTensor]]) -> None:
         if DEVICE.capture is not None:
@@ -89,11 +99,12 @@ class HPUGraph:
         """Whatever else the graph computes loses its memory after each replay."""
         kept = {lazy_of(tensor).root.buffer for tensor in static_tlist if not tensor.is_cpu}
         computed = {buffer for launch in self._launches for buffer in launch.results} - kept
-        self._spared = computed & {buffer for launch in self._launches for buffer in launch.overwrites - launch.results}
+        self._spared = {buffer for launch in self._launches for buffer in launch.overwrites - launch.results} - kept
         self._freed = computed - self._spared
         _free(self._freed)
 
     def clear_inputs(self) -> None:
+        """Frees what the graph updates in place and does not return, such as a KV cache."""
         _free(self._spared)
 
 

@@ -32,8 +32,6 @@ def issue_directly(exchange: Exchange, source: LazyTensor, target: LazyTensor) -
     if DEVICE.capture is not None:
         raise RuntimeError("HPU graphs can capture collectives only with PT_HPU_ENABLE_LAZY_COLLECTIVES=true")
     DEVICE.step()
-    if DEVICE.compile_only:
-        return None
     with OnHost():
         read = _contiguous(source)
         written = read if target is source else _contiguous(target)

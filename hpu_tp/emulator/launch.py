@@ -34,10 +34,14 @@ class Launch:
     def results(self) -> set[Buffer]:
         return {buffer for node in self.recipe for buffer in node.results}
 
-    def run(self) -> None:
+    def run(self, compile_only: bool) -> None:
+        """PT_COMPILE_ONLY_MODE skips the recipe, but not the collectives."""
         start = time.thread_time_ns()
         try:
-            self._run()
+            if compile_only:
+                run_collectives(self.collectives)
+            else:
+                self._run()
         finally:
             COUNTS["launch_cpu_ns"] += time.thread_time_ns() - start
 

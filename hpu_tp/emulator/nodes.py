@@ -1,6 +1,9 @@
 """The pending graph: compute and collectives that wait for the next step."""
 
+import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,6 +14,10 @@ if TYPE_CHECKING:
     from hpu_tp.emulator.exchanges import Exchange
 
 Kernel = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+_PACKAGE = Path(__file__).parent.parent
+_NOT_THE_PROGRAM = tuple(
+    f"{folder}{os.sep}" for folder in (_PACKAGE / "emulator", _PACKAGE / "tracing", Path(torch.__file__).parent)
+)
 
 
 class Node:
@@ -34,15 +41,23 @@ class Node:
 
 
 class Compute(Node):
-    __slots__ = ("kernel",)
+    """`name` and `line` say what was issued and where, for when the kernel fails in a later launch."""
 
-    def __init__(self, key: int, kernel: Kernel) -> None:
+    __slots__ = ("kernel", "line", "name")
+
+    def __init__(self, key: int, kernel: Kernel, name: str = "a copy") -> None:
         super().__init__(key)
         self.kernel = kernel
+        self.name = name
+        self.line = _issuing_line()
 
     def run(self) -> None:
-        tensors = [resolve(operand) for operand in self.operands]
-        for buffer, result in zip(self.results, self.kernel(tensors), strict=False):
+        try:
+            results = self.kernel([resolve(operand) for operand in self.operands])
+        except Exception as error:
+            error.args = (f"{self.name}, issued at {self.line[0]}:{self.line[1]}, failed at its launch: {error}",)
+            raise
+        for buffer, result in zip(self.results, results, strict=False):
             if not result.is_contiguous() or result.storage_offset():
                 result = result.clone(memory_format=torch.contiguous_format)
             buffer.data = result
@@ -65,6 +80,13 @@ class Collective(Node):
     @property
     def target(self) -> Buffer:
         return self.operands[1][0]
+
+
+def _issuing_line() -> tuple[str, int]:
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_PROGRAM):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def post_order(roots: Iterable[Node]) -> list[Node]:

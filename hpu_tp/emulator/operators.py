@@ -148,7 +148,10 @@ def _record(signature: Signature, call: Call) -> Any:
             result.buffer.permuted = len(result.shape) >= 3
     kernel = rng.seeded(signature, call.generator) if operator.is_random else signature
     DEVICE.add(
-        Compute(signature.key, kernel), operands, [operands[position] for position in signature.written], results
+        Compute(signature.key, kernel, operator.qualified_name),
+        operands,
+        [operands[position] for position in signature.written],
+        results,
     )
     if operator.ends_in_step:
         DEVICE.step()
@@ -191,7 +194,7 @@ def _run_now(signature: Signature, call: Call) -> Any:
         raise operator.refusal("with an out= argument")
     if operator.name.endswith(("index_put", "index_put_", "index_put_impl_")):
         return _put_by_mask(signature, call)
-    if DEVICE.capture is not None and DEVICE.capture.dry_run and not operator.reads_values:
+    if DEVICE.dry_run and not operator.reads_values:
         raise operator.refusal("in a dry run, where the shape of its result is unknown,")
     returned: list[Any] = []
 
@@ -199,9 +202,9 @@ def _run_now(signature: Signature, call: Call) -> Any:
         returned[:] = [signature.run(tensors)]
         return []
 
-    _launch_with(Compute(signature.key, kernel), operands)
+    _launch_with(Compute(signature.key, kernel, operator.qualified_name), operands)
     with OnHost():
-        if not returned:  # A dry run launches nothing, so the host reads whatever is in memory.
+        if not returned:  # Nothing ran, so the host reads whatever is in memory.
             kernel([copies.peek(lazy) for lazy in operands])
         signature.describe(returned[0], [])
     if operator.reads_values:

@@ -30,19 +30,19 @@ def register() -> None:
 
 
 def seeded(kernel: Kernel, generator: torch.Generator | None) -> Kernel:
-    """`kernel` with a stream of its own, which each replay continues."""
-    with OnHost():
-        seed = int(torch.randint(2**62, (), generator=generator or DEVICE.generator))
+    """`kernel` with a seed that is drawn now. Each replay draws a new one, and a dry run draws none."""
+
+    def draw() -> int:
+        with OnHost():
+            return int(torch.randint(2**62, (), generator=generator or DEVICE.generator))
+
+    unused = [] if DEVICE.dry_run else [draw()]
 
     def run(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        nonlocal seed
-        host_state = torch.default_generator.get_state()
-        torch.default_generator.manual_seed(seed)
-        try:
+        seed = unused.pop() if unused else draw()
+        with torch.random.fork_rng(devices=[], device_type="cpu"):
+            torch.default_generator.manual_seed(seed)
             return kernel(tensors)
-        finally:
-            seed = int(torch.randint(2**62, ()))
-            torch.default_generator.set_state(host_state)
 
     return run
 

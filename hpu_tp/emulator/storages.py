@@ -1,4 +1,4 @@
-"""torch copies, pickles and loads a tensor through its storage, which holds no bytes here. These go by value."""
+"""Storages. The device's hold no bytes, so copying, pickling and loading go by value. The host's are pinned in name."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -14,7 +14,9 @@ from hpu_tp.emulator.unsupported import NotEmulatedError
 _BEFORE_TORCHS_OWN_LOADERS = 15
 
 
-def register() -> None:
+def register(aten: torch.library.Library) -> None:
+    aten.impl("_pin_memory", _pin_memory, "CPU")
+    aten.impl("is_pinned", lambda tensor, device=None: hasattr(tensor.untyped_storage(), "pinned"), "CPU")
     _copy_and_pickle_by_value()
     _refuse_raw_storages()
     torch.serialization.register_package(_BEFORE_TORCHS_OWN_LOADERS, lambda storage: None, _load)
@@ -35,6 +37,12 @@ def set_storage(
         lazy = copies.from_host(torch.empty(0, dtype=tensor.dtype).set_(loaded, offset, size, strides))
     repoint(tensor, lazy)
     return tensor
+
+
+def _pin_memory(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
+    pinned = tensor.clone()
+    pinned.untyped_storage().pinned = True  # type: ignore[attr-defined]
+    return pinned
 
 
 def _load(storage: Any, location: str) -> torch.UntypedStorage | None:

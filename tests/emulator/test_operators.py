@@ -246,7 +246,7 @@ NOT_EMULATED = {
     "new storage": (lambda: torch.ones(2).untyped_storage().to(device="hpu"), "a raw storage .* is not emulated"),
     "shared storage": (lambda: ready(3).set_(ready(3).untyped_storage()), "set_ with a storage is not emulated"),
     "old checkpoint": (load_the_old_format, "format before zip files is not emulated"),
-    "pinned memory": (lambda: torch.ones(2).pin_memory(), "getPinnedMemoryAllocator"),
+    "pinned memory": (lambda: torch.ones(2, pin_memory=True), "getPinnedMemoryAllocator"),
     "accelerator": (lambda: torch.accelerator.synchronize(), "accelerator.synchronize is not emulated"),
 }
 
