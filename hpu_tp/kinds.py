@@ -25,20 +25,26 @@ class Kind(NamedTuple):
     """With lazy collectives it ends its launch, even if nobody waits."""
 
 
-KINDS: dict[str, Kind] = {
-    "all_reduce": Kind(reduces=True, examined=True, groupable=True, marked_by_runners=True, cast="sum"),
-    "all_gather": Kind(examined=True, groupable=True, marked_by_runners=True, padded=True),
-    "all_gather_list": Kind(sizes_may_differ=True, examined=True, padded=True),
-    "reduce_scatter": Kind(reduces=True, examined=True, cast="sum unless lazy"),
-    "reduce_scatter_list": Kind(reduces=True, sizes_may_differ=True, cast="sum"),
-    "all_to_all": Kind(sizes_may_differ=True, examined=True, cast="exchange"),
-    "all_to_all_list": Kind(sizes_may_differ=True, cast="exchange", breaks_after=True),
-    "broadcast": Kind(awaits_a_source=True, examined=True, padded=True, breaks_after=True),
-    "reduce": Kind(reduces=True, cast="sum"),
-    "gather": Kind(sizes_may_differ=True, breaks_after=True),
-    "scatter": Kind(sizes_may_differ=True, awaits_a_source=True, breaks_after=True),
-    "send": Kind(pairwise=True, padded=True),
-    "recv": Kind(pairwise=True, awaits_a_source=True, padded=True),
-    "barrier": Kind(),
-    "broadcast_dict": Kind(sizes_may_differ=True, awaits_a_source=True),
-}
+KINDS: dict[str, Kind] = {}
+
+
+def _named(name: str, kind: Kind) -> str:
+    KINDS[name] = kind
+    return name
+
+
+ALL_REDUCE = _named("all_reduce", Kind(reduces=True, examined=True, groupable=True, marked_by_runners=True, cast="sum"))
+ALL_GATHER = _named("all_gather", Kind(examined=True, groupable=True, marked_by_runners=True, padded=True))
+ALL_GATHER_LIST = _named("all_gather_list", Kind(sizes_may_differ=True, examined=True, padded=True))
+REDUCE_SCATTER = _named("reduce_scatter", Kind(reduces=True, examined=True, cast="sum unless lazy"))
+REDUCE_SCATTER_LIST = _named("reduce_scatter_list", Kind(reduces=True, sizes_may_differ=True, cast="sum"))
+ALL_TO_ALL = _named("all_to_all", Kind(sizes_may_differ=True, examined=True, cast="exchange"))
+ALL_TO_ALL_LIST = _named("all_to_all_list", Kind(sizes_may_differ=True, cast="exchange", breaks_after=True))
+BROADCAST = _named("broadcast", Kind(awaits_a_source=True, examined=True, padded=True, breaks_after=True))
+REDUCE = _named("reduce", Kind(reduces=True, cast="sum"))
+GATHER = _named("gather", Kind(sizes_may_differ=True, breaks_after=True))
+SCATTER = _named("scatter", Kind(sizes_may_differ=True, awaits_a_source=True, breaks_after=True))
+SEND = _named("send", Kind(pairwise=True, padded=True))
+RECV = _named("recv", Kind(pairwise=True, awaits_a_source=True, padded=True))
+BARRIER = _named("barrier", Kind())
+BROADCAST_DICT = _named("broadcast_dict", Kind(sizes_may_differ=True, awaits_a_source=True))

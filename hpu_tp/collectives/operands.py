@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpu_tp import bridge
+from hpu_tp import bridge, kinds
 from hpu_tp.collectives.breaks import Breaks, without_autocast
 from hpu_tp.errors import InputError
 
@@ -32,10 +32,10 @@ class Operands:
             return [copy_of(x) for x in tensors]
         return self._breaks.before_copies(kind, tensors)
 
-    def readable(self, x: Tensor, kind: str = "all_gather") -> Tensor:
+    def readable(self, x: Tensor, kind: str = kinds.ALL_GATHER) -> Tensor:
         return self.readable_together([x], kind)[0]
 
-    def readable_together(self, tensors: Sequence[Tensor], kind: str = "all_gather") -> list[Tensor]:
+    def readable_together(self, tensors: Sequence[Tensor], kind: str = kinds.ALL_GATHER) -> list[Tensor]:
         """Flat tensors for collectives that only read them, after one break at most."""
         if self._breaks is None or tensors[0].is_cpu:
             return [x.contiguous().view(-1) for x in tensors]

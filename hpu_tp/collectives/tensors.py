@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from hpu_tp import kinds
 from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.gradients import apart, apart_each, in_place
 from hpu_tp.collectives.operands import Operands, checked_dim, concatenated, copy_of, joined
@@ -42,11 +43,11 @@ class TensorCollectives:
 
     def reduce_scatter(self, x: Tensor, dim: int = 0) -> Tensor:
         """This rank's equal share, along `dim`, of the sum over all ranks."""
-        return apart(self._scatter, x, self._shared_dim(x, dim, "reduce_scatter"))
+        return apart(self._scatter, x, self._shared_dim(x, dim, kinds.REDUCE_SCATTER))
 
     def all_to_all(self, x: Tensor) -> Tensor:
         """Cuts `x` into equal parts along its first dim, sends part r to rank r, and joins the parts received."""
-        self._shared_dim(x, 0, "all_to_all")
+        self._shared_dim(x, 0, kinds.ALL_TO_ALL)
         return apart(self._exchange, x)
 
     def broadcast(self, x: Tensor, src: int = 0) -> Tensor:
@@ -69,7 +70,7 @@ class TensorCollectives:
     def all_to_all_then_all_gather(self, x: Tensor, gather_on: Any, dim: int = 0, chunks: int | None = None) -> Tensor:
         """`gather_on.all_gather(self.all_to_all(x), dim)`, in chunks, so that the two collectives overlap."""
         dim = checked_dim(x, dim)
-        self._shared_dim(x, 0, "all_to_all")
+        self._shared_dim(x, 0, kinds.ALL_TO_ALL)
         if chunks is not None and chunks < 1:
             raise InputError(f"cannot cut a tensor into {chunks} chunks: ask for at least 1")
         if not self._can_schedule([x]) or gather_on.size == 1 or x.numel() == 0:
@@ -84,7 +85,9 @@ class TensorCollectives:
             return x if may_overwrite else copy_of(x)
         if self.sums.is_native(x):
             operands = self.operands
-            buffer = operands.writable(x, "all_reduce") if may_overwrite else operands.copies([x], "all_reduce")[0]
+            buffer = (
+                operands.writable(x, kinds.ALL_REDUCE) if may_overwrite else operands.copies([x], kinds.ALL_REDUCE)[0]
+            )
             self.transport.all_reduce(buffer)
             return x if buffer is x else buffer.view(x.shape)
         if dtypes.fits_fp32(x.dtype):
@@ -105,7 +108,7 @@ class TensorCollectives:
         if is_compiling():  # A flattening view would run as an eager op between two recipes.
             gathered = self.transport.traced_all_gather(sent.contiguous())
         else:
-            flat = self.operands.readable(sent, "all_gather")
+            flat = self.operands.readable(sent, kinds.ALL_GATHER)
             gathered = flat.new_empty(self.size * flat.numel())
             self.transport.all_gather(gathered, flat)
         return dtypes.received(gathered, x.dtype, self.size, x.numel())
@@ -116,7 +119,7 @@ class TensorCollectives:
             return copy_of(x.narrow(dim, 0, length))
         if self.sums.is_native(x):
             by_rank = x.unflatten(dim, (self.size, length)).movedim(dim, 0)
-            flat = self.operands.readable(by_rank if dim else x, "reduce_scatter")
+            flat = self.operands.readable(by_rank if dim else x, kinds.REDUCE_SCATTER)
             share = flat.new_empty(flat.numel() // self.size)
             self.transport.reduce_scatter(share, flat)
             return share.view(by_rank.shape[1:])
@@ -127,7 +130,7 @@ class TensorCollectives:
     def _exchange(self, x: Tensor) -> Tensor:
         if self.size == 1 or x.numel() == 0:
             return copy_of(x)
-        flat = self.operands.readable(dtypes.sendable(x, self.size), "all_to_all")
+        flat = self.operands.readable(dtypes.sendable(x, self.size), kinds.ALL_TO_ALL)
         exchanged = flat.new_empty(flat.shape)
         self.transport.all_to_all(exchanged, flat)
         return dtypes.received(exchanged, x.dtype, self.size, x.numel() // self.size).view(x.shape)
@@ -135,7 +138,7 @@ class TensorCollectives:
     def _broadcast(self, x: Tensor, src: int) -> Tensor:
         if self.size == 1 or x.numel() == 0:
             return x
-        buffer = self.operands.writable(dtypes.sendable(x), "broadcast")
+        buffer = self.operands.writable(dtypes.sendable(x), kinds.BROADCAST)
         self.transport.broadcast(buffer, src)
         return x if buffer is x else dtypes.received(buffer, x.dtype, 1, x.numel()).view(x.shape)
 

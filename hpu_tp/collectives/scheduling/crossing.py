@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hpu_tp import kinds
 from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.operands import Operands, concatenated, joined
 from hpu_tp.collectives.transport import Transport
@@ -40,7 +41,7 @@ class Crossing:
     def run(self, x: Tensor, dim: int, chunks: int) -> Tensor:
         peers = self._exchange.size
         count = x.numel() // peers
-        rows = dtypes.sendable(self._operands.after_break([x], "all_to_all")[0], peers).view(peers, -1)
+        rows = dtypes.sendable(self._operands.after_break([x], kinds.ALL_TO_ALL)[0], peers).view(peers, -1)
         spans = _spans(rows.shape[1], chunks if self._exchange.overlaps else 1)
         if x.is_cpu and len(spans) > 1:
             gathered = self._one_ahead(rows, spans)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpu_tp import bridge
+from hpu_tp import bridge, kinds
 from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.operands import Operands, checked_dim, concatenated, copy_of, joined
 from hpu_tp.collectives.transport import Transport
@@ -42,7 +42,7 @@ class Grouped:
         overlaps = self._transport.overlaps
         if overlaps and tensors[0].is_cpu and len(tensors) > 1 and sum(x.nbytes for x in tensors) <= _PACKED_BYTES:
             return self._gathered_as_bytes(tensors)
-        operands = self._operands.readable_together([dtypes.sendable(x) for x in tensors], "all_gather")
+        operands = self._operands.readable_together([dtypes.sendable(x) for x in tensors], kinds.ALL_GATHER)
         shares_buffers = shares_buffers and overlaps and self._operands.are_deferred(tensors[0])
         if shares_buffers and bridge.capture.graph() is not None:
             outputs = self._through_shared_buffers(operands)
@@ -84,7 +84,7 @@ class Grouped:
         """One collective for each tensor. Packing them would change the order of the sums, and so their bits."""
         sent = [x if self._sums.is_native(x) or not dtypes.fits_fp32(x.dtype) else x.float() for x in tensors]
         summed = [self._sums.is_native(x) for x in sent]
-        copies = self._operands.copies([dtypes.sendable(x) for x in sent], "all_reduce")
+        copies = self._operands.copies([dtypes.sendable(x) for x in sent], kinds.ALL_REDUCE)
         operands = [x if x.dim() == 1 else x.view(-1) for x in copies]
         outputs = [
             operand if is_summed else operand.new_empty(self._size * operand.numel())

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hpu_tp import kinds
 from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.metadata_format import Flattener, Message, ObjectCodec, Pack, Route, rebuild
 from hpu_tp.collectives.operands import Operands, joined
@@ -83,7 +84,7 @@ class Metadata:
 
     def _operands_of(self, packs: list[list[Tensor]]) -> list[Tensor]:
         on_device = [x for pack in packs for x in pack if not x.is_cpu]
-        flats = iter(self._operands.after_break(on_device, "broadcast") if on_device else ())
+        flats = iter(self._operands.after_break(on_device, kinds.BROADCAST) if on_device else ())
         joins = [joined([x.reshape(-1) if x.is_cpu else next(flats) for x in pack]) for pack in packs]
         return [self._operands.isolated(dtypes.sendable(flat)) for flat in joins]
 
