@@ -11,7 +11,7 @@ from hpu_tp.emulator.compiling import hidden_from_dynamo
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.flags import Flags
 from hpu_tp.emulator.hpex import experts, fp8, layers  # noqa: F401  # Importing them defines their operators.
-from hpu_tp.emulator.kernels import KERNELS
+from hpu_tp.emulator.kernels import KERNELS, HiddenMatmul
 from hpu_tp.emulator.operators import dispatch
 from hpu_tp.emulator.unsupported import NotEmulatedError
 
@@ -36,6 +36,8 @@ def boot(device_module: ModuleType) -> None:
         hidden_from_dynamo(kernel)
     for name, kernel in kernels.items():
         aten.m.impl(name, "PrivateUse1", kernel, False)  # type: ignore[union-attr]  # Library.impl is 10 times slower.
+    if DEVICE.flags.lazy_mode:
+        aten.impl("matmul", HiddenMatmul.apply, "AutogradPrivateUse1")
     autocast.register(aten, every_namespace)
     rng.register()
     storages.register(aten)

@@ -17,6 +17,7 @@ from hpu_tp.emulator.memory import Geometry, LazyTensor, OnHost, allocate
 from hpu_tp.emulator.transport import BARRIERS, Transport
 
 _REDUCIBLE = (torch.float32, torch.bfloat16)
+_UNKNOWN_TO_HCCL = (torch.int16, torch.uint16, torch.uint32, torch.uint64, torch.complex64, torch.complex128)
 _EXCHANGEABLE = (*_REDUCIBLE, torch.int32, torch.int64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -132,6 +133,8 @@ class Collectives:
             DEVICE.step()
 
     def _issue(self, kind: str, source: LazyTensor, target: LazyTensor, **options: Any) -> None:
+        if source.dtype in _UNKNOWN_TO_HCCL:
+            raise RuntimeError(f"{kind} cannot take {source.dtype}, which HCCL has no type for")
         exchange = Exchange(self.transport, kind, **options)
         if not 0 <= exchange.peer < self.transport.size:
             raise RuntimeError(f"{kind} names rank {exchange.peer}, but its group has {self.transport.size} ranks")

@@ -24,6 +24,7 @@ class Flags:
     lazy_collectives: bool = False
     signal_from_graph: bool = False
     output_permute: bool = True
+    view_fusion: bool = True
     accumulation_thread: bool = True
     asynchronous_streams: bool = True
     store_sync: bool = False
@@ -44,6 +45,7 @@ class Flags:
             lazy_collectives=switch(env, "PT_HPU_ENABLE_LAZY_COLLECTIVES", False) and lazy_mode != 0,
             signal_from_graph=switch(env, "PT_HPU_ENABLE_SFG", False),
             output_permute=switch(env, "PT_HPU_ENABLE_SYNAPSE_OUTPUT_PERMUTE", True),
+            view_fusion=switch(env, "PT_HPU_ENABLE_COLLECTIVE_VIEW_FUSE", True),
             accumulation_thread=lazy_mode == 1 and _number(env, "PT_HPU_LAZY_ACC_PAR_MODE", 1) != 0,
             asynchronous_streams=switch(env, "PT_ENABLE_HABANA_STREAMASYNC", True),
             store_sync=switch(env, "PT_HPU_USE_PT_STORE_SYNC", False),

@@ -1,6 +1,7 @@
 """HPU graphs: a capture keeps each launch, and a replay submits them all again."""
 
 import contextlib
+import gc
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -19,7 +20,12 @@ class HPUGraph:
         self._forget()
 
     def reset(self) -> None:
+        """As in the bridge, this ends whichever capture is in progress. Its dry run goes on until `capture_end`."""
         self._forget()
+        DEVICE.capture = None
+
+    def __del__(self) -> None:
+        self.reset()
 
     def _forget(self) -> None:
         self._launches: list[Launch] = []
@@ -135,6 +141,7 @@ def _patched_addresses(inputs: list[tuple[Buffer, LazyTensor]]) -> Iterator[None
 def graph(hpu_graph: HPUGraph, stream: streams.Stream | None = None, dry_run: bool = False) -> Iterator[None]:
     stream = stream or streams.Stream()
     streams.synchronize()
+    gc.collect()
     with streams.stream(stream):
         hpu_graph.capture_begin(dry_run)
         stream.is_capture = True

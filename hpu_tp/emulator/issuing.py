@@ -12,12 +12,14 @@ def issue_lazily(exchange: Exchange, source: LazyTensor, target: LazyTensor) -> 
     if exchange.kind != "reduce_scatter" and (source.flagged or source.base is not None):
         DEVICE.step()
     DEVICE.guard_without_parents(target)
-    read = source if source.base is None else copies.converted(source, source.dtype)
+    is_fused = _is_fused_view(exchange, source)
+    read = source if source.base is None or is_fused else copies.converted(source, source.dtype)
     written = read if target is source else target if target.base is None else allocate(target.shape, target.dtype)
     node = Collective(exchange)
     node.key = hash((node.key, read.shape, read.dtype))
-    node.scrambled = read.buffer.permuted and read.buffer.born == DEVICE.step_number and exchange.kind != "send"
-    read.buffer.sent = DEVICE.step_number
+    memory = read.root.buffer
+    node.scrambled = memory.permuted and (is_fused or memory.born == DEVICE.step_number) and exchange.kind != "send"
+    memory.sent = DEVICE.step_number
     DEVICE.add(node, [read, written], overwritten=[written])
     target.flagged = True
     if target.base is not None:
@@ -25,6 +27,17 @@ def issue_lazily(exchange: Exchange, source: LazyTensor, target: LazyTensor) -> 
         copies.copy(target, written)
     if DEVICE.flags.lazy_mode == 2:
         DEVICE.step()
+
+
+def _is_fused_view(exchange: Exchange, source: LazyTensor) -> bool:
+    """Releases after 1.19 delete a reshaping or slicing view here, so the collective reads the base's own memory."""
+    return (
+        DEVICE.flags.view_fusion
+        and exchange.kind in ("all_gather", "all_to_all")
+        and source.geometry is not None
+        and source.geometry.is_contiguous()
+        and source.dtype is source.root.dtype
+    )
 
 
 def issue_directly(exchange: Exchange, source: LazyTensor, target: LazyTensor) -> Finish | None:

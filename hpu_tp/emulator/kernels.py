@@ -98,6 +98,23 @@ def _one_hot(tensor: torch.Tensor, classes: int = -1) -> torch.Tensor:
     return (tensor.unsqueeze(-1) == torch.arange(classes, device=tensor.device)).long()
 
 
+class HiddenMatmul(torch.autograd.Function):
+    """The lazy bridge calls its kernel straight from autograd, so only `inference_mode` shows it to a dispatch mode."""
+
+    @staticmethod
+    def forward(ctx: Any, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(left, right)
+        if any(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) for tensor in (left, right)):
+            with torch._C._AutoDispatchBelowAutograd():  # A subclass, such as a fake tensor, is not on the device.
+                return left @ right
+        return dispatch("aten::matmul", left, right)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        left, right = ctx.saved_tensors
+        return _matmul_backward(grad, left, right, ctx.needs_input_grad)
+
+
 def _matmul_backward(
     grad: torch.Tensor, left: torch.Tensor, right: torch.Tensor, wanted: Sequence[bool]
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:

@@ -91,7 +91,9 @@ def start_collective(collective: Collective) -> Finish:
     COUNTS["collectives"] += 1
     source, target = map(resolve, collective.operands)
     if collective.scrambled:
-        source = source.movedim(1, -1).reshape(source.shape)
+        buffer, geometry = collective.operands[0]
+        source = buffer.contents().movedim(1, -1).contiguous().view(buffer.shape)
+        source = source if geometry is None else geometry.within(source)
     return collective.exchange.start(source, target)
 
 

@@ -1,5 +1,6 @@
 import gc
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -115,6 +116,107 @@ def steps_and_replays_leave_no_objects_behind():
     model = torch.hpu.wrap_in_hpu_graph(Layers())
     settled = objects_after(5)
     assert objects_after(60) - settled < 50
+
+
+@cases.each({"really run": (False,), "dry run": (True,)})
+def freeing_another_graph_ends_the_capture(dry_run):
+    def forward(x):
+        x = x * 2
+        mark_step()
+        gc.collect()
+        return x + 1
+
+    dropped = torch.hpu.wrap_in_hpu_graph(nn.ReLU())
+    dropped(ready(4))
+    gc.disable()
+    try:
+        del dropped
+        model = torch.hpu.wrap_in_hpu_graph_func(forward, dry_run=dry_run)
+        first = model(ready(4)).cpu()
+    finally:
+        gc.enable()
+    assert first.isnan().all() if dry_run else same(first, ready(4).cpu() * 2 + 1)
+    assert not same(model(ready(4) + 1), ready(4).cpu() * 2 + 3)
+
+
+@cases.add
+def the_graph_context_collects_before_it_captures():
+    torch.hpu.wrap_in_hpu_graph(nn.ReLU())(ready(4))
+    x, graph = ready(4), torch.hpu.HPUGraph()
+    with torch.hpu.graph(graph):
+        gc.collect()
+        y = x * 2
+    x.copy_(torch.arange(4.0))
+    graph.replay()
+    assert y.tolist() == [0, 2, 4, 6]
+
+
+def full(value, device="hpu"):
+    return torch.full((2,), float(value)).to(device)
+
+
+@cases.each({"cached": (False,), "no tensor cache": (True,)})
+def what_a_graph_holds_goes_stale(disable_tensor_cache):
+    def wrap(function):
+        return torch.hpu.wrap_in_hpu_graph_func(function, disable_tensor_cache=disable_tensor_cache)
+
+    double, first_input = wrap(lambda x: x * 2), full(1)
+    first_output = double(first_input)
+    double(full(5))
+    assert first_output.tolist() == [10, 10]
+    assert first_input.tolist() == ([1, 1] if disable_tensor_cache else [5, 5])
+    assert double(full(7), warmup_mode=True).tolist() == [10, 10]
+
+    rows = torch.arange(4.0).to("hpu")
+    double(rows[:2]), double(torch.full((4,), 9.0).to("hpu")[:2])
+    assert rows.tolist() == [9, 9, 2, 3]
+
+    increment, later_input = wrap(lambda x: x.add_(1) * 1), full(5)
+    increment(full(1)), increment(later_input)
+    assert later_input.tolist() == ([6, 6] if disable_tensor_cache else [5, 5])
+
+    add, twice = wrap(torch.add), full(1)
+    add(twice, twice)
+    assert add(full(2), full(3)).tolist() == [6, 6]
+
+    upload = wrap(lambda x, scale: x.to("hpu") * scale)
+    upload(full(1, "cpu"), torch.tensor(2.0))
+    assert upload(full(3, "cpu"), torch.tensor(4.0)).tolist() == [2, 2]
+
+    holder = nn.Module()
+    holder.bias, shift = full(1), wrap(lambda x, holder: x + holder.bias)
+    shift(full(0), holder)
+    holder.bias = full(8)
+    assert shift(full(0), holder).tolist() == [1, 1]
+
+
+@cases.add
+def clearing_inputs_frees_what_was_updated_in_place():
+    model = torch.hpu.wrap_in_hpu_graph(Layers(), disable_tensor_cache=True)
+    kept = model(ready(4))
+    model.clear_inputs()
+    assert model.cache.isnan().all() and same(kept, total(4) * 8 + 1)
+
+
+@cases.add
+def a_host_scalar_among_the_inputs_picks_the_later_replay_call():
+    scale = torch.hpu.wrap_in_hpu_graph_func(torch.mul)
+    scale(ready(4), torch.tensor(2.0))
+    with mock.patch.object(torch.hpu.HPUGraph, "replay_with_inputs") as replay:
+        scale(ready(4), torch.tensor(2.0))
+    assert replay.call_count == 1
+
+
+@cases.add
+def a_dry_run_changes_no_random_number():
+    def draws(function):
+        torch.manual_seed(3)
+        return [function().tolist() for _ in range(3)]
+
+    def noise():
+        return torch.rand(2, device="hpu")
+
+    assert draws(torch.hpu.wrap_in_hpu_graph_func(noise, dry_run=True)) == draws(noise)
 
 
 @direct.add

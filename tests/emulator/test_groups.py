@@ -64,6 +64,15 @@ def all_to_all_checks_the_splits_of_its_output():
 
 
 @both
+def int16_travels_only_through_fp32():
+    x = ready(4, dtype=torch.int16)
+    with pytest.raises(RuntimeError, match=r"all_gather cannot take torch\.int16"):
+        dist.all_gather_into_tensor(ready(12, dtype=torch.int16), x)
+    dist.all_reduce(x)
+    assert same(x, total(4, dtype=torch.int16))
+
+
+@both
 def a_rank_outside_the_group_is_refused():
     for call in (dist.send, dist.recv, dist.broadcast, dist.reduce):
         with pytest.raises(RuntimeError, match="names rank 3, but its group has 3 ranks"):

@@ -104,14 +104,25 @@ def overwritten_intermediate(cured):
     return overwritten_gather_input(cured, pending)
 
 
-def input_reused_before_the_gather_ends(cured):
+def input_reused_before_the_gather_ends(cured, send=lambda x: x):
     x, out = pending(4), torch.empty(8, device="hpu")
-    dist.all_gather_into_tensor(out, x)
+    dist.all_gather_into_tensor(out, send(x))
     if cured:
         out = out * 1
     x.add_(1)
     mark_step()
     return same(out, torch.cat(every_rank(4)))
+
+
+def base_reused_before_the_gather_ends(cured):
+    return input_reused_before_the_gather_ends(cured, lambda x: x.view(-1))
+
+
+def gathered_view_of_a_convolution(cured):
+    weight, out = torch.arange(6.0).view(3, 2, 1, 1), torch.empty(24, device="hpu")
+    x = F.conv2d(ready(1, 2, 2, 2), weight.to("hpu")).flatten()
+    dist.all_gather_into_tensor(out, x.clone() if cured else x)
+    return same(out, torch.cat([F.conv2d(image, weight).flatten() for image in every_rank(1, 2, 2, 2)]))
 
 
 def concatenated(row):
@@ -128,6 +139,7 @@ PROGRAMS = {
     "H3 materialised operand": (materialised_operand, False, False, False),
     "H6 permuted": (reduced_convolution, True, True, False),
     "H6 flattened": (flattened_convolution, False, False, False),
+    "H6 fused view": (gathered_view_of_a_convolution, True, True, False),
     "H10 direct consumer": (direct_consumer, False, False, False),
     "H11 guarded op": (read_through_older_view(lambda row: row + 0), False, False, False),
     "H11 cat": (read_through_older_view(concatenated), True, True, False),
@@ -137,6 +149,7 @@ PROGRAMS = {
     "H12 gather input": (overwritten_gather_input, True, True, True),
     "H12 intermediate": (overwritten_intermediate, False, False, False),
     "H15 input reused": (input_reused_before_the_gather_ends, True, True, False),
+    "H15 fused view": (base_reused_before_the_gather_ends, True, True, False),
 }
 
 

@@ -212,7 +212,7 @@ def a_dispatch_mode_sees_only_the_programs_ops():
         torch.distributed.all_reduce(y)
         torch.distributed.all_reduce(half)
         mark_step()
-    assert seen == ["aten.linear.default", "aten.matmul.default"]
+    assert seen == ["aten.linear.default"] + ["aten.matmul.default"] * torch.is_inference_mode_enabled()
 
 
 @cases.add
