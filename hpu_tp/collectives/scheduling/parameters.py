@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import weakref
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.collectives.operands import joined
 from hpu_tp.collectives.scheduling import first_use
-from hpu_tp.errors import InputError
+from hpu_tp.errors import HpuTpError, InputError
 
 _LESSONS = 4  # An order that keeps changing is fixed after this many, because new buckets mean new compilations.
 
@@ -49,10 +50,13 @@ class _Transfer:
         if self._work is None:
             return
         self._work.wait()
+        first_use.unguard(self)
         if self._staged is not None:
             start = 0
             for value in self._values:
-                value.copy_(self._staged[start : start + value.numel()].view(value.shape))
+                # The first use may come in any grad mode, and inside a transform that forbids this write.
+                with torch.inference_mode(value.is_inference()), torch._C._DisableFuncTorch():
+                    value.copy_(self._staged[start : start + value.numel()].view(value.shape))
                 start += value.numel()
         self._work, self._staged, self._values = None, None, []
         self._if_abandoned.detach()
@@ -76,6 +80,12 @@ def _on_use(used: dict[int, None], number: int, transfer: _Transfer | None) -> N
         transfer.finish()
 
 
+def _by_name(model: nn.Module, owners: Mapping[Tensor, int]) -> dict[str, int]:
+    if not owners.keys() <= set(model.parameters()):
+        raise InputError("`owners` names a tensor that is not a parameter of the model: pass the model that has it")
+    return {name: owners[x] for name, x in model.named_parameters(remove_duplicate=False) if x in owners}
+
+
 class ParameterBroadcast:
     """Sends each parameter from its owner to the group's other ranks, which must hold replicas and not TP shards.
 
@@ -83,24 +93,21 @@ class ParameterBroadcast:
     """
 
     def __init__(self, model: nn.Module, comm: Communicator, owners: int | Mapping[Tensor, int] = 0) -> None:
-        self._comm = comm
-        known = dict.fromkeys(model.parameters(), owners)
-        given: Mapping[Any, Any] = known if isinstance(owners, int) else owners
-        if any(parameter not in known for parameter in given):
-            raise InputError("`owners` names a tensor that is not a parameter of the model: pass the model that has it")
-        if strangers := {owner for owner in given.values() if owner not in range(comm.size)}:
+        self._model, self._comm = model, comm
+        self._owner_of_name = owners if isinstance(owners, int) else _by_name(model, owners)
+        given = {owners} if isinstance(owners, int) else set(owners.values())
+        if strangers := {owner for owner in given if owner not in range(comm.size)}:
             raise InputError(f"owner {strangers.pop()} is not a rank of this group: use 0 to {comm.size - 1}")
-        self._owners: dict[Tensor, int] = {
-            parameter: given[parameter] for parameter in known if parameter in given and parameter.numel()
-        }
-        self._overlaps = comm.settings.mode != "off" and comm.size > 1
-        self._buckets: list[_Bucket] = []
+        self._owners, self._layout = self._present_parameters()
+        self._overlaps = comm.transport.overlaps and comm.size > 1
         self._transfers: dict[Tensor, _Transfer] = {}
         self._order: list[int] = []
         self._used: dict[int, None] = {}
         self._lessons_left = _LESSONS
         self._watcher = object()  # Not `self`, which would keep a model that is never used again in memory.
         if self._overlaps:
+            if first_use.finish_guarded not in model._forward_hooks.values():
+                model.register_forward_hook(first_use.finish_guarded)
             self._watch_all()
 
     @classmethod
@@ -127,39 +134,64 @@ class ParameterBroadcast:
     def start(self) -> None:
         """Call it on all ranks, once the owners hold the new values. Any later use of a parameter sees those."""
         self.wait()
+        self._agree()
         if not self._overlaps:
             for parameter, owner in self._owners.items():
-                self._comm.broadcast(parameter.detach(), owner)
+                with torch.inference_mode(parameter.is_inference()):
+                    self._comm.broadcast(parameter.detach(), owner)
             return
-        if self._lessons_left:
-            self._agree_on_order()
-        bridge.mark_step()  # The optimizer wrote in place, and a lone parameter is sent from where it lies (H5).
-        for bucket in self._buckets:
-            self._transfers |= dict.fromkeys(bucket.parameters, self._send(bucket))
+        bridge.mark_step()  # The optimizer wrote in place, and a lone parameter is sent from where it lies.
+        parameters = list(self._owners)
+        ordered = [parameters[number] for number in dict.fromkeys([*self._order, *range(len(parameters))])]
+        exposed = list(filter(first_use.has_host_alias, parameters))
+        transfers = {self._send(bucket): bucket.parameters for bucket in self._bucketed(ordered)}
+        self._transfers = {parameter: transfer for transfer, own in transfers.items() for parameter in own}
+        first_use.guard(transfers)
+        for parameter in exposed:
+            self._transfers[parameter].finish()
         self._watch_all()
 
     def wait(self) -> None:
-        """Finishes every bucket. Only code that reads parameters behind torch's back, or older views, needs it."""
+        """Finishes every bucket. Only code that reads a device address from before `start`, or another thread that
+        reads through an older view, needs it."""
         for transfer in self._transfers.values():
             transfer.finish()
         self._transfers.clear()
+        first_use.unguard()
         for parameter in self._owners:
             first_use.unwatch(parameter, self._watcher)
+
+    def _present_parameters(self) -> tuple[dict[Tensor, int], int]:
+        """Their owners, and a checksum of what they look like. Loading may have replaced the parameters of a name."""
+        owners, layout = {}, []
+        for name, parameter in self._model.named_parameters():
+            owner = self._owner_of_name if isinstance(self._owner_of_name, int) else self._owner_of_name.get(name)
+            if owner is not None and parameter.numel():
+                owners[parameter] = owner
+                layout.append((parameter.shape, parameter.dtype, parameter.device.type, owner))
+        return owners, zlib.crc32(repr(layout).encode())
 
     def _watch_all(self) -> None:
         for number, parameter in enumerate(self._owners):
             on_use = functools.partial(_on_use, self._used, number, self._transfers.get(parameter))
             first_use.watch(parameter, self._watcher, on_use)
 
-    def _agree_on_order(self) -> None:
+    def _agree(self) -> None:
         """Rank 0's order holds for all: other ranks may have taken other branches, or not yet run the model."""
-        used = self._comm.broadcast_dict({"used": list(self._used)})["used"]
+        self._owners, layout = self._present_parameters()
+        if layout != self._layout:
+            self._layout, self._order, self._lessons_left = layout, [], _LESSONS
+            self._used.clear()
+        told = self._comm.broadcast_dict({"layout": layout, "used": list(self._used) if self._lessons_left else []})
         self._used.clear()
-        if used:
-            self._lessons_left = 0 if used == self._order else self._lessons_left - 1
-            self._order = used
-        parameters = list(self._owners)
-        self._buckets = self._bucketed([parameters[n] for n in dict.fromkeys([*self._order, *range(len(parameters))])])
+        if told["layout"] != layout:
+            raise HpuTpError(
+                f"the parameters of rank {self._comm.rank} differ from rank 0's in number, shape, dtype, device or "
+                "owner: give every rank a replica of the model, and replace its parameters alike"
+            )
+        if told["used"]:
+            self._lessons_left = 0 if told["used"] == self._order else self._lessons_left - 1
+            self._order = told["used"]
 
     def _bucketed(self, parameters: list[Tensor]) -> list[_Bucket]:
         buckets: list[_Bucket] = []
@@ -190,4 +222,4 @@ class ParameterBroadcast:
     def _can_travel_itself(self, value: Tensor) -> bool:
         if not self._comm.operands.are_deferred(value):
             return value.is_contiguous()
-        return value.dim() <= 2 and not bridge.is_view(value)  # Larger ranks may be stored permuted (H6).
+        return value.dim() <= 2 and not bridge.is_view(value)  # Larger ranks may be stored permuted.

@@ -1,6 +1,9 @@
+import contextlib
 import copy
 import gc
 import io
+import itertools
+import warnings
 import weakref
 
 import pytest
@@ -10,7 +13,7 @@ from torch import nn
 
 import hpu_tp
 from hpu_tp import bridge
-from hpu_tp.errors import InputError
+from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.tracing.groups import intercept_collectives, intercept_waits
 from tests.collectives.scheduling.support import MODES, assert_same, communicator, data, device, launches_of, on_ranks
 
@@ -100,11 +103,105 @@ def test_every_way_of_reading_sees_the_new_values():
         broadcast.wait()
 
 
+def scripted_double(x):
+    return torch.jit.CompilationUnit("def double(x):\n    return x * 2\n").double(x)
+
+
+BYPASSING_READS = {
+    "tensor": torch.tensor,
+    "new_tensor": torch.zeros(1).new_tensor,
+    "as_tensor": lambda x: torch.as_tensor(x, dtype=torch.float16),
+    "asarray": lambda x: torch.asarray(x, copy=True, requires_grad=False),
+    "vmap": torch.vmap(lambda row: row * 2),
+    "grad": torch.func.grad(lambda x: (x * x).sum()),
+    "closure in grad": lambda x: torch.func.grad(lambda y: (y * x).sum())(torch.ones(5, 4).to(x.device)),
+    "Parameter": nn.Parameter,
+    "TorchScript": scripted_double,
+}
+
+
+@on_ranks("gloo 2", "lazy 2", "eager 2")
+def test_reads_that_bypass_the_parameters_class_see_the_new_values():
+    for (name, read), bucket_bytes in itertools.product(BYPASSING_READS.items(), (1, 1000)):
+        model, broadcast, expected = refreshed(bucket_bytes=bucket_bytes)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            got, each = read(model.first.weight), read(expected.first.weight)
+        assert type(got) is type(each), name
+        assert_same(got.detach(), each.detach(), name)
+        broadcast.wait()
+
+
+@on_ranks("gloo 2", "lazy 2", "eager 2")
+def test_older_views_see_the_new_values():
+    comm = communicator()
+    views = [lambda model: model.state_dict()["first.weight"], lambda model: model.first.weight.data[1:].t()]
+    reads = [lambda x: x + 1, lambda x: torch.tensor(x.tolist()), reloaded]
+    for view_of, read in itertools.product(views, reads):
+        model = Net(comm.rank)
+        view, broadcast = view_of(model), hpu_tp.ParameterBroadcast(model, comm)
+        broadcast.start()
+        assert_same(read(view), read(view_of(Net(0))))
+        broadcast.wait()
+
+
+@on_ranks("gloo 2", "lazy 2")
+def test_the_base_of_parameters_that_are_views_sees_the_new_values():
+    comm = communicator()
+    flat = data(comm.rank, (6,)).to(device())
+    broadcast = hpu_tp.ParameterBroadcast(nn.ParameterList([flat[:2], flat[2:]]), comm)
+    broadcast.start()
+    assert_same(flat + 1, data(0, (6,)) + 1)
+    broadcast.wait()
+
+
+@on_ranks("gloo 2")
+def test_no_dispatch_mode_outlasts_the_first_forward_pass():
+    model, _, _ = refreshed(bucket_bytes=1)
+    assert torch._C._len_torch_dispatch_stack() == 1
+    model(inputs())  # It never reads `unused`.
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+@on_ranks("gloo 2", "lazy 2")
+def test_replaced_parameters_are_sent():
+    for mode, by_name in itertools.product(MODES, (False, True)):
+        comm, model = communicator(mode), Net(dist.get_rank())
+        broadcast = hpu_tp.ParameterBroadcast(model, comm, dict.fromkeys(model.parameters(), 0) if by_name else 0)
+        for seed, replacing_rank in ((5, 0), (6, 1)):
+            if comm.rank in (0, replacing_rank):
+                model.load_state_dict(Net(seed + comm.rank).state_dict(), assign=comm.rank == replacing_rank)
+            broadcast.start()
+            assert_same(model(inputs()), Net(seed)(inputs()), mode)
+
+
+@on_ranks("gloo 2", "lazy 2")
+def test_a_model_made_under_inference_mode_is_sent_and_read_outside_it():
+    for mode, starts_inside in itertools.product(MODES, (False, True)):
+        comm = communicator(mode)
+        with torch.inference_mode():
+            model = Net(comm.rank)
+            broadcast = hpu_tp.ParameterBroadcast(model, comm)
+        with torch.inference_mode(starts_inside):
+            broadcast.start()
+        for got, expected in zip(model.parameters(), Net(0).parameters(), strict=True):
+            assert_same(got.detach(), expected.detach(), mode)
+        broadcast.wait()
+
+
+@on_ranks("gloo 2")
+def test_a_replica_of_another_shape_is_refused():
+    comm = communicator()
+    broadcast = hpu_tp.ParameterBroadcast(nn.Linear(2 + comm.rank, 2), comm)
+    with pytest.raises(HpuTpError, match="rank 1 differ from rank 0's") if comm.rank else contextlib.nullcontext():
+        broadcast._agree()  # Rank 0 would go on to wait for the rank that has stopped.
+
+
 @on_ranks("gloo 2", "lazy 2")
 def test_parameters_of_any_dtype_and_layout_keep_their_place():
     def parameters(rank):
         values = [data(rank, (3,), torch.int8), data(rank, (2, 3), torch.bfloat16), data(rank, (4, 30)).t()]
-        values += [data(rank, (0,)), data(rank, (40,)), data(rank, ())]
+        values += [data(rank, (0,)), data(rank, (40,)), data(rank, (3,), torch.int16), data(rank, ())]
         return nn.ParameterList(nn.Parameter(x.to(device()), requires_grad=False) for x in values)
 
     comm = communicator(bucket_bytes=100)
