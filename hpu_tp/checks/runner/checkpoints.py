@@ -1,5 +1,6 @@
 """Small random checkpoints, and what transformers computes from them."""
 
+import functools
 import json
 import re
 import sys
@@ -17,12 +18,13 @@ NEW_TOKENS = 8
 PROMPTS = [[5, 17, 200, 31, 99, 4, 150, 8, 77, 23, 61], [42, 7, 130, 250, 18, 90, 3, 211, 66, 12, 101]]
 
 _BLOCK = 128
-_QUANTIZED = re.compile(r"self_attn\.\w_proj\.weight|\.experts\.")
+_QUANTIZED = re.compile(r"_proj\.weight|\.experts\.")
 _ROPE = {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5}
-_FAMILIES: dict[str, dict[str, Any]] = {
+FAMILIES: dict[str, dict[str, Any]] = {
     "MiniMaxM2": {"num_local_experts": 8, "num_experts_per_tok": 2, "rope_parameters": _ROPE},
     "Mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "Qwen3Moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True},
+    "Qwen3Moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True},
+    "Llama": {},
 }
 _ONLY_FOR_VLLM = {"rotary_dim": 64, "rope_theta": 5e6, "scoring_func": "sigmoid", "use_routing_bias": True}
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -68,11 +70,13 @@ class TinyCheckpoint:
         settings = folder / "config.json"
         settings.write_text(json.dumps(json.loads(settings.read_text()) | extra))
 
+    @functools.cached_property
+    def tokens(self) -> list[list[int]]:
+        """transformers' greedy continuation of each of PROMPTS."""
         sequences = torch.tensor(PROMPTS)
         for _ in range(NEW_TOKENS):
             sequences = torch.cat([sequences, self.reference(sequences).logits[:, -1:].argmax(-1)], dim=1)
-        self.tokens: list[list[int]] = sequences[:, -NEW_TOKENS:].tolist()
-        """transformers' greedy continuation of each of PROMPTS."""
+        return sequences[:, -NEW_TOKENS:].tolist()
 
     def logprobs(self, prompt: list[int], tokens: list[int]) -> Tensor:
         """transformers' distribution for each of `tokens`, given the prompt and those before it."""
@@ -100,7 +104,7 @@ def _random_model(model: TinyModel) -> Any:
         "initializer_range": 0.05,
     }
     config = getattr(transformers, f"{model.family}Config")(
-        **fields | _FAMILIES.get(model.family, {}) | dict(model.config)
+        **fields | FAMILIES.get(model.family, {}) | dict(model.config)
     )
     network = getattr(transformers, f"{model.family}ForCausalLM")(config).eval().requires_grad_(False)
     for name, tensor in network.state_dict().items():

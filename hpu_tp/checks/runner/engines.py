@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hpu_tp.checks.runner import inside
@@ -56,6 +57,8 @@ class Answers(NamedTuple):
     """Of the whole vocabulary: [prompt, new token, vocabulary]."""
     error: float
     """The largest distance of those from transformers', for the same tokens."""
+    typical_error: float
+    """The median, which a rounding that changes a choice of expert hardly moves."""
 
 
 class StepCounts(NamedTuple):
@@ -91,9 +94,9 @@ class ForkedEngine:
     def generate(self, prompts: Sequence[list[int]] = PROMPTS, new_tokens: int = NEW_TOKENS) -> Answers:
         """Greedily."""
         tokens, logprobs = self.call(inside.generate, prompts, new_tokens)
-        expected = map(self.checkpoint.logprobs, prompts, tokens)
-        error = max((ours - theirs).abs().max().item() for ours, theirs in zip(logprobs, expected, strict=True))
-        return Answers(tokens, logprobs, float("inf") if logprobs.isnan().any() else error)
+        expected = torch.stack([self.checkpoint.logprobs(*pair) for pair in zip(prompts, tokens, strict=True)])
+        errors = (logprobs - expected).abs().nan_to_num(torch.inf)
+        return Answers(tokens, logprobs, errors.max().item(), errors.median().item())
 
     def decode_step(self) -> StepCounts:
         """What the first worker's device does in a whole steady step of a greedy batch, sampling included."""

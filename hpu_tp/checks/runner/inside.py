@@ -5,6 +5,7 @@ import gc
 import importlib
 import importlib.metadata
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,12 +32,13 @@ _llm: Any = None
 def preload() -> None:
     gc.disable()
     importlib.import_module("vllm.engine.arg_utils")
-    for plugin in importlib.metadata.entry_points(group="vllm.general_plugins"):
-        if plugin.module == "vllm_gaudi":
-            plugin.load()()
-    for name in _EVERY_ENGINE_IMPORTS:
-        with contextlib.suppress(ModuleNotFoundError):  # Not every release has them all.
-            importlib.import_module(name)
+    if "vllm_gaudi" in sys.modules:  # The fork has a platform of its own.
+        for plugin in importlib.metadata.entry_points(group="vllm.general_plugins"):
+            if plugin.module == "vllm_gaudi":
+                plugin.load()()
+        for name in _EVERY_ENGINE_IMPORTS:
+            with contextlib.suppress(ModuleNotFoundError):  # Not every release has them all.
+                importlib.import_module(name)
     importlib.import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
     gc.freeze()
     gc.enable()

@@ -1,0 +1,61 @@
+"""Writes a small model with random weights and a tokenizer, to try vLLM with. It runs at TP 1, 2, 4 and 8."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from hpu_tp.checks.runner.checkpoints import FAMILIES, LAYERS, TinyCheckpoint, TinyModel
+
+_CHAT = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
+
+
+def write_tokenizer(folder: Path) -> None:
+    """One token for each byte."""
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, merges=[]))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_CHAT).save_pretrained(folder)
+
+
+def layer_count(text: str) -> int:
+    if not (text.strip().isdecimal() and 1 <= int(text) <= 128):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of layers: use 1 to 128")
+    return int(text)
+
+
+def _family(text: str) -> str:
+    letters = "".join(filter(str.isalnum, text)).lower()
+    return next((name for name in FAMILIES if name.lower() == letters), text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/sample-model", description=__doc__)
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR", help="a new or empty folder")
+    add("--family", type=_family, choices=FAMILIES, default="MiniMaxM2", help="MiniMaxM2 by default")
+    add("--layers", type=layer_count, default=LAYERS, metavar="N", help=f"{LAYERS} by default; MiniMax-M2 has 62")
+    add(
+        "--fp8", choices=["block", "channel"], help="quantize attention and experts; above TP 2, use expert parallelism"
+    )
+    arguments = parser.parse_args()
+    folder, family, layers = arguments.folder.expanduser(), arguments.family, arguments.layers
+    # vLLM refuses to start unless one whole context fits the emulated device's cache.
+    context = ("max_position_embeddings", 1024 if layers <= 16 else 128)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            parser.error(f"{folder} is not empty: name a new folder")
+        tempfile.TemporaryFile(dir=folder).close()
+        TinyCheckpoint(TinyModel(family, layers, kv_heads=8, fp8=arguments.fp8, config=(context,)), folder)
+        write_tokenizer(folder)
+    except OSError as error:
+        parser.error(f"cannot write into {folder} ({error.strerror}): name another folder")
+    print(f"Wrote a random {family} with {layers} layers to {folder}. Its text is noise.")
+
+
+if __name__ == "__main__":
+    main()
