@@ -1,17 +1,20 @@
 """The engines that `scripts/check-runner` starts, and how each is judged."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from hpu_tp.checks.runner.checkpoints import PROMPTS, TinyModel
-from hpu_tp.checks.runner.engines import Answers, EngineSetup, Rig, StepCounts
+from hpu_tp.checks.runner.engines import Answers, EngineSetup, Rig
 from hpu_tp.checks.runner.forks import ForkFailedError
 
 TOLERANCE = 1e-4
 ROUNDED_TOLERANCE = 1.25
 """Where the runner rounds its activations: the typical error, as a multiple of that of the mode `off`."""
+ROUNDED_LIMIT = 0.1
+"""And by itself, since `off` could be as wrong."""
 
 _AUTO = EngineSetup(mode="auto")
 _EXPERT_PARALLEL = {"enable_expert_parallel": True}
@@ -38,6 +41,7 @@ CASES = {
     "pp2": Case(replace(_AUTO, options={"pipeline_parallel_size": 2})),
     "fp8": Case(replace(_AUTO, fp32=False, model=_FP8)),
     "fp8-blocks": Case(replace(_AUTO, fp32=False, model=_FP8, env={"VLLM_HPU_FORCE_CHANNEL_FP8": "false"})),
+    "fp8-static": Case(replace(_AUTO, fp32=False, model=TinyModel(fp8="static"))),
     "chunked-prefill": Case(
         replace(_AUTO, options={"enable_chunked_prefill": True, "max_num_batched_tokens": 128}), _LONG_PROMPTS
     ),
@@ -47,44 +51,50 @@ CASES = {
 
 class CaseResult(NamedTuple):
     verdict: Literal["ok", "WRONG", "CRASH", "not run"]
-    """`not run` is a crash that happens without hpu_tp too."""
+    """`not run` is a crash that happens in the same way without hpu_tp."""
     detail: str
     log: str
 
 
 def run_case(rig: Rig, case: Case) -> CaseResult:
     try:
-        answers, counts, line = _measure(rig, case)
+        with contextlib.closing(rig.start(case.setup)) as engine:
+            answers, line = engine.generate(case.prompts), engine.log_line
+            counts = (engine.decode_step() if case.setup.lazy else engine.compiled_decode_step())._asdict()
         if case.setup.fp32:
             passed, error = answers.error <= TOLERANCE, f"error {answers.error:.1e}"
         else:
-            baseline = _measure(rig, _in_mode(case, "off"))[0].typical_error
-            passed = answers.typical_error <= ROUNDED_TOLERANCE * baseline
+            baseline = _answers_in_mode(rig, case, "off").typical_error
+            passed = answers.typical_error <= min(ROUNDED_TOLERANCE * baseline, ROUNDED_LIMIT)
             error = f"typical error {answers.typical_error:.1e} (off: {baseline:.1e})"
     except ForkFailedError as crash:
-        theirs = case.setup.mode is not None and _crashes(rig, _in_mode(case, None))
-        return CaseResult("not run" if theirs else "CRASH", str(crash).strip().splitlines()[-1], str(crash))
+        cause = _cause(crash)
+        theirs = case.setup.mode is not None and _cause_without_plugin(rig, case) == cause
+        return CaseResult("not run" if theirs else "CRASH", cause, str(crash))
     if bool(line) != bool(case.setup.mode):
         return CaseResult("WRONG", "the plugin's log line is missing", line)
-    detail = f"{error}, {counts.launches:g} launches, {counts.collectives:g} collectives"
+    detail = ", ".join([error, *(f"{count:g} {name.replace('_', ' ')}" for name, count in counts.items())])
     return CaseResult("ok" if passed else "WRONG", detail, line)
 
 
-def _measure(rig: Rig, case: Case) -> tuple[Answers, StepCounts, str]:
-    with contextlib.closing(rig.start(case.setup)) as engine:
-        return engine.generate(case.prompts), engine.decode_step(), engine.log_line
+def _answers_in_mode(rig: Rig, case: Case, mode: str | None) -> Answers:
+    with contextlib.closing(rig.start(replace(case.setup, mode=mode))) as engine:
+        return engine.generate(case.prompts)
 
 
-def _crashes(rig: Rig, case: Case) -> bool:
+def _cause_without_plugin(rig: Rig, case: Case) -> str | None:
     try:
-        _measure(rig, case)
-    except ForkFailedError:
-        return True
-    return False
+        _answers_in_mode(rig, case, None)
+    except ForkFailedError as crash:
+        return _cause(crash)
+    return None
 
 
-def _in_mode(case: Case, mode: str | None) -> Case:
-    return case._replace(setup=replace(case.setup, mode=mode))
+def _cause(crash: ForkFailedError) -> str:
+    """A worker's own error, where there is one: the engine's only says that a worker has failed."""
+    text = str(crash).strip()
+    errors = re.findall(r"\bERROR [^\]]*\] ([\w.]*(?:Error|Exception|Unsupported)\b.*)", text)
+    return errors[-1] if errors else text.splitlines()[-1]
 
 
 def chosen(names: list[str], modes: list[str], layers: int) -> Iterator[tuple[str, str, Case]]:

@@ -28,21 +28,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 _ONLY_FOR_VLLM = {"rotary_dim": 64, "rope_theta": 5e6, "scoring_func": "sigmoid", "use_routing_bias": True}
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
-_QUANTIZATION = {
-    "block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [_BLOCK, _BLOCK]},
-    "channel": {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "config_groups": {
-            "linear": {
-                "targets": ["Linear"],
-                "weights": {**_FP8, "strategy": "channel", "dynamic": False},
-                "input_activations": {**_FP8, "strategy": "token", "dynamic": True},
-            }
-        },
-        "ignore": ["lm_head"],
-    },
-}
+_INPUT_SCALE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -51,8 +37,8 @@ class TinyModel:
     """The start of transformers' class names, such as Llama, Mixtral or Qwen3Moe."""
     layers: int = LAYERS
     kv_heads: int = 2
-    fp8: Literal["block", "channel"] | None = None
-    """For the attention and the experts. transformers gets the same values, dequantized."""
+    fp8: Literal["block", "channel", "static"] | None = None
+    """For attention and experts; `static` is `channel` with fixed input scales. transformers gets the same values."""
     seed: int = 0
     config: tuple[tuple[str, Any], ...] = ()
     """Other fields of transformers' configuration."""
@@ -65,7 +51,7 @@ class TinyCheckpoint:
         self.reference.save_pretrained(folder)
         extra: dict[str, Any] = dict(_ONLY_FOR_VLLM) if model.family == "MiniMaxM2" else {}
         if model.fp8:
-            extra["quantization_config"] = _QUANTIZATION[model.fp8]
+            extra["quantization_config"] = _quantization_config(model.fp8)
             _store_as_fp8(folder / "model.safetensors", model.fp8)
         settings = folder / "config.json"
         settings.write_text(json.dumps(json.loads(settings.read_text()) | extra))
@@ -122,6 +108,19 @@ def _random_model(model: TinyModel) -> Any:
     return network
 
 
+def _quantization_config(scheme: str) -> dict[str, Any]:
+    if scheme == "block":
+        return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [_BLOCK, _BLOCK]}
+    dynamic = scheme == "channel"
+    linear = {
+        "targets": ["Linear"],
+        "weights": {**_FP8, "strategy": "channel", "dynamic": False},
+        "input_activations": {**_FP8, "strategy": "token" if dynamic else "tensor", "dynamic": dynamic},
+    }
+    form = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    return {**form, "config_groups": {"linear": linear}, "ignore": ["lm_head"]}
+
+
 def _quantized(weight: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
     rows, columns = (_BLOCK, _BLOCK) if scheme == "block" else (1, weight.shape[-1])
     tiles = weight.view(-1, rows, weight.shape[-1] // columns, columns)
@@ -136,4 +135,6 @@ def _store_as_fp8(file: Path, scheme: str) -> None:
         stored, scale = _quantized(weights[name], scheme)
         weights[name] = stored.view(weights[name].shape)
         weights[name + ("_scale_inv" if scheme == "block" else "_scale")] = scale[:, 0, :, 0].contiguous()
+        if scheme == "static":
+            weights[name.removesuffix("weight") + "input_scale"] = torch.tensor([_INPUT_SCALE])
     save_file(weights, file, metadata={"format": "pt"})

@@ -66,6 +66,13 @@ class StepCounts(NamedTuple):
     collectives: float
 
 
+class CompiledCounts(NamedTuple):
+    collectives: float
+    recipes: float
+    guard_checks: float
+    """How often Dynamo checks the guards of a compiled region."""
+
+
 class ForkedEngine:
     """Functions are sent to it with cloudpickle, and must import vLLM in their bodies."""
 
@@ -100,7 +107,12 @@ class ForkedEngine:
 
     def decode_step(self) -> StepCounts:
         """What the first worker's device does in a whole steady step of a greedy batch, sampling included."""
-        return StepCounts(*self.call(inside.count_decode_step))
+        return StepCounts(*self.call(inside.count_decode_step)[:2])
+
+    def compiled_decode_step(self) -> CompiledCounts:
+        """The same in compile mode, after enough steps for replay to have begun."""
+        self.on_workers(inside.count_guard_checks)
+        return CompiledCounts(*self.call(inside.count_decode_step, 12)[1:])
 
     def close(self) -> None:
         for fork in self._forks:
@@ -110,12 +122,12 @@ class ForkedEngine:
 class Rig:
     """Starts engines under `scripts/emulate-vllm`, with `env` added to the variables that are not about serving."""
 
-    def __init__(self, folder: Path, env: Mapping[str, str] | None = None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, env: Mapping[str, str], preload: Callable[[], None] = inside.preload) -> None:
+        self._folder, self._preload = folder, preload
         inherited = {
             name: text for name, text in os.environ.items() if not name.startswith(("HPU_TP_", "PT_", "VLLM_"))
         }
-        self.env = {**inherited, "PT_HPU_ENABLE_CACHE_METRICS": "1", "VLLM_RPC_BASE_PATH": str(folder), **(env or {})}
+        self.env = {**inherited, "PT_HPU_ENABLE_CACHE_METRICS": "1", "VLLM_RPC_BASE_PATH": str(folder), **env}
         self._templates: dict[bool, Template] = {}
         self._checkpoints: dict[TinyModel, TinyCheckpoint] = {}
 
@@ -129,7 +141,7 @@ class Rig:
         if lazy not in self._templates:
             env = self.env | {"PT_HPU_LAZY_MODE": str(int(lazy)), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
             log = self._folder / ("lazy.log" if lazy else "compile.log")
-            self._templates[lazy] = Template([str(EMULATE_VLLM)], env, log, inside.preload)
+            self._templates[lazy] = Template([str(EMULATE_VLLM)], env, log, self._preload)
         return self._templates[lazy]
 
     def start(self, setup: EngineSetup, prepare: Callable[[], None] | None = None) -> ForkedEngine:

@@ -27,6 +27,7 @@ _EVERY_ENGINE_IMPORTS = (
     "vllm_gaudi.models.minimax_m2",
 )
 _llm: Any = None
+_guard_checks = 0
 
 
 def preload() -> None:
@@ -73,18 +74,26 @@ def _greedy(llm: Any, prompts: Sequence[list[int]], new_tokens: int, **options: 
     return [request.outputs[0] for request in requests]
 
 
-def count_decode_step(llm: Any) -> tuple[float, float]:
+def count_decode_step(llm: Any, first_tokens: int = 3) -> list[float]:
     """Half the difference between answers of 3 tokens and of 5, once their graphs have been captured or compiled."""
     totals = []
-    for new_tokens in (3, 3, 5):
+    for new_tokens in (first_tokens, 3, 5):
         _greedy(llm, PROMPTS, new_tokens)
         totals.append(torch.tensor(on_workers(llm, _device_totals)[0]))
-    launches, collectives = ((totals[2] - 2 * totals[1] + totals[0]) / 2).tolist()
-    return launches, collectives
+    return ((totals[2] - 2 * totals[1] + totals[0]) / 2).tolist()
 
 
-def _device_totals(worker: Any) -> tuple[int, int]:
-    return bridge.launches(), COUNTS["collectives"]
+def _device_totals(worker: Any) -> tuple[int, ...]:
+    return bridge.launches(), COUNTS["collectives"], COUNTS["recipes"], _guard_checks
+
+
+def count_guard_checks(worker: Any) -> None:
+    def count(passed: bool) -> bool:
+        global _guard_checks
+        _guard_checks += 1
+        return passed
+
+    torch._C._dynamo.eval_frame.set_guard_complete_hook(count)
 
 
 def as_rank(path: str, arguments: dict[str, Any], store: str, function: Callable[[Any], Any]) -> Any:

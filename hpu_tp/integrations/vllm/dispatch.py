@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from hpu_tp import bridge
+from hpu_tp import bridge, kinds
 from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.integrations.vllm.communicator import HpuTpCommunicator
@@ -82,7 +82,7 @@ def _take_over() -> bool:
             share = buffers.local_hidden_states
         else:
             share = hidden_states.new_empty((len(hidden_states) // comm.size, hidden_states.shape[-1]))
-        comm.transport.reduce_scatter(share, comm.operands.readable(hidden_states))
+        comm.transport.reduce_scatter(share, comm.operands.readable(hidden_states, kinds.REDUCE_SCATTER))
         return share
 
     vars(experts)["combine"] = combine

@@ -13,9 +13,6 @@ class DeclinedError(HpuTpError):
     """A part does not know this vLLM, runner or model. The message is a clause that follows "because"."""
 
 
-moved = DeclinedError
-
-
 def find(module: str, name: str) -> Any:
     try:
         return operator.attrgetter(name)(importlib.import_module(module))
