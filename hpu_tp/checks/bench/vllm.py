@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, version
@@ -46,17 +47,18 @@ class BatchTimes(Struct, frozen=True, tag=True):
 
 
 def bench_vllm(request: TimingRequest, on_progress: Callable[[str, int, int], None]) -> Report:
-    """One engine for each mode. A mode whose engine fails costs none of the others."""
+    """One engine for each mode. Once `off` has run, a mode whose engine fails costs none of the others."""
     found: dict[str, list[BatchTimes]] = {}
-    failures, facts = {}, None
+    failures = {}
     for mode in MODES:
         try:
             facts, found[mode] = _time_mode(mode, request, on_progress)
         except HpuTpError as error:
-            if isinstance(error, InputError) and not found:
+            if not found:
                 raise
-            failures[mode] = str(error)
-    return Report(describe_machine(), {"vllm": _figure(facts, found)} if facts else {}, failures)
+            print(error, file=sys.stderr)
+            failures[mode] = "its engine failed"  # The error may name paths, and the report is for sending.
+    return Report(describe_machine(), {"vllm": _figure(facts, found)}, failures)
 
 
 def _time_mode(
