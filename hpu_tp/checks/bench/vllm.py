@@ -18,7 +18,7 @@ from hpu_tp.settings import PREFIX, Mode, Settings, given_values
 
 MODES: tuple[Mode, ...] = get_args(Mode)
 _PROMPT_TOKENS, _NEW_TOKENS = 100, 64
-_LEAST_LENGTH = 16
+_MODE_NAMES = {bridge.State.EAGER: "compile mode", bridge.State.LAZY_COLLECTIVES: "lazy mode"}
 _SILENT_SECONDS = 7200.0
 """Long enough to load a large model, or to compile the buckets of one batch size."""
 
@@ -112,15 +112,15 @@ def _figure(facts: EngineFacts, found: dict[str, list[BatchTimes]]) -> Figure:
 
 def time_engine(request: TimingRequest) -> Iterator[EngineFacts | BatchTimes]:
     with started(request.engine) as engine:
-        if engine.max_length < _LEAST_LENGTH:
-            raise InputError(
-                f"the engine takes only {engine.max_length} tokens: raise --max-model-len to {_LEAST_LENGTH}"
-            )
-        yield _facts_of(engine)
+        yield facts_of(engine)
         for batch in sorted({min(batch, engine.max_batch) for batch in request.batches}):
-            _decode(engine, batch)  # It compiles or captures the buckets, and lets `auto` observe them.
-            rounds = [_decode(engine, batch) for _ in range(request.rounds)]
-            yield BatchTimes(batch, [ms for ms, _ in rounds], rounds[-1][1], engine.on_workers(_mode_in_force)[0])
+            yield time_batch(engine, batch, request.rounds)
+
+
+def time_batch(engine: Engine, batch: int, rounds: int) -> BatchTimes:
+    _decode(engine, batch)  # It compiles or captures the buckets, and lets `auto` observe them.
+    taken = [_decode(engine, batch) for _ in range(rounds)]
+    return BatchTimes(batch, [ms for ms, _ in taken], taken[-1][1], engine.on_workers(_mode_in_force)[0])
 
 
 def _decode(engine: Engine, batch: int) -> tuple[float, list[list[int]]]:
@@ -138,11 +138,13 @@ def _decode(engine: Engine, batch: int) -> tuple[float, list[list[int]]]:
             ends.append(time.perf_counter())
         tokens.update((output.request_id, output.outputs[0].token_ids) for output in outputs)
     if len(ends) < 2:
-        raise InputError(f"the engine never decoded {batch} requests together: use a smaller --batch")
+        raise InputError(
+            f"the engine never decoded {batch} requests together: use a smaller --batch, or a larger --max-model-len"
+        )
     return 1e3 * (ends[-1] - ends[0]) / (len(ends) - 1), [list(tokens[name]) for name in sorted(tokens)]
 
 
-def _facts_of(engine: Engine) -> EngineFacts:
+def facts_of(engine: Engine) -> EngineFacts:
     model, parallel = engine.config.model_config, engine.config.parallel_config
     state, device = engine.on_workers(_bridge_of)[0]
     parts = [
@@ -152,7 +154,7 @@ def _facts_of(engine: Engine) -> EngineFacts:
         f"TP {parallel.tensor_parallel_size}",
         *["expert parallelism"] * parallel.enable_expert_parallel,
         *[f"PP {parallel.pipeline_parallel_size}"] * (parallel.pipeline_parallel_size > 1),
-        "compile mode" if state == bridge.State.EAGER.value else state,
+        _MODE_NAMES.get(state, state.value),
     ]
     software = ", ".join(f"{name} {_version_of(name)}" for name in ("vllm", "vllm-gaudi", "habana-torch-plugin"))
     on_gaudi = bool(device) and not (bridge.version() or "").endswith("+emulated")
@@ -170,11 +172,11 @@ def _version_of(package: str) -> str:
         return "absent"
 
 
-def _bridge_of(_worker: object) -> tuple[str, str]:
+def _bridge_of(_worker: object) -> tuple[bridge.State, str]:
     import torch
 
     state = bridge.state()
-    return state.value, "" if state is bridge.State.ABSENT else torch.get_device_module("hpu").get_device_name()
+    return state, "" if state is bridge.State.ABSENT else torch.get_device_module("hpu").get_device_name()
 
 
 def _mode_in_force(_worker: object) -> Mode:
