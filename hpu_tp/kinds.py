@@ -21,6 +21,8 @@ class Kind(NamedTuple):
     """Where the bridge sends some dtypes as fp32. Lazy collectives leave out the last."""
     padded: bool = False
     """The bridge resizes an odd number of 1-byte values."""
+    fuses_views: bool = False
+    """Releases after 1.19 let it read a contiguous view's base, where 1.19 gives it a copy."""
     breaks_after: bool = False
     """With lazy collectives it ends its launch, even if nobody waits."""
 
@@ -34,11 +36,13 @@ def _named(name: str, kind: Kind) -> str:
 
 
 ALL_REDUCE = _named("all_reduce", Kind(reduces=True, examined=True, groupable=True, marked_by_runners=True, cast="sum"))
-ALL_GATHER = _named("all_gather", Kind(examined=True, groupable=True, marked_by_runners=True, padded=True))
-ALL_GATHER_LIST = _named("all_gather_list", Kind(sizes_may_differ=True, examined=True, padded=True))
+ALL_GATHER = _named(
+    "all_gather", Kind(examined=True, groupable=True, marked_by_runners=True, padded=True, fuses_views=True)
+)
+ALL_GATHER_LIST = _named("all_gather_list", Kind(sizes_may_differ=True, examined=True, padded=True, fuses_views=True))
 REDUCE_SCATTER = _named("reduce_scatter", Kind(reduces=True, examined=True, cast="sum unless lazy"))
 REDUCE_SCATTER_LIST = _named("reduce_scatter_list", Kind(reduces=True, sizes_may_differ=True, cast="sum"))
-ALL_TO_ALL = _named("all_to_all", Kind(sizes_may_differ=True, examined=True, cast="exchange"))
+ALL_TO_ALL = _named("all_to_all", Kind(sizes_may_differ=True, examined=True, cast="exchange", fuses_views=True))
 ALL_TO_ALL_LIST = _named("all_to_all_list", Kind(sizes_may_differ=True, cast="exchange", breaks_after=True))
 BROADCAST = _named("broadcast", Kind(awaits_a_source=True, examined=True, padded=True, breaks_after=True))
 REDUCE = _named("reduce", Kind(reduces=True, cast="sum"))

@@ -6,18 +6,18 @@ A line runs many times and on every rank, and gets the most careful verdict that
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from hpu_tp import kinds
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import wire
 from hpu_tp.analysis.isolation import Isolation
-from hpu_tp.analysis.memory import Access, Toucher, access
-from hpu_tp.analysis.operands import judge_operand
-from hpu_tp.analysis.rules import CAUTION, Judgement, Verdict
-from hpu_tp.analysis.simulation import Simulation
+from hpu_tp.analysis.memory import Access, Tensor, Toucher, access
+from hpu_tp.analysis.rules import CAUTION, Judgement, Verdict, judge_break, judge_operands
+from hpu_tp.analysis.simulation import Observation, Simulation
+from hpu_tp.kinds import KINDS
 
 Line = tuple[str, int]
 
-_EXAMINED = ("all_reduce", "all_gather", "all_gather_list", "reduce_scatter", "all_to_all", "broadcast")
-_NO_WORK = (ev.Location, ev.Allocate, ev.Unseen, ev.View, ev.Alias, ev.Free, ev.Release, ev.Step)
+_WORK = (ev.Compute, ev.Collective, ev.Mark, ev.Sync, ev.Wait, ev.Graph, ev.Gap, ev.End)
 _LONGEST_OVERLAP = 512  # Events between an isolated collective and its wait. It keeps the analysis linear.
 
 
@@ -32,7 +32,7 @@ class Advice(NamedTuple):
 
 
 def advise(
-    traces: list[ev.Trace], recorded: list[Simulation], isolate_bytes: int, distrusted: Collection[str] = ()
+    traces: list[ev.Trace], recorded: list[Observation], isolate_bytes: int, distrusted: Collection[str] = ()
 ) -> Advice:
     rulings: dict[Line, Ruling] = {}
     while True:
@@ -51,16 +51,17 @@ class _Rehearsal:
         self,
         index: int,
         trace: ev.Trace,
-        recorded: Simulation,
+        recorded: Observation,
         rulings: dict[Line, Ruling],
         isolate_bytes: int,
         distrusted: Collection[str],
     ) -> None:
-        self.simulation = Simulation(trace)
+        self.simulation = Simulation(trace, recorded.step_labels)
         self._index = index
         self._events = trace.events
         self._lines = [(location.file, location.line) for location in trace.locations()]
         self._known_hazards = recorded.hazards.found
+        self._marks_near_gaps = recorded.marks_near_gaps
         self._rulings = rulings
         self._isolate_bytes = isolate_bytes
         self._distrusted = distrusted
@@ -115,9 +116,11 @@ class _Rehearsal:
         following = self._following_work(position)
         if graph.stack.group in ("none", "eager"):
             self._rule(mark, Judgement("not-lazy"))
+        elif position in self._marks_near_gaps:
+            self._rule(mark, Judgement("trace-gap", (Access("mark_step", mark.at), self._marks_near_gaps[position])))
         elif graph.staged_by is not None:
             self._rule(mark, Judgement("stage-submission", (graph.staged_by, Access("mark_step", mark.at))))
-        elif isinstance(following, ev.Collective) and following.on_device and following.kind in _EXAMINED:
+        elif isinstance(following, ev.Collective) and following.on_device and KINDS[following.kind].examined:
             self._guard = mark
             return
         else:
@@ -127,7 +130,7 @@ class _Rehearsal:
 
     def _following_work(self, position: int) -> ev.Event | None:
         later = (self._events[index] for index in range(position + 1, len(self._events)))
-        return next((event for event in later if not isinstance(event, _NO_WORK)), None)
+        return next((event for event in later if isinstance(event, _WORK)), None)
 
     def _judge_lone_mark(self, following: ev.Event | None) -> Judgement:
         graph = self._graph
@@ -139,7 +142,7 @@ class _Rehearsal:
             conflict += (Access("mark_step" if isinstance(following, ev.Mark) else "wait", following.at),)
         if graph.queued:
             return Judgement("flushes-collective", conflict)
-        guards = isinstance(following, ev.Collective) and following.on_device and following.kind != "barrier"
+        guards = isinstance(following, ev.Collective) and following.on_device and following.kind != kinds.BARRIER
         return Judgement("unexamined-collective" if guards else "not-a-guard", conflict)
 
     def _collective(self, position: int, event: ev.Collective) -> None:
@@ -162,21 +165,19 @@ class _Rehearsal:
         graph = self._graph
         if graph.stack.group == "direct":
             return Judgement("direct-group")
-        writes_view = event.kind != "all_gather_list" and any(graph.tensors[tensor].parent for tensor in event.outputs)
+        writes_view = event.kind != kinds.ALL_GATHER_LIST and any(
+            graph.tensors[tensor].parent for tensor in event.outputs
+        )
         if not graph.has_work() and not writes_view:
             return Judgement("nothing-pending")
-        operands = {graph.tensors[tensor].buffer for tensor in event.inputs + event.outputs}
-        for queued in graph.queued:
-            if not operands.isdisjoint(queued.inputs + queued.outputs):
-                conflict = (access(queued.event), access(event))
-                return (
-                    Judgement("same-break")
-                    if graph.cause_of_break_before(event)
-                    else Judgement("flushes-collective", conflict)
-                )
-        dirty = self._judge_operands(event)
+        if event.kind == kinds.ALL_GATHER_LIST and any(graph.tensors[row].buffer.queued_in for row in event.outputs):
+            return Judgement("flushes-collective", (access(graph.queued[0].event), access(event)))
+        judgement = judge_break(graph, *self._operands(event), access(event))
+        if judgement.verdict == "keep":
+            return Judgement("same-break") if graph.cause_of_break_before(event) else judgement
+        dirty = self._converted(event) if judgement.verdict == "drop" else judgement
         if dirty is None:
-            return Judgement("clean-operand")
+            return judgement
         obstacle = self._obstacle_to_isolating(position, event)
         if obstacle is not None and obstacle.rule == "used-before-wait":
             if graph.cause_of_break_before(event) is not None:
@@ -185,14 +186,19 @@ class _Rehearsal:
                 return Judgement("ordered-reader")
         return obstacle or dirty
 
-    def _judge_operands(self, event: ev.Collective, readers_matter: bool = True) -> Judgement | None:
-        graph = self._graph
-        outputs = () if event.kind == "all_gather_list" else event.outputs
-        for tensor in event.inputs + outputs:
-            dirty = judge_operand(graph, graph.tensors[tensor], access(event), readers_matter and tensor in outputs)
-            if dirty is not None:
-                return dirty
-        if wire.is_cast(event, graph.stack) or wire.is_padded(event):
+    def _operands(self, event: ev.Collective) -> tuple[list[Tensor], list[Tensor]]:
+        """All of them, and those that it overwrites. A gather into a list writes to a temporary."""
+        tensors = self._graph.tensors
+        outputs = [] if event.kind == kinds.ALL_GATHER_LIST else [tensors[tensor] for tensor in event.outputs]
+        return [tensors[tensor] for tensor in event.inputs] + outputs, outputs
+
+    def _judge_operands(self, event: ev.Collective, readers_matter: bool) -> Judgement | None:
+        operands, outputs = self._operands(event)
+        dirty = judge_operands(self._graph, operands, outputs if readers_matter else (), access(event))
+        return dirty or self._converted(event)
+
+    def _converted(self, event: ev.Collective) -> Judgement | None:
+        if wire.is_cast(event, self._graph.stack) or wire.is_padded(event):
             return Judgement("converted-operand", (Access(event.dtype, event.at), access(event)))
         return None
 

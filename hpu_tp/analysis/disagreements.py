@@ -6,14 +6,12 @@ from collections.abc import Hashable, Iterator, Mapping
 from itertools import zip_longest
 
 from hpu_tp.analysis import events as ev
-
-_PAIRWISE = ("send", "recv")
-_SIZES_MAY_DIFFER = ("all_to_all", "all_to_all_list", "all_gather_list", "reduce_scatter_list", "gather", "scatter")
+from hpu_tp.kinds import KINDS, Kind
 
 
 def signature(kind: str, dtype: str, shape: tuple[int, ...]) -> Hashable:
     """What must be equal on all ranks of a collective. Only the number of elements travels, not the shape."""
-    return kind, dtype, kind in _SIZES_MAY_DIFFER or math.prod(shape)
+    return kind, dtype, KINDS.get(kind, Kind()).sizes_may_differ or math.prod(shape)
 
 
 def sides(by_rank: Mapping[int, Hashable]) -> list[list[int]]:
@@ -36,7 +34,7 @@ def disagreements(traces: list[ev.Trace]) -> Iterator[tuple[list[int], dict[int,
     issued: dict[tuple[str, tuple[int, ...]], dict[int, list[ev.Collective]]] = defaultdict(lambda: defaultdict(list))
     for trace in traces:
         for event in trace.events:
-            if type(event) is ev.Collective and event.kind not in _PAIRWISE:
+            if type(event) is ev.Collective and not KINDS.get(event.kind, Kind()).pairwise:
                 issued[event.group, event.ranks][trace.rank].append(event)
     for (_, members), by_rank in issued.items():
         ranks = [rank for rank in members if rank in finished]

@@ -4,9 +4,12 @@ from typing import Literal
 
 import msgspec
 
+VERSION = 2
+
 TensorId = int
 WorkId = int
 At = int  # An index into the Location events of the same trace.
+FormId = int  # An index into its Form events.
 Microseconds = int  # Host time since the epoch.
 
 
@@ -23,6 +26,12 @@ class Location(_Event):
     in_hpu_tp: bool = False
 
 
+class Form(_Event):
+    """A call without its values: the op or function, then what picks the recipe or the HPU graph in each argument."""
+
+    parts: tuple[str, ...]
+
+
 class Allocate(_Event):
     """A tensor that owns device memory from the start: `empty`, or an upload."""
 
@@ -36,11 +45,29 @@ class Unseen(_Event):
     may_be_permuted: bool
 
 
+class Gap(_Event):
+    """Device work took place that was not recorded. `tensor` is its result, or 0."""
+
+    what: str
+    tensor: TensorId
+    at: At
+
+
+class Upload(_Event):
+    """Comes after the event, if any, that gives the upload's effect on `tensor`."""
+
+    tensor: TensorId
+    blocking: bool
+    at: At
+
+
 class View(_Event):
     tensor: TensorId
     parent: TensorId
     whole: bool
     at: At
+    form: FormId = 0
+    contiguous: bool = False
 
 
 class Alias(_Event):
@@ -59,6 +86,7 @@ class Compute(_Event):
     writes: tuple[TensorId, ...]
     results: tuple[TensorId, ...]
     at: At
+    form: FormId = 0
 
 
 class Free(_Event):
@@ -110,16 +138,82 @@ class Release(_Event):
 
 
 class Graph(_Event):
+    """The `tensors` of a replay take the place of the graph's marked inputs, with 0 where none does."""
+
     action: Literal["capture_begin", "capture_end", "replay"]
     graph: int
     at: At
     time: Microseconds
+    tensors: tuple[TensorId, ...] = ()
+    dry_run: bool = False
+
+
+class GraphMemory(_Event):
+    """What the program told an HPU graph about its tensors. `destroy` is about another graph, during this capture."""
+
+    action: Literal["mark_inputs", "mark_outputs", "clear_inputs", "destroy"]
+    graph: int
+    tensors: tuple[TensorId, ...]
+    at: At
+
+
+class GraphCall(_Event):
+    """A call of a function that is wrapped in HPU graphs. A tensor on the host is 0 among the `arguments`."""
+
+    function: int
+    form: FormId
+    arguments: tuple[TensorId, ...]
+    warmup_mode: bool
+    at: At
+
+
+class GraphReturn(_Event):
+    """Each call has its own numbers for its `results`, although all calls of one graph share their memory."""
+
+    results: tuple[TensorId, ...]
+
+
+class Changed(_Event):
+    """Python state that the next replay will not look at again: a value read `at` a place, or a rebound tensor."""
+
+    what: str
+    old: TensorId
+    new: TensorId
+    at: At
+
+
+class Region(_Event):
+    """A call of a graph that Dynamo compiled, or of `count` such graphs that hpu_tp replays without their guards."""
+
+    at: At
+    ends_in_break: bool = False
+    replayed: bool = False
+    count: int = 1
+
+
+class GuardCheck(_Event):
+    """Dynamo searched its cache for a frame."""
+
+
+class Compilation(_Event):
+    """`detail` is the guard that failed, or the reason for the graph break."""
+
+    cause: Literal["first", "recompilation", "graph break"]
+    detail: str
+    at: At
+
+
+class ReplayVerdict(_Event):
+    layer: str
+    replayed: bool
+    reason: str
 
 
 class Step(_Event):
-    """Where a step may begin: `hpu_tp.step()`, an outermost module call, or a replay outside any module."""
+    """Where a step may begin: a runner's step, `hpu_tp.step()`, or an outermost call of a module or a graph."""
 
     label: str
+    kind: str = ""  # Only a runner says what its step is for.
 
 
 class End(_Event):
@@ -128,11 +222,17 @@ class End(_Event):
 
 HOST_READS = ("item", "download", "strided download")
 EXPLICIT_STEP = "hpu_tp.step"
+UNSEEN_RESULT = "a tensor that no recorded op made"
+RUNNER_STEP = "runner"
+WARM_UP, IDLE = "start-up and warm-up", "idle"
 
 Event = (
     Location
+    | Form
     | Allocate
     | Unseen
+    | Gap
+    | Upload
     | View
     | Alias
     | Compute
@@ -143,6 +243,14 @@ Event = (
     | Wait
     | Release
     | Graph
+    | GraphMemory
+    | GraphCall
+    | GraphReturn
+    | Changed
+    | Region
+    | GuardCheck
+    | Compilation
+    | ReplayVerdict
     | Step
     | End
 )
@@ -157,6 +265,8 @@ def tensors_used(event: Event) -> tuple[TensorId, ...]:
         return (event.parent,)
     if isinstance(event, Alias):
         return (event.source,)
+    if isinstance(event, GraphCall):
+        return event.arguments
     return (event.tensor,) if isinstance(event, Sync) and event.tensor is not None else ()
 
 
@@ -177,7 +287,11 @@ class Trace(msgspec.Struct, kw_only=True):
     world_size: int = 1
     stack: Stack = Stack()
     from_start: bool = True
+    version: int = VERSION
     events: list[Event]
 
     def locations(self) -> list[Location]:
         return [event for event in self.events if type(event) is Location]
+
+    def forms(self) -> list[tuple[str, ...]]:
+        return [event.parts for event in self.events if type(event) is Form] or [()]

@@ -2,28 +2,30 @@
 
 import contextlib
 import gc
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
 
 from hpu_tp.analysis import events as ev
-from hpu_tp.analysis import report, wire
+from hpu_tp.analysis import report, tables
 from hpu_tp.analysis.advice import Advice, advise
 from hpu_tp.analysis.disagreements import disagreements
 from hpu_tp.analysis.hazards import HAZARDS, Hazard
-from hpu_tp.analysis.lazy_graph import Break
 from hpu_tp.analysis.memory import Access
 from hpu_tp.analysis.opportunities import OPPORTUNITIES, unshared_launches
-from hpu_tp.analysis.rules import CHANGES, RULES
-from hpu_tp.analysis.simulation import Simulation, simulate
+from hpu_tp.analysis.rules import RULES
+from hpu_tp.analysis.simulation import Simulation, observe
+from hpu_tp.analysis.steps import group_steps
+from hpu_tp.analysis.tables import Rank
 from hpu_tp.errors import InputError
 
-_LAYER = re.compile(r"(?:^|.*?\.)\d+(?=\.|$)")
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
-_LAUNCHES_SHOWN = 24
+_CHANGES = {
+    "drop": "Delete this mark_step.",
+    "isolate": "Replace this mark_step and its collective with hpu_tp.Communicator in auto mode, and use its result.",
+    "keep": "Leave this mark_step.",
+}
 _OWN_MARK_CHANGES = {
     "drop": "hpu_tp makes this break: under HPU_TP_MODE=auto it removes those that it can.",
     "isolate": "hpu_tp makes this break: under HPU_TP_MODE=auto it removes those that it can.",
@@ -38,16 +40,6 @@ class LaunchCost(NamedTuple):
 
 
 PUBLISHED_COST = LaunchCost(10, 155, "10 to 155 us per launch (HabanaAI/vllm-fork pull requests 1738 and 1113)")
-
-
-class Rank(NamedTuple):
-    trace: ev.Trace
-    locations: list[ev.Location]
-    recorded: Simulation
-
-    def places(self, accesses: Iterable[Access]) -> tuple[report.Place, ...]:
-        located = [(what, self.locations[at]) for what, at in accesses]
-        return tuple(report.Place(what, where.file, where.line, where.module) for what, where in located)
 
 
 class Explanation(NamedTuple):
@@ -82,7 +74,8 @@ def _no_garbage_collection() -> Iterator[None]:
 
 def _replayed(trace: ev.Trace) -> Rank:
     try:
-        return Rank(trace, trace.locations(), simulate(trace))
+        recorded = observe(trace)
+        return Rank(trace, trace.locations(), recorded, group_steps(recorded.steps))
     except (KeyError, IndexError) as error:
         raise InputError(
             f"the trace of rank {trace.rank} is damaged, as its events don't fit: record it again"
@@ -90,30 +83,56 @@ def _replayed(trace: ev.Trace) -> Rank:
 
 
 def _report(ranks: list[Rank], advice: Advice, cost: LaunchCost) -> report.Report:
-    typical = [rank.recorded.typical_step() for rank in ranks]
-    counts = [rank.recorded.launches_by_step() for rank in ranks]
-    index = max(range(len(ranks)), key=lambda index: counts[index][typical[index]])
-    busiest, step = ranks[index], typical[index]
-    before, after = list(busiest.recorded.breaks_of(step)), list(advice.rehearsals[index].breaks_of(step))
-    now, advised = counts[index][step], sum(done.launched for done in after)
-    chain = len({queued.depth for done in before for queued in done.collectives})
-    saved_ms = (now - advised) / 1000
+    index = max(range(len(ranks)), key=lambda index: ranks[index].typical.work())
+    busiest, rehearsal = ranks[index], advice.rehearsals[index]
+    launches = _launches(busiest, rehearsal)
+    saved_ms = (launches.now - launches.advised) / 1000
     return report.Report(
         stack=busiest.trace.stack,
         ranks=len(ranks),
         world_size=busiest.trace.world_size,
-        steps=len(busiest.recorded.steps) - 1,
+        steps=sum(step.kind not in (ev.WARM_UP, ev.IDLE) for step in busiest.recorded.steps),
         unfinished_ranks=[rank.trace.rank for rank in ranks if ev.End() not in rank.trace.events[-1:]],
-        launches=report.Launches(now, advised, min(advised, now, chain + 1), sum(counts[index])),
+        launches=launches,
         time_saved=report.TimeSaved(saved_ms * cost.low_us, saved_ms * cost.high_us, cost.basis),
         sites=_sites(ranks, advice),
-        breaks=_break_rows(busiest, before),
+        breaks=tables.break_rows(busiest),
         findings=_findings(ranks, [rank.recorded.hazards.found.values() for rank in ranks], HAZARDS)
         + list(_disagreements(ranks)),
-        opportunities=_findings(ranks, list(map(_opportunities, ranks, typical)), OPPORTUNITIES),
-        collectives=_collective_rows(busiest),
-        layer=_layer(busiest, before, after),
+        opportunities=_findings(ranks, map(_opportunities, ranks), OPPORTUNITIES),
+        collectives=tables.collective_rows(busiest),
+        layer=tables.layer(busiest, rehearsal.steps[busiest.grouping.typical]),
+        kinds=tables.kinds(busiest),
+        warms_up=busiest.grouping.settles,
+        after_warm_up=tables.after_warm_up(busiest),
+        rank_groups=_rank_groups(ranks, advice),
+        gaps=tables.gaps(ranks),
+        typical_step_has_gap=any(rank.typical.gaps for rank in ranks),
+        compiled=tables.compiled(busiest),
     )
+
+
+def _launches(rank: Rank, rehearsal: Simulation) -> report.Launches:
+    now, advised = rank.typical.launches, rehearsal.steps[rank.grouping.typical].launches
+    chain = sum(len({one.depth for done in breaks for one in done.collectives}) for breaks in rank.typical.stretches())
+    return report.Launches(now, advised, min(advised, now, chain + 1), sum(rank.recorded.launches_by_step()))
+
+
+def _rank_groups(ranks: list[Rank], advice: Advice) -> list[report.RankGroup]:
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    for index, rank in enumerate(ranks):
+        launched = [(done.cause, rank.locations[done.at]) for done in rank.typical.breaks() if done.launched]
+        lines = tuple((cause, where.file, where.line) for cause, where in launched)
+        alike[lines, tables.counts(rank, rank.typical)].append(index)
+    return [
+        report.RankGroup(
+            [ranks[index].trace.rank for index in (first, *others)],
+            tables.kinds(ranks[first]),
+            _launches(ranks[first], advice.rehearsals[first]),
+            tables.break_rows(ranks[first]),
+        )
+        for first, *others in (alike.values() if len(alike) > 1 else ())
+    ]
 
 
 def _sites(ranks: list[Rank], advice: Advice) -> list[report.Site]:
@@ -125,54 +144,26 @@ def _sites(ranks: list[Rank], advice: Advice) -> list[report.Site]:
             reason = f"The rule {rule} would remove this break, but the probe does not bear it out."
             rule, verdict, grade = "contradicted-by-probe", "keep", "inferred"
         conflict = ranks[index].places(judgement.conflict)
-        change = _OWN_MARK_CHANGES[verdict] if (file, line) in own_marks else CHANGES[verdict]
+        change = _OWN_MARK_CHANGES[verdict] if (file, line) in own_marks else _CHANGES[verdict]
         sites.append(report.Site(file, line, verdict, rule, reason, grade, change, conflict))
     return sites
 
 
-def _folded(rank: Rank) -> list[tuple[str, int, str]]:
-    return [(where.file, where.line, _LAYER_NUMBER.sub("*", where.module)) for where in rank.locations]
+def _opportunities(rank: Rank) -> Iterator[Hazard]:
+    yield from rank.recorded.costly_operands.values()
+    if not rank.typical.gaps:
+        for breaks in rank.typical.stretches():
+            yield from unshared_launches(breaks)
+    serving = rank.serving
+    for step in serving if len(serving) > 1 or rank.typical.kind else ():  # A script's last step proves no warm-up.
+        for rule, misses in (("new-graph", step.captures), ("new-recipe", step.new_recipes)):
+            yield from (Hazard(rule, later.at, (earlier, later)) for later, earlier in misses if earlier)
+        for event in step.compilations:
+            if event.cause == "recompilation":
+                yield Hazard("recompilation", event.at, (Access(f"the guard {event.detail}", event.at),))
 
 
-def _break_rows(rank: Rank, typical_step: list[Break]) -> list[report.BreakRow]:
-    folded = _folded(rank)
-    rows: dict[tuple[str, tuple[str, int, str]], report.BreakRow] = {}
-
-    def row_of(done: Break) -> report.BreakRow:
-        key = (done.cause, folded[done.at])
-        return rows.get(key) or rows.setdefault(key, report.BreakRow(done.cause, *folded[done.at]))
-
-    for done in typical_step:
-        row = row_of(done)
-        row.per_step += 1
-        row.launches_per_step += done.launched
-    for step in rank.recorded.steps:
-        for entry in step:
-            if isinstance(entry, Break):
-                row = row_of(entry)
-                row.calls += 1
-                row.launches += entry.launched
-    return list(rows.values())
-
-
-def _collective_rows(rank: Rank) -> list[report.CollectiveRow]:
-    folded, stack = _folded(rank), rank.trace.stack
-    rows: dict[object, report.CollectiveRow] = {}
-    for event in rank.trace.events:
-        if type(event) is ev.Collective and event.dtype:
-            wire_dtype = "float32" if wire.is_cast(event, stack) else event.dtype
-            row = report.CollectiveRow(event.kind, *folded[event.at], event.dtype, wire_dtype)
-            row = rows.setdefault((event.kind, folded[event.at], event.dtype), row)
-            row.calls += 1
-            row.wire_bytes = max(row.wire_bytes, wire.wire_bytes(event, stack))
-    return list(rows.values())
-
-
-def _opportunities(rank: Rank, step: int) -> list[Hazard]:
-    return [*rank.recorded.costly_operands.values(), *unshared_launches(rank.recorded.breaks_of(step))]
-
-
-def _findings(ranks: list[Rank], hazards: list[Iterable[Hazard]], reasons: dict[str, str]) -> list[report.Finding]:
+def _findings(ranks: list[Rank], hazards: Iterable[Iterable[Hazard]], reasons: dict[str, str]) -> list[report.Finding]:
     findings: dict[tuple[str, int, str], report.Finding] = {}
     for rank, found in zip(ranks, hazards, strict=True):
         for rule, at, conflict, _ in found:
@@ -198,22 +189,3 @@ def _disagreements(ranks: list[Rank]) -> Iterator[report.Finding]:
         yield report.Finding(
             where.file, where.line, "ranks-disagree", HAZARDS["ranks-disagree"], tuple(places), out_of_step
         )
-
-
-def _layer(rank: Rank, before: list[Break], after: list[Break]) -> report.Layer:
-    layer_of = [match.group() if (match := _LAYER.match(where.module)) else "" for where in rank.locations]
-
-    def by_layer(breaks: list[Break]) -> dict[str, list[report.Launch]]:
-        launches = defaultdict(list)
-        for done in breaks:
-            if done.launched:
-                where, kinds = rank.locations[done.at], tuple(queued.event.kind for queued in done.collectives)
-                for key in {"", layer_of[done.at]}:
-                    launches[key].append(report.Launch(done.cause, where.file, where.line, done.ops, kinds))
-        return launches
-
-    launches_before, launches_after = by_layer(before), by_layer(after)
-    layers = [layer for layer in launches_before if layer]
-    layer = layers[len(layers) // 2] if layers else ""
-    now, advised = launches_before[layer], launches_after[layer]
-    return report.Layer(layer, len(now), len(advised), now[:_LAUNCHES_SHOWN], advised[:_LAUNCHES_SHOWN])

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from hpu_tp import kinds
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import ops, wire
 from hpu_tp.analysis.lazy_graph import LazyGraph
 
 ISOLATE = "isolate"
+_MOST_ANCESTORS = 16  # Any further one counts as an alias in use, which keeps the analysis linear.
 
 
 class Isolation:
@@ -27,7 +29,7 @@ class Isolation:
             yield ev.Compute(ISOLATE, (tensor,), (), (), (copy,), event.at)
         results = (
             {}
-            if event.kind == "all_gather_list"
+            if event.kind == kinds.ALL_GATHER_LIST
             else {tensor: copies.get(tensor) or next(self._unused_ids) for tensor in event.outputs}
         )
         for tensor, result in results.items():
@@ -55,21 +57,23 @@ class Isolation:
         for tensor, result in results.items():
             if tensor not in self._graph.tensors:
                 pass  # The program dropped it before the wait.
-            elif event.kind == "broadcast" or self._has_alias_in_use(tensor, position):
+            elif event.kind == kinds.BROADCAST or self._has_alias_in_use(tensor, position):
                 yield ev.Compute("copy_", (result,), (), (tensor,), (), event.at)
             else:
                 # The verdicts must hold for a program that copies back anyway, into memory that may be permuted.
                 self._graph.tensors[result].buffer.permuted_by = self._graph.tensors[tensor].buffer.permuted_by
                 yield ev.Free(tensor)
                 cast_back = ev.Compute(ops.CAST, (result,), (), (), (tensor,), event.at)
-                yield cast_back if converted else ev.View(tensor, result, True, event.at)
+                yield cast_back if converted else ev.View(tensor, result, True, event.at, contiguous=True)
             yield ev.Free(result)
 
     def _has_alias_in_use(self, number: ev.TensorId, position: int) -> bool:
         """torch keeps a view's base alive, which makes it no alias to care about unless the program uses it again."""
         tensor = self._graph.tensors[number]
         others, ancestor = tensor.buffer.holders - 1, tensor.parent
-        while others and ancestor is not None:
+        for _ in range(_MOST_ANCESTORS):
+            if not others or ancestor is None:
+                break
             others -= ancestor.number in self._graph.tensors and self._last_use.get(ancestor.number, 0) < position
             ancestor = ancestor.parent
         return others > 0

@@ -1,20 +1,20 @@
 """Predicts, from events alone, where the bridge breaks the lazy graph and which breaks launch something."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
+from hpu_tp import kinds
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import wire
-from hpu_tp.analysis.memory import Access, Buffer, Tensor, Toucher, access
+from hpu_tp.analysis.memory import Access, Buffer, Op, Tensor, Toucher, access
 from hpu_tp.analysis.ops import MASK_WRITE, OpKind, kind_of
+from hpu_tp.kinds import KINDS
 
 _FIRST_STAGE_OPS = 10
 _RESULT_USED = "use of a collective's result"
-_PADDED = ("broadcast", "all_gather", "all_gather_list", "send", "recv")
 # Looking up an enum's member costs more than the test that it is for.
 _LAYOUT_SENSITIVE, _MATMUL, _DATA_DEPENDENT = OpKind.LAYOUT_SENSITIVE, OpKind.MATMUL, OpKind.DATA_DEPENDENT
 _BEFORE_THE_RECORDING = Access("an op before the recording", 0)
-_BREAKS_AFTER_ITSELF = ("broadcast", "gather", "scatter", "all_to_all_list")
 
 
 class Queued(NamedTuple):
@@ -35,8 +35,11 @@ class Break(NamedTuple):
     collectives: tuple[Queued, ...]
 
 
+OnBreak = Callable[[Break, list[Op]], None]
+
+
 class LazyGraph:
-    def __init__(self, stack: ev.Stack, from_start: bool, on_break: Callable[[Break], None] | None = None) -> None:
+    def __init__(self, stack: ev.Stack, from_start: bool, on_break: OnBreak | None = None) -> None:
         self.stack = stack
         self.tensors: dict[ev.TensorId, Tensor] = {}
         self.pending: set[Buffer] = set()
@@ -48,17 +51,18 @@ class LazyGraph:
         self._any_stuck = False  # Otherwise only a queued collective flags anything.
         self._on_break = on_break
         self._works: dict[ev.WorkId, list[Buffer]] = {}
-        self._ops = 0
+        self._ops: list[Op] = []
+        self._computed = 0
         self._staged_ops = 0
         self._stage_limit = 0
         self._time = 0
         self._deepest = 0
         self._depth_floor = 0
         self.handlers: dict[type, Callable[[Any], None]] = {
-            ev.Location: _ignore,
-            ev.Step: _ignore,
+            **dict.fromkeys(get_args(ev.Event), _ignore),
             ev.Alias: self._alias,
-            ev.End: _ignore,
+            ev.Gap: self._gap,
+            ev.GraphCall: self._graph_call,
             ev.Allocate: self._allocate,
             ev.Unseen: self._adopt,
             ev.View: self._view,
@@ -84,16 +88,19 @@ class LazyGraph:
 
     def _break(self, cause: str, at: ev.At) -> None:
         if self._on_break is not None:
-            self._on_break(Break(cause, at, self._time, self.has_work(), self._ops, tuple(self.queued)))
+            self._on_break(Break(cause, at, self._time, self.has_work(), self._computed, tuple(self.queued)), self._ops)
         if self.staged_by is not None and (self._staged_ops or self.queued):
             self._stage_limit *= 2
         for queued in self.queued:
             for buffer in queued.outputs:
-                buffer.flagged = False
+                buffer.flagged, buffer.queued_in = False, None
+            for buffer in queued.inputs:
+                buffer.queued_in = None
         self.queued.clear()
         self.pending.clear()
         self._unseen_work = False
-        self._ops = self._staged_ops = 0
+        self._ops = []
+        self._computed = self._staged_ops = 0
         self.epoch += 1
 
     def _allocate(self, event: ev.Allocate) -> None:
@@ -103,12 +110,17 @@ class LazyGraph:
         buffer = Buffer(unseen=True, permuted_by=_BEFORE_THE_RECORDING if event.may_be_permuted else None)
         self.tensors[event.tensor] = Tensor(event.tensor, buffer)
 
+    def _gap(self, event: ev.Gap) -> None:
+        """What was missed may be pending still, and may have read the result of any collective so far."""
+        self._unseen_work = True
+        self.start_new_chain()
+
     def _view(self, event: ev.View) -> None:
         parent = self.tensors[event.parent]
         if parent.is_flagged_through_parents():
             self._break(_RESULT_USED, event.at)
         parent.buffer.holders += 1
-        self.tensors[event.tensor] = Tensor(event.tensor, parent.buffer, parent, event.whole and parent.whole)
+        self.tensors[event.tensor] = parent.view(event)
         if self.staged_by is not None:
             self._count_staged_op(event.at)
 
@@ -128,6 +140,11 @@ class LazyGraph:
         if not buffer.holders:
             self.pending.discard(buffer)
 
+    def copies_to_itself(self, event: ev.Compute) -> bool:
+        return (
+            event.op == "copy_" and bool(event.reads) and self.tensors[event.reads[0]] is self.tensors[event.writes[0]]
+        )
+
     def is_guarded(self, event: ev.Compute) -> bool:
         """Whether the bridge notices that this op touches a collective's result. It misses some views."""
         tensors = self.tensors
@@ -139,14 +156,18 @@ class LazyGraph:
         return any(tensors[tensor].is_flagged() for tensor in event.listed) if event.listed else False
 
     def _compute(self, event: ev.Compute) -> None:
+        if self.copies_to_itself(event):
+            return
         if (self.queued or self._any_stuck) and self.is_guarded(event):
             self._break(_RESULT_USED, event.at)
         if event.op == MASK_WRITE:
             self._find_masked_indices(event)
         kind = kind_of(event.op)
         permuted_by, depth = None, 0
-        for tensor in event.reads + event.listed + event.writes:
-            buffer = self.tensors[tensor].buffer
+        operands = [self.tensors[tensor] for tensor in event.reads + event.listed + event.writes]
+        outputs = []
+        for operand in operands:
+            buffer = operand.buffer
             buffer.reader, buffer.read_epoch = event, self.epoch
             permuted_by = permuted_by or buffer.permuted_by
             if buffer.depth > depth:
@@ -159,11 +180,14 @@ class LazyGraph:
             buffer = Buffer(event, permuted_by, depth, self.epoch)
             self.tensors[tensor] = Tensor(tensor, buffer)
             self.pending.add(buffer)
+            outputs.append(buffer)
         for tensor in event.writes:
             buffer = self._write(self.tensors[tensor], event)
             buffer.permuted_by, buffer.depth = buffer.permuted_by or permuted_by, depth
+            outputs.append(buffer)
         self.last_work = event
-        self._ops += 1
+        self._ops.append(Op(event, operands, outputs))
+        self._computed += 1
         if kind is _DATA_DEPENDENT:
             self._break("data-dependent shape", event.at)
             self.staged_by, self._stage_limit = access(event), _FIRST_STAGE_OPS
@@ -173,7 +197,7 @@ class LazyGraph:
     def _find_masked_indices(self, event: ev.Compute) -> None:
         """The bridge breaks the graph, launches a `nonzero` of its own, and leaves the write itself pending."""
         self._break("data-dependent shape", event.at)
-        self._unseen_work, self._ops = True, 1
+        self._unseen_work, self._computed = True, 1
         self._break("data-dependent shape", event.at)
         self.staged_by, self._stage_limit = access(event), _FIRST_STAGE_OPS
 
@@ -202,13 +226,15 @@ class LazyGraph:
         if tensor is not None and tensor.parent is not None and event.cause == "upload":
             if tensor.is_flagged():
                 self._break(_RESULT_USED, event.at)
-            self._write(tensor, event)
+            self._ops.append(Op(event, [tensor], [self._write(tensor, event)]))
             return
         if tensor is None or event.cause == "item" or tensor.stuck or tensor.buffer in self.pending:
             self._break(event.cause, event.at)
-        if event.cause == "strided download" and self.stack.group != "eager" and self._on_break is not None:
+        if tensor and event.cause == "strided download" and self.stack.group != "eager" and self._on_break is not None:
             # The view is gathered in a launch of its own, which leaves other work pending.
-            self._on_break(Break("gathering a view", event.at, event.time, True, 1, ()))
+            self._on_break(
+                Break("gathering a view", event.at, event.time, True, 1, ()), [Op(event, [tensor], [Buffer()])]
+            )
         if tensor is not None and event.cause == "upload":
             tensor.buffer.writer = event
         elif event.cause == "synchronize" or event.cause in ev.HOST_READS:
@@ -224,13 +250,18 @@ class LazyGraph:
         self._break(event.action.replace("_", " "), event.at)
         self.start_new_chain()
 
+    def _graph_call(self, event: ev.GraphCall) -> None:
+        """The wrapper looks at each argument to make its key."""
+        if any(self.tensors[tensor].is_flagged_through_parents() for tensor in event.arguments if tensor):
+            self._break(_RESULT_USED, event.at)
+
     def _collective(self, event: ev.Collective) -> None:
         self._time = event.time
         if not event.on_device:
             return
         if self.stack.group != "lazy":
             self._unqueued_collective(event)
-        elif event.kind == "barrier":
+        elif event.kind == kinds.BARRIER:
             self._break("barrier", event.at)
         else:
             inputs = [self.tensors[tensor] for tensor in event.inputs]
@@ -242,7 +273,7 @@ class LazyGraph:
 
     def _unqueued_collective(self, event: ev.Collective) -> None:
         """The other two groups run a collective at once, the direct one after a break."""
-        if self.stack.group == "direct" and event.kind != "barrier":
+        if self.stack.group == "direct" and event.kind != kinds.BARRIER:
             self._break("direct collective", event.at)
         for tensor in event.outputs:
             buffer = self.tensors[tensor].buffer
@@ -252,7 +283,7 @@ class LazyGraph:
 
     def _queue(self, event: ev.Collective, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         cast = wire.is_cast(event, self.stack)
-        through_temporary = cast or event.kind == "all_gather_list"
+        through_temporary = cast or event.kind == kinds.ALL_GATHER_LIST
         if cause := self.cause_of_break_before(event):
             self._break(cause, event.at)
         depth = 1 + max([self._depth_floor, *(tensor.buffer.depth for tensor in inputs)])
@@ -260,9 +291,13 @@ class LazyGraph:
         direct = [] if through_temporary else [tensor for tensor in outputs or inputs if tensor.parent is None]
         copied = [tensor for tensor in outputs if tensor not in direct]
         written = [tensor.buffer for tensor in direct] or [Buffer()]
-        read = [] if cast else [tensor.buffer for tensor in inputs if tensor.parent is None]
+        read = [] if cast else [tensor.buffer for tensor in inputs if tensor.is_sent_in_place(event)]
         self.queued.append(Queued(event, read, written, depth))
         self.pending.update(written)
+        copies = through_temporary or len(read) < len(inputs)
+        self._ops.append(Op(event, inputs + direct, written, copies))
+        for buffer in read + written:
+            buffer.queued_in = event
         self.last_work = event
         for tensor in direct:
             buffer = tensor.buffer
@@ -275,32 +310,38 @@ class LazyGraph:
             self._break("cast back" if cast else "copy back", event.at)
             for tensor in copied:
                 self._write(tensor, event).depth = depth
+                self._ops.append(Op(event, [tensor], [tensor.buffer]))
                 if not through_temporary:
                     self._stick(tensor)
-        if event.kind in _BREAKS_AFTER_ITSELF:
+        if KINDS[event.kind].breaks_after:
             self._break(event.kind, event.at)
-        elif wire.is_padded(event) and event.kind in _PADDED:
+        elif wire.is_padded(event) and KINDS[event.kind].padded:
             self._break("padding", event.at)
-            if event.kind == "all_gather" and len(event.ranks) > 1:  # The rows are then moved over their padding.
+            if event.kind == kinds.ALL_GATHER and len(event.ranks) > 1:  # The rows are then moved over their padding.
                 self._write(outputs[0], event)
                 self._break("padding", event.at)
 
     def _stick(self, tensor: Tensor) -> None:
-        tensor.stuck = tensor.buffer.ever_stuck = self._any_stuck = True
+        tensor.stick()
+        self._any_stuck = True
 
     def cause_of_break_before(self, event: ev.Collective) -> str | None:
         """Why the lazy group would break the graph by itself before it queues this collective, if it would."""
         cast = wire.is_cast(event, self.stack)
         inputs = [self.tensors[tensor] for tensor in event.inputs]
         outputs = [self.tensors[tensor] for tensor in event.outputs]
-        checked = outputs if event.kind == "reduce_scatter" else inputs + outputs
+        checked = outputs if event.kind == kinds.REDUCE_SCATTER else inputs + outputs
         if any(tensor.is_flagged_through_parents() if cast else tensor.is_flagged() for tensor in checked):
             return _RESULT_USED
-        if event.kind == "send" and inputs[0].buffer in self.pending:
+        if event.kind == kinds.SEND and inputs[0].buffer in self.pending:
             return "send"
-        if wire.is_padded(event) and event.kind in _PADDED and (inputs or outputs)[0].buffer in self.pending:
+        if wire.is_padded(event) and KINDS[event.kind].padded and (inputs or outputs)[0].buffer in self.pending:
             return "padding"
-        if not cast and not event.kind.startswith("reduce_scatter") and any(tensor.parent for tensor in inputs):
+        if (
+            not cast
+            and event.kind not in (kinds.REDUCE_SCATTER, kinds.REDUCE_SCATTER_LIST)
+            and any(tensor.parent for tensor in inputs)
+        ):
             return "view operand"
         return None
 

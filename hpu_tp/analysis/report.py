@@ -93,6 +93,67 @@ class Launches(Struct, frozen=True):
     source: str = "predicted from the trace"
 
 
+class Counts(Struct, frozen=True):
+    """Of one step. None means that the trace does not say. `regions` include those that hpu_tp replayed."""
+
+    launches: int
+    collectives: int
+    replays: int
+    blocking_uploads: int | None
+    regions: int
+    replayed_regions: int
+    guard_checks: int | None
+    graph_breaks: int
+
+
+class StepKind(Struct, frozen=True):
+    """Steps that ran the same. Warm-up has no `per_step`. The last three counts are for all of the steps together."""
+
+    name: str
+    steps: int
+    is_headline: bool
+    per_step: Counts | None
+    captures: int
+    new_recipes: int | None
+    recompilations: int
+
+
+class RankGroup(Struct, frozen=True):
+    """Ranks whose typical steps are alike, as are those of one pipeline stage."""
+
+    ranks: list[int]
+    kinds: list[StepKind]
+    launches: Launches
+    breaks: list[BreakRow]
+
+
+class LineCount(Struct):
+    """How often something happened at one line, identical layers folded. `detail` is from the last time."""
+
+    what: str
+    file: str
+    line: int
+    module: str
+    count: int = 0
+    detail: str = ""
+
+
+class LayerVerdict(Struct, frozen=True):
+    """Whether hpu_tp calls these compiled layers without their guards, and if not, why."""
+
+    layers: list[str]
+    replayed: bool
+    reason: str
+
+
+class Compiled(Struct, frozen=True):
+    """`regions` are those of the typical step, in order. `graph_breaks` are all that Dynamo met."""
+
+    regions: list[LineCount]
+    graph_breaks: list[LineCount]
+    replay: list[LayerVerdict]
+
+
 class TimeSaved(Struct, frozen=True):
     """Per step. It is always an estimate: launches saved times a cost per launch, whose origin `basis` gives."""
 
@@ -102,7 +163,10 @@ class TimeSaved(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True, kw_only=True):
-    """`ranks` counts those that left a trace. `diagnosis` says how the program hung or died, if it did."""
+    """`ranks` counts those that left a trace. `diagnosis` says how the program hung or died, if it did.
+
+    `kinds`, `launches`, `breaks` and `after_warm_up` are the busiest rank's. `rank_groups` is empty if all are alike.
+    """
 
     stack: Stack
     ranks: int
@@ -117,4 +181,11 @@ class Report(Struct, frozen=True, kw_only=True):
     opportunities: list[Finding]
     collectives: list[CollectiveRow]
     layer: Layer
+    kinds: list[StepKind]
+    warms_up: bool
+    after_warm_up: list[LineCount]
+    rank_groups: list[RankGroup]
+    gaps: list[LineCount]
+    typical_step_has_gap: bool
+    compiled: Compiled | None
     diagnosis: str = ""

@@ -1,34 +1,29 @@
-"""Plays one rank's events through the model of the bridge, collecting its breaks by step, and its hazards."""
+"""Plays one rank's events through the model of the bridge, collecting what each step ran, and the hazards."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Collection
+from typing import Any
 
+from hpu_tp import kinds
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis.hazards import Hazard, Hazards
 from hpu_tp.analysis.lazy_graph import Break, LazyGraph
+from hpu_tp.analysis.memory import Access, Op, ops_that_run
 from hpu_tp.analysis.opportunities import costly_operands
+from hpu_tp.analysis.recipes import Caches, Miss
+from hpu_tp.analysis.steps import Capture, Replay, StepRecord, step_labels
 
-
-class Capture(NamedTuple):
-    """The breaks of a captured graph, which every replay repeats."""
-
-    breaks: list[Break]
-    launches: int
-
-
-class Replay(NamedTuple):
-    capture: Capture
-    time: ev.Microseconds
+_TOKEN_IDS = re.compile(r"int\d+\[\d+, (\d+)\]")
 
 
 class Simulation:
-    def __init__(self, trace: ev.Trace) -> None:
+    """Enough to rehearse the advice. `Observation` adds what a report needs."""
+
+    def __init__(self, trace: ev.Trace, labels: Collection[str]) -> None:
         self.graph = LazyGraph(trace.stack, trace.from_start, self._at_break)
-        self.hazards = Hazards(self.graph)
-        self.steps: list[list[Break | Replay]] = [[]]  # The first holds whatever came before any step.
-        self.costly_operands: dict[tuple[str, ev.At], Hazard] = {}
-        self._step_label = _step_label(trace.events)
+        self.hazards = Hazards(trace, self.graph)
+        self.steps = [StepRecord(ev.WARM_UP)]  # The first holds whatever came before any step.
+        self.step_labels = labels
         self._captures: dict[int, Capture] = {}
         self._being_captured: list[Break] | None = None
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -37,45 +32,57 @@ class Simulation:
             ev.Collective: self._collective,
             ev.Sync: self._sync,
             ev.Graph: self._graph,
+            ev.GraphCall: self._graph_call,
             ev.Step: self._step,
             ev.End: lambda _: self.hazards.at_end(),
         }
+        self._follows_hpu_graphs = False
 
     def apply(self, event: ev.Event) -> None:
         self._handlers[type(event)](event)
 
     def launches_by_step(self) -> list[int]:
-        return [
-            sum(entry.capture.launches if isinstance(entry, Replay) else entry.launched for entry in step)
-            for step in self.steps
-        ]
+        return [step.launches for step in self.steps]
 
-    def typical_step(self) -> int:
-        """The last step with the median number of launches, so that warm-up and capture don't count."""
-        launches = self.launches_by_step()
-        if len(launches) == 1:
-            return 0
-        median = sorted(launches[1:])[(len(launches) - 2) // 2]
-        return len(launches) - 1 - launches[::-1].index(median)
+    def _after(self, kind: type, then: Callable[[Any], None]) -> None:
+        first = self._handlers[kind]
+        self._handlers[kind] = lambda event: first(event) or then(event)  # type: ignore[func-returns-value]
 
-    def breaks_of(self, step: int) -> Iterator[Break]:
-        for entry in self.steps[step]:
-            yield from entry.capture.breaks if isinstance(entry, Replay) else (entry,)
+    def _follow_hpu_graphs(self) -> None:
+        """From the first one on, so that a program without any doesn't pay for it."""
+        if self._follows_hpu_graphs:
+            return
+        self._follows_hpu_graphs = True
+        found, free = self.hazards.hpu_graphs, self._handlers[ev.Free]
+        self._handlers[ev.Free] = found.before_free
+        for kind, then in (
+            (ev.Free, free),
+            (ev.Compute, found.after_compute),
+            (ev.Allocate, found.after_allocation),
+            (ev.Gap, found.after_allocation),
+            (ev.Upload, found.after_upload),
+            (ev.View, found.after_alias),
+            (ev.Alias, found.after_alias),
+            (ev.GraphMemory, found.after_memory),
+            (ev.GraphReturn, found.after_return),
+            (ev.Changed, found.after_change),
+        ):
+            self._after(kind, then)
 
-    def _at_break(self, done: Break) -> None:
-        self.hazards.at_break(done)
-        self.steps[-1].append(done)
+    def _at_break(self, done: Break, ops: list[Op]) -> None:
+        self.hazards.at_break(done, ops)
+        step = self.steps[-1]
+        step.entries.append(done)
+        step.launches += done.launched
         if self._being_captured is not None:
             self._being_captured.append(done)
 
     def _compute(self, event: ev.Compute) -> None:
         self.hazards.before_compute(event)
         self.graph.apply(event)
-        self.hazards.after_compute(event)
 
     def _collective(self, event: ev.Collective) -> None:
         self.hazards.before_collective(event)
-        self.costly_operands.update({(found.rule, found.at): found for found in costly_operands(self.graph, event)})
         self.graph.apply(event)
         self.hazards.after_collective(event)
 
@@ -84,32 +91,116 @@ class Simulation:
         self.graph.apply(event)
         self.hazards.after_sync(event)
 
-    def _graph(self, event: ev.Graph) -> None:
-        self.hazards.before_graph(event)
+    def _graph_call(self, event: ev.GraphCall) -> None:
+        self._follow_hpu_graphs()
+        self.hazards.hpu_graphs.before_call(event)
         self.graph.apply(event)
+
+    def _graph(self, event: ev.Graph) -> None:
+        self._follow_hpu_graphs()
+        self.graph.apply(event)
+        self.hazards.after_graph(event)
+        step = self.steps[-1]
         if event.action == "capture_begin":
             self._being_captured = []
         elif event.action == "capture_end":
             breaks, self._being_captured = self._being_captured or [], None
-            self._captures[event.graph] = Capture(breaks, sum(done.launched for done in breaks))
+            self._captures[event.graph] = Capture.of(breaks, step)
         elif event.graph in self._captures:
-            self.steps[-1].append(Replay(self._captures[event.graph], event.time))
+            step.add_replay(Replay(self._captures[event.graph], event.time))
+        else:
+            step.gaps.append(Access("a replay of a graph that was captured before the recording", event.at))
 
     def _step(self, event: ev.Step) -> None:
-        if event.label == self._step_label:
-            self.steps.append([])
+        if event.label in self.step_labels:
+            self.steps.append(StepRecord(event.kind, event.label))
             self.graph.start_new_chain()
 
 
-def simulate(trace: ev.Trace) -> Simulation:
-    simulation = Simulation(trace)
-    hazards, apply = simulation.hazards, simulation.apply
+class Observation(Simulation):
+    """The run as it was recorded."""
+
+    def __init__(self, trace: ev.Trace) -> None:
+        super().__init__(trace, step_labels(trace.events))
+        self.costly_operands: dict[tuple[str, ev.At], Hazard] = {}
+        self.marks_near_gaps: dict[int, Access] = {}  # By position. What was missed may lie on either side of them.
+        self.replay_verdicts: dict[str, ev.ReplayVerdict] = {}
+        self.is_compiled = trace.stack.group == "eager" and any(type(event) is ev.Region for event in trace.events)
+        self._forms = trace.forms()
+        self._caches = Caches(self._forms) if trace.version > 1 else None
+        self._marks_in_step: list[int] = []
+        self._open_gap: Access | None = None
+        self._call: ev.GraphCall | None = None
+        self._in_dry_run = False
+        for kind, then in (
+            (ev.Mark, self._note_mark),
+            (ev.Gap, self._note_gap),
+            (ev.Upload, self._note_upload),
+            (ev.Graph, self._note_graph),
+            (ev.GraphCall, self._note_call),
+            (ev.GraphReturn, self._note_call),
+            (ev.Region, lambda event: self.steps[-1].regions.append(event)),
+            (ev.GuardCheck, self._note_guard_check),
+            (ev.Compilation, lambda event: self.steps[-1].compilations.append(event)),
+            (ev.ReplayVerdict, lambda event: self.replay_verdicts.update({event.layer: event})),
+        ):
+            self._after(kind, then)
+
+    def _at_break(self, done: Break, ops: list[Op]) -> None:
+        super()._at_break(done, ops)
+        if done.launched and self._caches is not None and (miss := self._caches.new_recipe(ops_that_run(ops))):
+            # A capture's recipes have the same cause as the capture.
+            self.steps[-1].new_recipes.append(miss if self._being_captured is None else Miss(miss.later))
+
+    def _compute(self, event: ev.Compute) -> None:
+        self.hazards.before_compute(event)
+        self.graph.apply(event)
+        if event.op == "embedding" and not (step := self.steps[-1]).tokens:
+            ids = _TOKEN_IDS.search(" ".join(self._forms[event.form]))
+            step.tokens = int(ids[1]) if ids else 0
+
+    def _collective(self, event: ev.Collective) -> None:
+        self.costly_operands.update({(found.rule, found.at): found for found in costly_operands(self.graph, event)})
+        super()._collective(event)
+        self.steps[-1].collectives += event.on_device and event.kind != kinds.BARRIER and not self._in_dry_run
+
+    def _step(self, event: ev.Step) -> None:
+        super()._step(event)
+        if event.label in self.step_labels:
+            self._marks_in_step.clear()
+
+    def _note_mark(self, event: ev.Mark) -> None:
+        self._marks_in_step.append(self.hazards.position)
+        if self._open_gap is not None:
+            self.marks_near_gaps[self.hazards.position], self._open_gap = self._open_gap, None
+
+    def _note_gap(self, event: ev.Gap) -> None:
+        self._open_gap = Access(event.what, event.at)
+        self.steps[-1].gaps.append(self._open_gap)
+        self.marks_near_gaps.update(dict.fromkeys(self._marks_in_step, self._open_gap))
+        self._marks_in_step.clear()
+
+    def _note_upload(self, event: ev.Upload) -> None:
+        if event.blocking:
+            self.steps[-1].blocking_uploads.append(event.at)
+
+    def _note_call(self, event: ev.GraphCall | ev.GraphReturn) -> None:
+        self._call = event if isinstance(event, ev.GraphCall) else None
+
+    def _note_graph(self, event: ev.Graph) -> None:
+        self._in_dry_run = event.dry_run
+        if event.action == "capture_begin":
+            known = self._call is not None and self._caches is not None
+            miss = self._caches.new_capture(self._call) if known else Miss(Access("capture", event.at))  # type: ignore[union-attr, arg-type]
+            self.steps[-1].captures.append(miss)
+
+    def _note_guard_check(self, event: ev.GuardCheck) -> None:
+        self.steps[-1].guard_checks += 1
+
+
+def observe(trace: ev.Trace) -> Observation:
+    observation = Observation(trace)
+    hazards, apply = observation.hazards, observation.apply
     for hazards.position, event in enumerate(trace.events):
         apply(event)
-    return simulation
-
-
-def _step_label(events: list[ev.Event]) -> str | None:
-    """Steps are what the program marks as such, or else the calls of the module or graph that it runs most often."""
-    labels = Counter(event.label for event in events if type(event) is ev.Step)
-    return ev.EXPLICIT_STEP if ev.EXPLICIT_STEP in labels else max(labels, key=labels.__getitem__, default=None)
+    return observation

@@ -14,9 +14,9 @@ from hpu_tp.analysis import events as ev
 from hpu_tp.errors import InputError
 
 FORMAT = "hpu_tp trace"
-VERSION = 1
 MAX_EVENTS = 5_000_000
 MAX_BYTES = 2**30
+MAX_LINE_BYTES = 2**20
 _HEADER_BYTES = 512
 _FILE_NAME = re.compile(r"(rank|process)-\d+\.jsonl")
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -31,7 +31,7 @@ class Header(_Signature, kw_only=True):
     """`events` is how many lines follow at least, so that a file cut at a line's end is noticed too."""
 
     format: str = FORMAT
-    version: int = VERSION
+    version: int = ev.VERSION
     rank: Annotated[int, msgspec.Meta(ge=0)]
     world_size: Annotated[int, msgspec.Meta(ge=1)]
     stack: ev.Stack
@@ -83,7 +83,12 @@ def save_trace(trace: ev.Trace, folder: Path, started: ev.Microseconds = 0) -> P
     make_folder(folder)
     path = folder / f"rank-{trace.rank}.jsonl"
     header = Header(
-        rank=trace.rank, world_size=trace.world_size, stack=trace.stack, from_start=trace.from_start, started=started
+        version=trace.version,
+        rank=trace.rank,
+        world_size=trace.world_size,
+        stack=trace.stack,
+        from_start=trace.from_start,
+        started=started,
     )
     try:
         with contextlib.closing(TraceWriter(path, header)) as writer:
@@ -100,7 +105,9 @@ def trace_files(folder: Path) -> list[Path]:
 
 def load_traces(path: Path) -> list[ev.Trace]:
     """One trace file, or the ranks of the last run that wrote to a folder."""
-    return [load_trace(file) for file in (_last_run(path) if path.is_dir() else [path])]
+    files = _last_run(path) if path.is_dir() else [path]
+    headers = [_checked_header(file) for file in files]  # All of them, before any takes memory.
+    return list(map(_load, files, headers))
 
 
 def _last_run(folder: Path) -> list[Path]:
@@ -123,23 +130,72 @@ def _last_run(folder: Path) -> list[Path]:
 
 
 def load_trace(path: Path) -> ev.Trace:
+    return _load(path, _checked_header(path))
+
+
+def _checked_header(path: Path) -> Header:
+    """Refuses a file that is past a limit, whatever its header claims, without holding more than a piece of it."""
     with _reading(path), path.open("rb") as file:
         header = _read_header(path, file)
         _check_size(path, path.stat().st_size, header.events)
-        lines = file.read()
-        whole_lines = lines.count(b"\n")
-        _check_size(path, len(lines), whole_lines)
-        # A rank that was killed may have left part of a line after those that its header counts.
-        end = lines.rfind(b"\n") + 1 if whole_lines >= header.events else len(lines)
-        events = msgspec.json.Decoder(ev.Event).decode_lines(memoryview(lines)[:end])
+        lines = 0
+        for piece in _pieces(path, file):
+            lines += piece.count(b"\n")
+            _check_size(path, file.tell(), lines)
+    return header
+
+
+def _pieces(path: Path, file: BinaryIO) -> Iterator[bytes]:
+    """Each holds whole lines, except perhaps the last."""
+    while piece := file.read(MAX_LINE_BYTES):
+        rest = file.readline(MAX_LINE_BYTES)
+        if len(rest) == MAX_LINE_BYTES:
+            raise InputError(f"{path} has a line over the limit of {MAX_LINE_BYTES >> 20} MiB: copy or record it again")
+        yield piece + rest
+
+
+def _load(path: Path, header: Header) -> ev.Trace:
+    events: list[ev.Event] = []
+    decoder, unfinished = msgspec.json.Decoder(ev.Event), b""
+    with _reading(path), path.open("rb") as file:
+        _read_header(path, file)
+        for piece in _pieces(path, file):
+            lines, _, unfinished = (unfinished + piece).rpartition(b"\n")
+            events += decoder.decode_lines(lines)
+            _check_size(path, 0, len(events))
+        if len(events) < header.events:  # Otherwise it is part of a line, from a rank that was killed.
+            events += decoder.decode_lines(unfinished)
     if len(events) < header.events:
         raise InputError(f"the trace {path} is cut short, at {len(events)} of {header.events} events: copy it again")
     locations = sum(type(event) is ev.Location for event in events)
     if not all(0 <= getattr(event, "at", 0) < locations for event in events):
         raise InputError(f"the trace {path} is damaged (it lacks source locations): copy or record it again")
     return ev.Trace(
-        rank=header.rank, world_size=header.world_size, stack=header.stack, from_start=header.from_start, events=events
+        rank=header.rank,
+        world_size=header.world_size,
+        stack=header.stack,
+        from_start=header.from_start,
+        version=header.version,
+        events=_with_gaps(events) if header.version == 1 else events,
     )
+
+
+def _with_gaps(events: list[ev.Event]) -> list[ev.Event]:
+    """Version 1 marked no gaps. Weights come up in a module's first call, so a later unseen matrix is a result."""
+    marked: list[ev.Event] = []
+    called: set[str] = set()
+    is_repeat = unseen = False
+    for event in events:
+        if type(event) is ev.Step:
+            is_repeat = event.label in called
+            called.add(event.label)
+        elif type(event) is ev.Unseen and is_repeat and event.may_be_permuted:
+            unseen = True
+        elif unseen and (at := getattr(event, "at", None)) is not None:
+            marked += [ev.Gap(ev.UNSEEN_RESULT, 0, at)] * (type(event) is not ev.Gap)
+            unseen = False
+        marked.append(event)
+    return marked
 
 
 @contextlib.contextmanager
@@ -169,8 +225,8 @@ def _read_header(path: Path, file: BinaryIO) -> Header:
         raise InputError(
             f"{path} is not an hpu_tp trace, or its first line is damaged: pass a file that HPU_TP_TRACE wrote"
         )
-    if signature.version != VERSION:
+    if not 1 <= signature.version <= ev.VERSION:
         raise InputError(
-            f"{path} has trace format {signature.version}, and this hpu_tp reads {VERSION}: upgrade hpu_tp"
+            f"{path} has trace format {signature.version}, and this hpu_tp reads up to {ev.VERSION}: upgrade hpu_tp"
         )
     return msgspec.json.decode(line, type=Header)

@@ -3,6 +3,7 @@
 import math
 
 from hpu_tp.analysis.events import Collective, Stack
+from hpu_tp.kinds import KINDS
 
 _SUMMED_AS_IS = ("float32", "bfloat16")
 _EXCHANGED_AS_IS = (*_SUMMED_AS_IS, "int32", "int64", "float8_e4m3fn", "float8_e5m2")
@@ -12,11 +13,10 @@ def is_cast(event: Collective, stack: Stack) -> bool:
     """Whether the bridge converts the operand to fp32 and back."""
     if not event.on_device or (event.dtype == "float16" and stack.sums_fp16):
         return False
-    if event.kind in ("all_to_all", "all_to_all_list"):
-        return event.dtype not in _EXCHANGED_AS_IS
-    if event.kind == "reduce_scatter":
-        return stack.group != "lazy" and event.dtype not in _SUMMED_AS_IS
-    return event.kind in ("all_reduce", "reduce", "reduce_scatter_list") and event.dtype not in _SUMMED_AS_IS
+    cast = KINDS[event.kind].cast
+    if cast is None or (cast == "sum unless lazy" and stack.group == "lazy"):
+        return False
+    return event.dtype not in (_EXCHANGED_AS_IS if cast == "exchange" else _SUMMED_AS_IS)
 
 
 def is_padded(event: Collective) -> bool:

@@ -94,8 +94,20 @@ def failures(report: Report, max_launches: int | None) -> list[str]:
         reasons.append("the program did not finish")
     if report.findings:
         reasons.append(f"{len(report.findings)} hazard{'s' * (len(report.findings) > 1)} found")
-    if max_launches is not None and report.stack.group not in ("lazy", "direct"):
-        reasons.append("--max-launches has nothing to check, as no lazy graph ran")
-    elif max_launches is not None and report.launches.now > max_launches:
-        reasons.append(f"{report.launches.now} launches per step exceed --max-launches {max_launches}")
+    if max_launches is not None and (reason := _failure_of_limit(report, max_launches)):
+        reasons.append(reason)
     return reasons
+
+
+def _failure_of_limit(report: Report, max_launches: int) -> str | None:
+    if report.stack.group not in ("lazy", "direct"):
+        return "--max-launches has nothing to check, as no lazy graph ran"
+    if not any(kind.is_headline for kind in report.kinds):
+        return "--max-launches has nothing to check, as no step ran after warm-up: send the server a request"
+    if report.launches.now > max_launches:
+        return f"{report.launches.now} launches per step exceed --max-launches {max_launches}"
+    if report.typical_step_has_gap:
+        return "--max-launches cannot be checked, as the trace has a gap that may hide launches"
+    if not report.warms_up and any(kind.is_headline and kind.captures >= kind.steps for kind in report.kinds):
+        return "--max-launches cannot be checked, as each step captures a new HPU graph"
+    return None

@@ -6,15 +6,15 @@ from typing import Any
 
 import msgspec
 
-from hpu_tp.analysis.explain import Rank
 from hpu_tp.analysis.lazy_graph import Break
-from hpu_tp.analysis.simulation import Replay
+from hpu_tp.analysis.steps import Replay
+from hpu_tp.analysis.tables import Rank
 
 _PROCESS = 1
 
 
 def render(ranks: list[Rank]) -> bytes:
-    timelines = [[entry for step in rank.recorded.steps for entry in step] for rank in ranks]
+    timelines = [[entry for step in rank.recorded.steps for entry in step.entries] for rank in ranks]
     origin = min((entry.time for timeline in timelines for entry in timeline if entry.time), default=0)
     events = [{"ph": "M", "pid": _PROCESS, "name": "process_name", "args": {"name": "Predicted launches, host time"}}]
     for rank, timeline in zip(ranks, timelines, strict=True):

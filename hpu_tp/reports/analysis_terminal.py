@@ -1,90 +1,142 @@
-"""The analysis, for a terminal of 100 columns."""
+"""The analysis as text. Prose is wrapped at 100 columns; in a pipe, nothing else is."""
 
-from collections.abc import Iterable, Iterator
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
-from rich.console import Console, RenderableType
-from rich.padding import Padding
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hpu_tp.analysis.report import BreakRow, Finding, Place, Report
+from hpu_tp.analysis.report import BreakRow, Compiled, Finding, LineCount, Place, Report, StepKind
 from hpu_tp.reports import analysis_words as words
 
 WIDTH = 100
+_PIPED_WIDTH = 100_000
 _COLOURS = {"drop": "green", "isolate": "yellow", "keep": "blue"}
+
+Parts = Iterator[Text | Table]
 
 
 def show(report: Report, console: Console) -> None:
-    console.width = min(WIDTH, console.width) if console.is_terminal else WIDTH
-    for part in _parts(report):
-        console.print(part)
+    page = _Page(report, min(WIDTH, console.width) if console.is_terminal else WIDTH)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    for part in page.parts():
+        console.print(part, soft_wrap=isinstance(part, Text))
 
 
-def _parts(report: Report) -> Iterator[RenderableType]:
-    yield _text(words.setting(report), "bold")
-    if words.is_lazy(report):
-        yield from _breaks(report)
-    if report.sites:
-        yield _heading("Verdicts")
-    for site in report.sites:
-        title = _text(f"{words.where(site)}  ") + _text(site.verdict, f"bold {_COLOURS[site.verdict]}")
-        yield title + _text(f"  {site.rule} ({words.GRADES[site.grade]})")
-        yield _indented(f"{site.reason} {site.change}", site.conflict)
-    yield from _findings("Opportunities", report.opportunities, "yellow")
-    yield from _findings("Hazards", report.findings, "bold red")
-    if report.diagnosis:
-        yield _heading("The program did not finish")
-        yield _text(report.diagnosis)
-    yield ""
-    if words.is_lazy(report):
-        launches = report.launches
-        counts = f"{launches.now:,} now, {launches.advised:,} with the advice, floor {launches.floor:,}"
-        yield _text(f"Launches {words.period(report)}: {counts}", "bold")
-    yield from map(_text, words.notes(report))
-    if report.ranks and not report.findings:
-        yield _text("No hazard found in the trace.")
+class _Page:
+    def __init__(self, report: Report, width: int) -> None:
+        self._report, self._width = report, width
+        self._names, self._verdicts = words.ShortNames(report), words.verdict_of(report)
+
+    def parts(self) -> Parts:
+        report = self._report
+        yield self._prose(words.setting(report), "bold")
+        if report.rank_groups:
+            for group in report.rank_groups:
+                yield from self._steps(group.kinds, group.breaks, f" on {words.rank_list(group.ranks)}")
+        else:
+            yield from self._steps(report.kinds, report.breaks, "")
+        if words.is_lazy(report):
+            others = [(row, row.calls, row.launches) for row in report.breaks if not row.per_step and row.launches]
+            yield from self._breaks("Launches outside the typical step, in the whole run", others)
+        if report.compiled:
+            yield from self._compiled(report.compiled)
+        yield from self._line_counts("Costs after warm-up, in all", report.after_warm_up)
+        yield from self._line_counts("Gaps in the trace", report.gaps)
+        if report.sites:
+            yield _heading("Verdicts")
+        for site in report.sites:
+            title = _text(f"{words.where(site)}  ") + _text(site.verdict, f"bold {_COLOURS[site.verdict]}")
+            yield title + _text(f"  {site.rule} ({words.GRADES[site.grade]})")
+            yield from self._indented(f"{site.reason} {site.change}", site.conflict)
+        yield from self._findings("Opportunities", report.opportunities, "yellow")
+        yield from self._findings("Hazards", report.findings, "bold red")
+        if report.diagnosis:
+            yield _heading("The program did not finish")
+            yield _text(report.diagnosis)
+        yield from self._summary()
+
+    def _summary(self) -> Parts:
+        report, period = self._report, words.period(self._report)
+        yield _text("")
+        if words.is_lazy(report):
+            yield _text(f"Launches {period}: {words.launch_counts(report.launches)}", "bold")
+            for group in report.rank_groups:
+                yield _text(f"    on {words.rank_list(group.ranks)}: {words.launch_counts(group.launches)}")
+        elif report.compiled and (kind := words.headline_kind(report)) and kind.per_step:
+            yield _text(f"{period.capitalize()}: {words.compiled_counts(kind.per_step)}", "bold")
+        yield from map(self._prose, words.notes(report))
+        if report.ranks and not report.findings:
+            yield _text("No hazard found in the trace.")
+
+    def _steps(self, kinds: list[StepKind], breaks: list[BreakRow], where: str) -> Parts:
+        report = self._report
+        if report.steps and (words.is_lazy(report) or report.compiled):
+            headings, per_step, rows = words.kinds_table(report, kinds)
+            yield _heading(f"Steps{where}")
+            units = ["", "", *["\nper step"] * per_step, *["\nin all"] * (len(headings) - per_step - 2)]
+            table = _table([heading + unit for heading, unit in zip(headings, units, strict=True)], range(1, 99))
+            for cells, is_headline in rows:
+                table.add_row(*map(_text, [cells[0] + " *" * is_headline, *cells[1:]]), style="bold" * is_headline)
+            yield table
+        if words.is_lazy(report):
+            typical = [(row, row.per_step, row.launches_per_step) for row in breaks if row.per_step]
+            yield from self._breaks(f"Breaks {words.period(report)}{' *' * bool(report.steps)}{where}", typical)
+
+    def _breaks(self, heading: str, rows: list[tuple[BreakRow, int, int]]) -> Parts:
+        table = _table(["Line", "Module", "Cause", "Breaks", "Launches", "Verdict"], (3, 4))
+        for row, breaks, launches in rows:
+            verdict = self._verdicts.get((row.cause, row.file, row.line), "")
+            cells = (self._names.of(row.file, row.line), row.module, row.cause, f"{breaks:,}", f"{launches:,}")
+            table.add_row(
+                *map(_text, cells), _text(verdict, _COLOURS.get(verdict, "")), style="" if launches else "dim"
+            )
+        yield from (_heading(heading), table) if rows else ()
+
+    def _compiled(self, compiled: Compiled) -> Parts:
+        yield from self._line_counts(f"Regions {words.period(self._report)} *", compiled.regions)
+        yield from self._line_counts("Graph breaks that Dynamo met", compiled.graph_breaks)
+        if compiled.replay:
+            yield _heading("Replay")
+        for verdict in compiled.replay:
+            outcome = "replayed" if verdict.replayed else "guarded"
+            yield self._prose(f"{words.layer_list(verdict.layers)}: {outcome}. {verdict.reason}")
+
+    def _line_counts(self, heading: str, rows: list[LineCount]) -> Parts:
+        detailed = any(row.detail for row in rows)
+        table = _table(["Line", "Module", "What", "Count", *["Detail"] * detailed], (3,))
+        for row in rows:
+            cells = (self._names.of(row.file, row.line), row.module, row.what, f"{row.count:,}")
+            table.add_row(*map(_text, (*cells, *[row.detail] * detailed)))
+        yield from (_heading(heading), table) if rows else ()
+
+    def _findings(self, heading: str, findings: list[Finding], style: str) -> Parts:
+        if findings:
+            yield _heading(heading)
+        for finding in findings:
+            title = _text(f"{words.where(finding)}  ") + _text(finding.rule, style)
+            yield title + _text(f"  on {words.rank_list(finding.ranks)}")
+            yield from self._indented(finding.reason, finding.conflict)
+
+    def _indented(self, reason: str, accesses: Iterable[Place]) -> Parts:
+        yield self._prose(reason, indent="    ")
+        for place in accesses:
+            at = f" at {words.where(place)}" if place.file else ""
+            yield _text(f"    - {place.what}{at}" + (f" in {place.module}" if place.module else ""))
+
+    def _prose(self, text: str, style: str = "", indent: str = "") -> Text:
+        options = {"initial_indent": indent, "subsequent_indent": indent}
+        return _text(textwrap.fill(text, self._width, break_long_words=False, break_on_hyphens=False, **options), style)  # type: ignore[arg-type]
 
 
-def _breaks(report: Report) -> Iterator[RenderableType]:
-    if typical := [(row, row.per_step, row.launches_per_step) for row in report.breaks if row.per_step]:
-        yield _heading(f"Breaks {words.period(report)}")
-        yield _table(report, typical)
-    if others := [(row, row.calls, row.launches) for row in report.breaks if not row.per_step]:
-        yield _heading("Breaks outside the typical step, in the whole run")
-        yield _table(report, others)
-
-
-def _table(report: Report, rows: list[tuple[BreakRow, int, int]]) -> Table:
+def _table(headings: list[str], numbers: Sequence[int]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in ("Line", "Module", "Cause"):
-        table.add_column(heading, overflow="fold")
-    table.add_column("Breaks", justify="right", no_wrap=True)
-    table.add_column("Launches", justify="right", no_wrap=True)
-    table.add_column("Verdict", no_wrap=True)
-    names, verdicts = words.ShortNames(report), words.verdict_of(report)
-    for row, breaks, launches in rows:
-        verdict = verdicts.get((row.cause, row.file, row.line), "")
-        cells = map(_text, (names.of(row.file, row.line), row.module, row.cause, f"{breaks:,}", f"{launches:,}"))
-        table.add_row(*cells, _text(verdict, _COLOURS.get(verdict, "")), style="" if launches else "dim")
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index in numbers else "left", overflow="fold")
     return table
-
-
-def _findings(heading: str, findings: list[Finding], style: str) -> Iterator[RenderableType]:
-    if findings:
-        yield _heading(heading)
-    for finding in findings:
-        title = _text(f"{words.where(finding)}  ") + _text(finding.rule, style)
-        yield title + _text(f"  on {words.rank_list(finding.ranks)}")
-        yield _indented(finding.reason, finding.conflict)
-
-
-def _indented(reason: str, accesses: Iterable[Place]) -> Padding:
-    lines = [reason]
-    for place in accesses:
-        at = f" at {words.where(place)}" if place.file else ""
-        lines.append(f"- {place.what}{at}" + (f" in {place.module}" if place.module else ""))
-    return Padding(_text("\n".join(lines)), (0, 0, 0, 4), expand=False)
 
 
 def _heading(text: str) -> Text:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from hpu_tp import bridge
+from hpu_tp import bridge, kinds
 from hpu_tp.hooks import Interception
 
 
@@ -27,30 +27,30 @@ AroundWait = Callable[[dist.Work, Callable[[], Any]], Any]
 
 # method: (kind, position of the inputs, position of the outputs). torch 2.13 added the *_single names.
 _METHODS: dict[str, tuple[str, int | None, int | None]] = {
-    "allreduce": ("all_reduce", 0, 0),
-    "allreduce_coalesced": ("all_reduce", 0, 0),
-    "allgather": ("all_gather_list", 1, 0),
-    "allgather_coalesced": ("all_gather_list", 1, 0),
-    "_allgather_base": ("all_gather", 1, 0),
-    "all_gather_single": ("all_gather", 1, 0),
-    "allgather_into_tensor_coalesced": ("all_gather", 1, 0),
-    "all_gather_single_coalesced": ("all_gather", 1, 0),
-    "reduce_scatter": ("reduce_scatter_list", 1, 0),
-    "_reduce_scatter_base": ("reduce_scatter", 1, 0),
-    "reduce_scatter_single": ("reduce_scatter", 1, 0),
-    "reduce_scatter_tensor_coalesced": ("reduce_scatter", 1, 0),
-    "reduce_scatter_single_coalesced": ("reduce_scatter", 1, 0),
-    "alltoall": ("all_to_all_list", 1, 0),
-    "alltoall_base": ("all_to_all", 1, 0),
-    "all_to_all_single": ("all_to_all", 1, 0),
-    "broadcast": ("broadcast", 0, 0),
-    "reduce": ("reduce", 0, 0),
-    "gather": ("gather", 1, 0),
-    "scatter": ("scatter", 1, 0),
-    "send": ("send", 0, None),
-    "recv": ("recv", None, 0),
-    "recv_anysource": ("recv", None, 0),
-    "barrier": ("barrier", None, None),
+    "allreduce": (kinds.ALL_REDUCE, 0, 0),
+    "allreduce_coalesced": (kinds.ALL_REDUCE, 0, 0),
+    "allgather": (kinds.ALL_GATHER_LIST, 1, 0),
+    "allgather_coalesced": (kinds.ALL_GATHER_LIST, 1, 0),
+    "_allgather_base": (kinds.ALL_GATHER, 1, 0),
+    "all_gather_single": (kinds.ALL_GATHER, 1, 0),
+    "allgather_into_tensor_coalesced": (kinds.ALL_GATHER, 1, 0),
+    "all_gather_single_coalesced": (kinds.ALL_GATHER, 1, 0),
+    "reduce_scatter": (kinds.REDUCE_SCATTER_LIST, 1, 0),
+    "_reduce_scatter_base": (kinds.REDUCE_SCATTER, 1, 0),
+    "reduce_scatter_single": (kinds.REDUCE_SCATTER, 1, 0),
+    "reduce_scatter_tensor_coalesced": (kinds.REDUCE_SCATTER, 1, 0),
+    "reduce_scatter_single_coalesced": (kinds.REDUCE_SCATTER, 1, 0),
+    "alltoall": (kinds.ALL_TO_ALL_LIST, 1, 0),
+    "alltoall_base": (kinds.ALL_TO_ALL, 1, 0),
+    "all_to_all_single": (kinds.ALL_TO_ALL, 1, 0),
+    "broadcast": (kinds.BROADCAST, 0, 0),
+    "reduce": (kinds.REDUCE, 0, 0),
+    "gather": (kinds.GATHER, 1, 0),
+    "scatter": (kinds.SCATTER, 1, 0),
+    "send": (kinds.SEND, 0, None),
+    "recv": (kinds.RECV, None, 0),
+    "recv_anysource": (kinds.RECV, None, 0),
+    "barrier": (kinds.BARRIER, None, None),
 }
 
 

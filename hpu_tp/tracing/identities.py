@@ -33,6 +33,10 @@ class Identities:
         reference.address = address
         return number
 
+    def reserve(self) -> int:
+        """A number for something that does not exist yet."""
+        return next(self._next)
+
     def clear(self) -> None:
         self._references.clear()
         self.by_address.clear()

@@ -6,9 +6,8 @@ import torch
 
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis.lazy_graph import LazyGraph
-from hpu_tp.analysis.memory import Access
-from hpu_tp.analysis.operands import judge_operand
-from hpu_tp.analysis.rules import Judgement
+from hpu_tp.analysis.memory import Access, access
+from hpu_tp.analysis.rules import Judgement, judge_break
 from hpu_tp.tracing.recorder import Recorder, current_stack
 
 _THE_COLLECTIVE = Access("collective", 0)
@@ -26,6 +25,10 @@ class _CaptureRecorder(Recorder):
         """Nothing is compiled during a capture, so it needs no shield from Dynamo, which takes seconds to import."""
         return False
 
+    def _needs_function_mode(self) -> bool:
+        """Serving is under inference_mode, which hides no op, and is spared the cost."""
+        return not torch.is_inference_mode_enabled()
+
     __torch_dispatch__ = Recorder.dispatch
 
 
@@ -42,14 +45,19 @@ class LiveAnalysis:
 
     def judge(self, x: torch.Tensor) -> Judgement:
         """For a break before a blocking collective on `x`. The caller must make the break if the verdict is `keep`."""
-        graph = self._caught_up()
-        if graph.queued or graph.staged_by is not None:
-            judgement = Judgement("flushes-collective" if graph.queued else "stage-submission")
-            self._recorder.emit(ev.Mark(0, 0))
-            return judgement
         number = self._recorder.identify(x)
-        dirty = judge_operand(graph, self._caught_up().tensors[number], _THE_COLLECTIVE, overwritten=True)
-        return dirty or Judgement("clean-operand")
+        graph = self._caught_up()
+        operands = [graph.tensors[number]]
+        judgement = judge_break(graph, operands, operands, _THE_COLLECTIVE)
+        if judgement.verdict == "keep":
+            self._recorder.emit(ev.Mark(0, 0))
+        return judgement
+
+    def producer(self, x: torch.Tensor) -> str:
+        """What last wrote `x`. A plan's verdict holds only for the producers that it was verified on."""
+        number = self._recorder.identify(x)
+        writer = self._caught_up().tensors[number].buffer.writer
+        return access(writer).what if writer else "an input"
 
     def _caught_up(self) -> LazyGraph:
         """Events cost less in one go than between the ops, which push this code out of the CPU's caches."""

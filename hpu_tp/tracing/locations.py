@@ -30,7 +30,7 @@ class Locations:
         self._paths: WeakKeyDictionary[torch.nn.Module, str] = WeakKeyDictionary()
         self._roots: WeakKeyDictionary[torch.nn.Module, str] = WeakKeyDictionary()
         self._thread = threading.get_ident()
-        self._number("", 0, "", False)
+        self.number("", 0, "", False)
         self._handles = [
             torch.nn.modules.module.register_module_forward_pre_hook(self._enter),
             torch.nn.modules.module.register_module_forward_hook(self._leave, always_call=True),
@@ -46,9 +46,9 @@ class Locations:
     def here(self) -> ev.At:
         frame, in_hpu_tp = user_frame()
         module = self._running[-1] if self._running else ""
-        return self._number(frame.f_code.co_filename, frame.f_lineno or 0, module, in_hpu_tp)
+        return self.number(frame.f_code.co_filename, frame.f_lineno or 0, module, in_hpu_tp)
 
-    def _number(self, file: str, line: int, module: str, in_hpu_tp: bool) -> ev.At:
+    def number(self, file: str, line: int, module: str, in_hpu_tp: bool) -> ev.At:
         place = (file, line, module, in_hpu_tp)
         if place not in self._numbers:
             self._numbers[place] = len(self._numbers)

@@ -12,7 +12,7 @@ from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import trace_file
 
 _MAY_BLOCK = (ev.Collective, ev.Wait, ev.Mark, ev.Sync, ev.Graph, ev.Release)
-_NEEDS_NO_DEVICE = (ev.Location, ev.Step)
+_NEEDS_NO_DEVICE = (ev.Location, ev.Form, ev.Step, ev.ReplayVerdict)
 _MOST_UNWRITTEN = 10_000
 
 _log = logging.getLogger("hpu_tp")
@@ -25,6 +25,7 @@ def record_program(folder: str | Path) -> None:
     if _recording is None:
         _recording = _Recording(Path(folder).absolute())
         bridge.when_loaded(_recording.start)
+        _recording.precedes_bridge = True  # Only a start that is still to come reads this.
 
 
 class _Recording:
@@ -34,6 +35,7 @@ class _Recording:
         trace_file.make_folder(folder)
         self._folder = folder
         self._from_start = not _is_distributed() or bridge.state() is bridge.State.ABSENT
+        self.precedes_bridge = False
         self._started = time.time_ns() // 1000
         self._unwritten: list[ev.Event] = []
         self._count = 0
@@ -44,7 +46,7 @@ class _Recording:
     def start(self) -> None:
         from hpu_tp.tracing.session import Session
 
-        self._session = Session(self._collect)
+        self._session = Session(self._collect, sees_all=self.precedes_bridge)
         atexit.register(self._finish)
         os.register_at_fork(after_in_child=self._after_fork)
 

@@ -11,12 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import DispatchKey, _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack
 from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import ops
-from hpu_tp.tracing import groups
+from hpu_tp.kinds import KINDS
+from hpu_tp.tracing import functional, groups
 from hpu_tp.tracing.identities import Identities
 from hpu_tp.tracing.schemas import Effect, OpInfo, describe
 
@@ -28,7 +30,9 @@ _NO_TENSORS = frozenset({int, float, bool, type(None)})
 # Looking up an enum's member costs more than the test that it is for.
 _COMPUTE, _VIEW, _COMPOSITE = Effect.COMPUTE, Effect.VIEW, Effect.COMPOSITE
 _READ_SCALAR, _NONE = Effect.READ_SCALAR, Effect.NONE
+_FUNCTIONAL_COLLECTIVE, _FUNCTIONAL_WAIT = Effect.FUNCTIONAL_COLLECTIVE, Effect.FUNCTIONAL_WAIT
 _DECOMPOSED = DispatchKey.CompositeImplicitAutograd
+_HIDDEN = ("matmul", "__matmul__", "__rmatmul__", "linalg_matmul", "softmax", "dropout")
 _Ids = tuple[ev.TensorId, ...]
 _GROUP_OF_STATE: dict[bridge.State, Any] = {
     bridge.State.ABSENT: "none",
@@ -53,10 +57,23 @@ def now() -> ev.Microseconds:
 
 
 class Recorder(TorchDispatchMode):
-    """Records the thread that made it, from now until `close`."""
+    """Records the thread that made it, from now until `close`.
 
-    def __init__(self, sink: Callable[[ev.Event], None], locate: Callable[[], ev.At]) -> None:
+    With `sees_all`, it began before any tensor was made, so one that it doesn't know means a gap.
+    """
+
+    def __init__(
+        self,
+        sink: Callable[[ev.Event], None],
+        locate: Callable[[], ev.At],
+        form_of: Callable[[OpInfo, Any, Any], ev.FormId] = lambda info, args, kwargs: 0,
+        sees_all: bool = False,
+    ) -> None:
         super().__init__()
+        self.before_op: Callable[[Any], None] | None = None  # It is given the op's arguments.
+        self._form_of = form_of
+        self._sees_all = sees_all
+        self._unwaited: dict[ev.TensorId, list[ev.WorkId]] = {}  # Of functional collectives. Views share the list.
         self._sink = sink
         self._locate = locate
         self._tensors = Identities()
@@ -70,6 +87,11 @@ class Recorder(TorchDispatchMode):
         self._hooks.enter_context(groups.intercept_collectives(self._record_collective))
         self._hooks.enter_context(groups.intercept_waits(self._record_wait))
         self._hooks.enter_context(self)
+        if self._needs_function_mode():
+            self._hooks.enter_context(_Functions(self))
+
+    def _needs_function_mode(self) -> bool:
+        return bridge.state() in (bridge.State.LAZY, bridge.State.LAZY_COLLECTIVES)
 
     def close(self) -> None:
         self._hooks.close()
@@ -94,22 +116,55 @@ class Recorder(TorchDispatchMode):
         number = self._tensors.find(tensor)
         if number is None:
             number = self._tensors.add(tensor)
-            self.emit(ev.Unseen(number, tensor.dim() > 1 and not isinstance(tensor, torch.nn.Parameter)))
+            is_weight = isinstance(tensor, torch.nn.Parameter)
+            self.emit(ev.Unseen(number, tensor.dim() > 1 and not is_weight))
+            if self._sees_all and not is_weight:
+                self.emit(ev.Gap(ev.UNSEEN_RESULT, number, self._locate()))
         return number
+
+    def find(self, tensor: Tensor) -> ev.TensorId:
+        """0 if it has no number yet."""
+        return self._numbers.get(id(tensor), 0)
+
+    def after_function(self, name: str, args: Any, kwargs: Any, result: Tensor) -> None:
+        """For a result that no op was seen to make."""
+        if name in _HIDDEN and all(result is not value for value in args):
+            operands = [value for value in (*args, *kwargs.values()) if _on_device(value)]
+            if self.before_op is not None:
+                self.before_op(operands)
+            reads, info = (
+                tuple(map(self.identify, operands)),
+                OpInfo("matmul" if "matmul" in name else name, _COMPUTE, (), False),
+            )
+            form = self._form_of(info, args, kwargs)
+            self.emit(ev.Compute(info.name, reads, (), (), (self._tensors.add(result),), self._locate(), form))
+
+    def after_setting_data(self, tensor: Tensor, source: Tensor) -> None:
+        if _on_device(source) and tensor is not source:
+            same = self.identify(source)
+            self.emit(ev.Alias(self._tensors.add(tensor), same))
 
     def dispatch(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """It runs for each op of a model, so the usual case, of one device tensor as the result, takes a short cut."""
         kwargs = kwargs or {}
         info = self._infos.get(id(op)) or self._infos.setdefault(id(op), describe(op))
         name, effect = info.name, info.effect
+        if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # The subclass unwraps its tensors, and its own ops come back here.
         if effect is _NONE or self._inside_collective:
             return op(*args, **kwargs)
+        if self.before_op is not None:
+            self.before_op(args)
         if effect is _COMPOSITE:
             _push_on_torch_dispatch_stack(self)  # All that `with self` would change, since the mode is open already.
             try:
                 return op._op_dk(_DECOMPOSED, *args, **kwargs)
             finally:
                 _pop_torch_dispatch_stack(None)
+        if effect is _FUNCTIONAL_COLLECTIVE:
+            return self._record_functional(op, args, kwargs)
+        if effect is _FUNCTIONAL_WAIT:
+            return self._record_functional_wait(op, args[0])
         if effect is _READ_SCALAR or name in _COPIES:
             self._record_host_read(info, args, kwargs)  # First, since the read may hang.
         result = op._op(*args, **kwargs)
@@ -119,9 +174,11 @@ class Recorder(TorchDispatchMode):
             reads, listed, writes = self._operands(info, args, kwargs)
             fresh = () if id(result) in self._numbers else (self._tensors.add(result),)
             if fresh or writes:
-                self.emit(ev.Compute(name, reads, listed, writes, fresh, self._locate()))
+                self.emit(
+                    ev.Compute(name, reads, listed, writes, fresh, self._locate(), self._form_of(info, args, kwargs))
+                )
         else:
-            self._record_alias(effect, args[0], result)
+            self._record_alias(info, args, result)
         return result
 
     __torch_dispatch__ = dispatch
@@ -136,23 +193,40 @@ class Recorder(TorchDispatchMode):
         results = [tensor for tensor in (result if isinstance(result, _SEQUENCES) else (result,)) if _on_device(tensor)]
         if info.effect is not _COMPUTE:
             for tensor in results:
-                self._record_alias(info.effect, args[0], tensor)
-        elif not (info.name in _COPIES and self._record_transfer(info.name, args, results)):
+                self._record_alias(info, args, tensor)
+        elif not (info.name in _COPIES and self._record_transfer(info.name, args, kwargs, results)):
             reads, listed, writes = self._operands(info, args, kwargs)
             fresh = tuple([self._tensors.add(tensor) for tensor in results if id(tensor) not in self._numbers])
             if fresh or writes:
                 name = _specific_name(info.name, args, kwargs, results)
-                self.emit(ev.Compute(name, reads, listed, writes, fresh, self._locate()))
+                form = self._form_of(info, args, kwargs)
+                if info.name in _MASKABLE:
+                    self._record_index_uploads(args[1])
+                self.emit(ev.Compute(name, reads, listed, writes, fresh, self._locate(), form))
 
-    def _record_alias(self, effect: Effect, source: Any, tensor: Tensor) -> None:
-        if effect is _VIEW:
+    def _record_index_uploads(self, indices: Any) -> None:
+        for index in indices:
+            if index is not None and index.is_cpu:
+                self.emit(ev.Upload(0, True, self._locate()))
+
+    def _record_alias(self, info: OpInfo, args: Any, tensor: Tensor) -> None:
+        source = args[0]
+        if info.effect is _VIEW:
             parent = self._numbers.get(id(source)) or self.identify(source)
-            self.emit(ev.View(self._tensors.add(tensor), parent, tensor.numel() == source.numel(), self._locate()))
-        elif effect is Effect.SAME_TENSOR and tensor is not source:
-            same = self.identify(source)
-            self.emit(ev.Alias(self._tensors.add(tensor), same))
-        elif id(tensor) not in self._numbers:
-            self.emit(ev.Allocate(self._tensors.add(tensor)))
+            number, whole = self._tensors.add(tensor), tensor.numel() == source.numel()
+            form = self._form_of(info, args, {})
+            self.emit(ev.View(number, parent, whole, self._locate(), form, tensor.is_contiguous()))
+        elif info.effect is Effect.SAME_TENSOR and tensor is not source:
+            parent, number = self.identify(source), self._tensors.add(tensor)
+            self.emit(ev.Alias(number, parent))
+        else:
+            if id(tensor) not in self._numbers:
+                self.emit(ev.Allocate(self._tensors.add(tensor)))
+                if info.effect is Effect.SAME_TENSOR:  # All that torch shows of `torch.tensor(values, device=...)`.
+                    self.emit(ev.Upload(self.find(tensor), True, self._locate()))
+            return
+        if parent in self._unwaited:
+            self._unwaited[number] = self._unwaited[parent]
 
     def _operands(self, info: OpInfo, args: Any, kwargs: Any) -> tuple[_Ids, _Ids, _Ids]:
         """What the op reads, reads through a list, and writes."""
@@ -179,7 +253,7 @@ class Recorder(TorchDispatchMode):
                 reads += found
         return reads, listed, writes
 
-    def _record_transfer(self, op: str, args: Any, results: list[Tensor]) -> bool:
+    def _record_transfer(self, op: str, args: Any, kwargs: Any, results: list[Tensor]) -> bool:
         source = args[1] if op == "copy_" else args[0]
         if _on_device(source) == bool(results):
             return False
@@ -187,6 +261,9 @@ class Recorder(TorchDispatchMode):
             self._record_sync("upload", args[0])
         elif results:
             self.emit(ev.Allocate(self._tensors.add(results[0])))
+        if results:
+            non_blocking = kwargs.get("non_blocking") or (op == "copy_" and args[2:] and args[2])
+            self.emit(ev.Upload(self.identify(results[0]), not non_blocking, self._locate()))
         return True
 
     def _record_sync(self, cause: Any, tensor: Tensor) -> None:
@@ -195,42 +272,103 @@ class Recorder(TorchDispatchMode):
     def _record_collective(self, call: groups.Call, issue: Callable[[], Any]) -> Any:
         if not self.is_listening():
             return issue()
-        self._issued += 1
-        event = self._describe_collective(call)
-        self.emit(event)
-        self._inside_collective = True
-        try:
-            work = issue()
-        finally:
-            self._inside_collective = False
+        inputs, outputs = (tuple(map(self.identify, filter(_on_device, part))) for part in (call.inputs, call.outputs))
+        event = self._emit_collective(call, inputs, outputs)
+        work = self._unrecorded(issue)
         if work is not None and event.on_device:
             self._works.add(work, event.work)
         return work
 
-    def _describe_collective(self, call: groups.Call) -> ev.Collective:
-        first = next(iter(call.inputs + call.outputs), None)
-        on_device = "hccl" in dist.get_backend(call.group) if first is None else _on_device(first)
-        return ev.Collective(
-            kind=call.kind,
-            work=self._issued,
-            group=call.group.group_name,
-            ranks=tuple(dist.get_process_group_ranks(call.group)),
-            on_device=on_device,
-            inputs=tuple(self.identify(tensor) for tensor in call.inputs if on_device),
-            outputs=tuple(self.identify(tensor) for tensor in call.outputs if on_device),
-            shape=() if first is None else tuple(first.shape),
-            dtype="" if first is None else str(first.dtype).removeprefix("torch."),
-            nbytes=0 if first is None else first.numel() * first.element_size(),
-            sums="reduce" in call.kind and _sums(call.arguments),
-            at=self._locate(),
-            time=now(),
-        )
+    def _record_functional(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """torch makes the outputs in C++, and calls the group from there. The events come first, as it may hang."""
+        call, makes = functional.call_of(op, args, kwargs)
+        inputs, outputs = (tuple(map(self.identify, filter(_on_device, part))) for part in (call.inputs, call.outputs))
+        if makes:
+            outputs = tuple(self._tensors.reserve() for _ in inputs)
+            for tensor, source, output in zip(call.inputs, inputs, outputs, strict=False):
+                if makes == "clone":
+                    form = self._form_of(describe(torch.ops.aten.clone.default), (tensor,), {})
+                    self.emit(ev.Compute("clone", (source,), (), (), (output,), self._locate(), form))
+                else:
+                    self.emit(ev.Allocate(output))
+        event = self._emit_collective(call, outputs if makes == "clone" else inputs, outputs)
+        result = self._unrecorded(lambda: op(*args, **kwargs))
+        for number, tensor in zip(outputs, result if isinstance(result, _SEQUENCES) else (result,), strict=False):
+            if makes:
+                self._tensors.add(tensor, number)
+            self._unwaited.setdefault(number, []).append(event.work)
+        return result
+
+    def _record_functional_wait(self, op: OpOverload, tensor: Tensor) -> Any:
+        unwaited = self._unwaited.pop(self.find(tensor), [])
+        works, unwaited[:] = unwaited[:], []
+        for work in works:
+            self.emit(ev.Wait(work, self._locate(), now()))
+        result = self._unrecorded(lambda: op(tensor))
+        for work in works:
+            self.emit(ev.Release(work))
+        return result
+
+    def _unrecorded(self, action: Callable[[], Any]) -> Any:
+        self._inside_collective = True
+        try:
+            return action()
+        finally:
+            self._inside_collective = False
+
+    def _emit_collective(self, call: groups.Call, inputs: _Ids, outputs: _Ids) -> ev.Collective:
+        self._issued += 1
+        event = describe_collective(call, self._issued, self._locate(), inputs, outputs)
+        self.emit(event)
+        return event
 
     def _record_wait(self, work: dist.Work, wait: Callable[[], Any]) -> Any:
         number = self._works.find(work)
         if number is not None and self.is_listening():
             self.emit(ev.Wait(number, self._locate(), now()))
         return wait()
+
+
+class _Functions(TorchFunctionMode):
+    """Sees what never reaches a dispatch mode.
+
+    Outside `inference_mode`, the bridge runs a few ops straight from autograd. Assigning to `.data` is no op at all.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if type(result) is Tensor:
+            if not self._recorder.find(result) and _on_device(result):
+                self._recorder.after_function(getattr(function, "__name__", ""), args, kwargs, result)
+        elif result is None and getattr(function, "__self__", None) is Tensor.data:
+            self._recorder.after_setting_data(*args)
+        return result
+
+
+def describe_collective(
+    call: groups.Call, work: ev.WorkId, at: ev.At, inputs: _Ids = (), outputs: _Ids = ()
+) -> ev.Collective:
+    first = next(iter(call.inputs + call.outputs), None)
+    return ev.Collective(
+        kind=call.kind,
+        work=work,
+        group=call.group.group_name,
+        ranks=tuple(dist.get_process_group_ranks(call.group)),
+        on_device="hccl" in dist.get_backend(call.group) if first is None else _on_device(first),
+        inputs=inputs,
+        outputs=outputs,
+        shape=() if first is None else tuple(first.shape),
+        dtype="" if first is None else str(first.dtype).removeprefix("torch."),
+        nbytes=0 if first is None else first.numel() * first.element_size(),
+        sums=KINDS[call.kind].reduces and _sums(call.arguments),
+        at=at,
+        time=now(),
+    )
 
 
 def _on_device(value: Any) -> bool:
@@ -245,6 +383,8 @@ def _downloaded(op: str, args: Any, kwargs: Any) -> Tensor | None:
 
 
 def _sums(arguments: tuple[Any, ...]) -> bool:
+    if isinstance(arguments[1:] and arguments[1], str):  # A functional collective names its reduction.
+        return arguments[1] == "sum"
     return all(options.reduceOp == dist.ReduceOp.SUM for options in arguments if hasattr(options, "reduceOp"))
 
 

@@ -8,6 +8,8 @@ import torch
 from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
 from torch._ops import OpOverload
 
+from hpu_tp.tracing import functional
+
 
 class Effect(enum.Enum):
     COMPUTE = enum.auto()
@@ -16,6 +18,8 @@ class Effect(enum.Enum):
     ALLOCATE = enum.auto()
     READ_SCALAR = enum.auto()
     COMPOSITE = enum.auto()  # Only its parts show whether it copies or aliases.
+    FUNCTIONAL_COLLECTIVE = enum.auto()
+    FUNCTIONAL_WAIT = enum.auto()
     NONE = enum.auto()
 
 
@@ -28,6 +32,7 @@ class OpInfo:
     name: str
     effect: Effect
     tensors: tuple[Argument, ...]
+    elementwise: bool
 
 
 # Where the bridge, or the meaning of an op, departs from what the schema declares.
@@ -37,7 +42,9 @@ _EFFECTS = {
     Effect.ALLOCATE: ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     Effect.READ_SCALAR: ("_local_scalar_dense", "equal", "allclose"),
     Effect.COMPUTE: ("matmul", "linear"),
-    Effect.NONE: ("detach_", "record_stream"),
+    Effect.NONE: ("detach_", "record_stream", "_c10d_functional::_wrap_tensor_autograd"),
+    Effect.FUNCTIONAL_COLLECTIVE: tuple(functional.OPS),
+    Effect.FUNCTIONAL_WAIT: ("_c10d_functional::wait_tensor",),
 }
 
 
@@ -50,7 +57,7 @@ def describe(op: OpOverload) -> OpInfo:
         for position, argument in enumerate(schema.arguments)
         if "Tensor" in str(argument.type)
     )
-    return OpInfo(name, _effect(op, name), tensors)
+    return OpInfo(name, _effect(op, name), tensors, torch.Tag.pointwise in op.tags)
 
 
 def _effect(op: OpOverload, name: str) -> Effect:

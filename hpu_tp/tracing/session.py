@@ -10,35 +10,34 @@ from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
 from hpu_tp.hooks import Interception
 from hpu_tp.tracing import notes
-from hpu_tp.tracing.identities import Identities
+from hpu_tp.tracing.forms import Forms
+from hpu_tp.tracing.hpu_graphs import GraphRecorder
 from hpu_tp.tracing.locations import Locations
 from hpu_tp.tracing.recorder import Recorder, now
 
-open_sessions = notes.listeners
-
 
 class Session:
-    def __init__(self, sink: Callable[[ev.Event], None]) -> None:
+    def __init__(self, sink: Callable[[ev.Event], None], sees_all: bool = False) -> None:
         self._locations = Locations(sink)
-        self._recorder = Recorder(sink, self._locations.here)
-        self._graphs = Identities()
-        self._capturing = False
+        forms = Forms(sink)
+        self._recorder = Recorder(sink, self._locations.here, forms.of_op, sees_all)
+        self._graphs = GraphRecorder(self._recorder, self._locations, forms, self.begin_step)
         self._hooks = contextlib.ExitStack()
         self._hooks.callback(self._locations.close)
         self._hooks.callback(self._recorder.close)
         self._hooks.enter_context(bridge.intercept_marks(self._record_mark))
-        self._hooks.enter_context(bridge.intercept_graphs(self._record_graph))
+        self._hooks.enter_context(self._graphs.listening())
         self._hooks.enter_context(_prints.listening(self._record_print))
-        open_sessions.append(self)
+        notes.listeners.append(self)
 
     def close(self) -> None:
-        open_sessions.remove(self)
+        notes.listeners.remove(self)
         self._recorder.report_deaths()
         self._hooks.close()
 
     def begin_step(self, label: str = ev.EXPLICIT_STEP) -> None:
         # A step inside a graph is not repeated on replay, and one inside a module has already been announced.
-        if not self._capturing and not self._locations.inside_module() and self._recorder.is_listening():
+        if not self._graphs.capture and not self._locations.inside_module() and self._recorder.is_listening():
             self._recorder.emit(ev.Step(label))
 
     def replay_verdict(self, layer: str, replayed: bool, reason: str) -> None:
@@ -55,14 +54,6 @@ class Session:
     def _record_print(self, tensor: torch.Tensor) -> None:
         if self._recorder.is_listening() and tensor.device.type == "hpu":
             self._recorder.emit(ev.Sync("item", self._recorder.identify(tensor), self._locations.here(), now()))
-
-    def _record_graph(self, action: Any, graph: object) -> None:
-        if self._recorder.is_listening():
-            number = self._graphs.find(graph) or self._graphs.add(graph)
-            if action == "replay":
-                self.begin_step(f"graph {number}")
-            self._capturing = action == "capture_begin"
-            self._recorder.emit(ev.Graph(action, number, self._locations.here(), now()))
 
 
 def _announced(to_text: Callable[..., str]) -> Callable[..., str]:

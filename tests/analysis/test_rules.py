@@ -1,21 +1,23 @@
-"""Runs every example of docs/rules.md on the emulator, and checks the rule or hazard that it gets."""
+"""Runs every example on the emulator, and checks the rule or hazard that it gets."""
 
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
 
-from hpu_tp.analysis import operands
 from hpu_tp.analysis.explain import explain
 from hpu_tp.analysis.hazards import HAZARDS
-from hpu_tp.analysis.rules import RULES
+from hpu_tp.analysis.rules import OPERAND_RULES, RULES
 from hpu_tp.settings import Settings
+from tests.analysis import examples
 from tests.fuzz.campaign import on_a_pair
 from tests.fuzz.pair import FILE, Job
 
 PAGE = (Path(__file__).parents[2] / "docs/rules.md").read_text()
-SECTIONS = re.findall(r"^### (\S+)\n(.*?)```python\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE)
-EXAMPLES = {name: source for name, _, source in SECTIONS}
+ROWS = dict(re.findall(r"^\| `([a-z]+(?:-[a-z]+)+)` \| (.*)", PAGE, re.MULTILINE))
+EXAMPLES = {name: textwrap.dedent(source) for name, source in examples.EXAMPLES.items()}
+EXEMPLIFIED = [rule for rule in RULES if rule != "trace-gap"]  # Only a whole program's trace has gaps.
 FLAGS = {
     "not-lazy": {"PT_HPU_LAZY_MODE": "0"},
     "direct-group": {"PT_HPU_ENABLE_LAZY_COLLECTIVES": "0"},
@@ -24,7 +26,10 @@ FLAGS = {
 
 
 def record(pair, names):
-    return {name: [result.trace for result in pair.run(Job(EXAMPLES[name], 1, False, set(), True))] for name in names}
+    return {
+        name: [result.trace for result in pair.run(Job(EXAMPLES[name], 1, "enable_grad", set(), True))]
+        for name in names
+    }
 
 
 @pytest.fixture(scope="module")
@@ -48,22 +53,22 @@ def site_of(traces, name):
 
 
 def test_the_page_has_every_rule_with_its_grade_and_every_hazard():
-    assert EXAMPLES.keys() == RULES.keys() | HAZARDS.keys()
-    assert all(f"`{RULES[name].grade}`" in text for name, text, _ in SECTIONS if name in RULES)
+    assert ROWS.keys() == RULES.keys() | HAZARDS.keys()
+    assert all(ROWS[name].startswith(f"{rule.grade} |") for name, rule in RULES.items())
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", EXEMPLIFIED)
 def test_each_example_gets_its_rule_under_the_heading_of_its_verdict(traces, rule):
     site = site_of(traces, rule)
-    heading = re.findall(r"^## Rules that (\w+)", PAGE[: PAGE.index(f"### {rule}\n")], re.MULTILINE)[-1]
+    heading = re.findall(r"^## Rules that (\w+)", PAGE[: PAGE.index(f"\n| `{rule}` |")], re.MULTILINE)[-1]
     assert (site.rule, site.verdict) == (rule, heading)
     if site.verdict == "keep":
         assert len(site.conflict) == 2
 
 
-@pytest.mark.parametrize("rule", operands.CHECKS)
+@pytest.mark.parametrize("rule", OPERAND_RULES)
 def test_no_other_check_covers_for_one_that_is_switched_off(traces, monkeypatch, rule):
-    monkeypatch.delitem(operands.CHECKS, rule)
+    monkeypatch.delitem(OPERAND_RULES, rule)
     assert site_of(traces, rule).rule != rule
     assert site_of(traces, rule).verdict == ("keep" if rule == "permuted-operand" else "drop")
 
@@ -74,6 +79,6 @@ def test_each_hazard_is_found_at_its_line(traces, hazard):
     assert found == {(hazard, *arrow(hazard))}
 
 
-@pytest.mark.parametrize("rule", [rule for rule in RULES if rule not in ("ordered-reader", "used-before-wait")])
+@pytest.mark.parametrize("rule", [rule for rule in EXEMPLIFIED if rule not in ("ordered-reader", "used-before-wait")])
 def test_right_programs_have_no_finding(traces, rule):
     assert report_of(traces, rule).findings == []

@@ -47,7 +47,7 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, edit):
         (lambda text: b"", "is not an hpu_tp trace"),
         (lambda text: b"\x80\x04\x95pickle\xff", "is not an hpu_tp trace"),
         (lambda text: b'{"traceEvents": []}', "is not an hpu_tp trace"),
-        (lambda text: text.replace(b'"version":1', b'"version":2', 1), "has trace format 2.*upgrade"),
+        (lambda text: text.replace(b'"version":1', b'"version":3', 1), "has trace format 3.*upgrade"),
         (lambda text: text.replace(b'"world_size":2', b'"world_size":0', 1), "is damaged"),
         (lambda text: text[:-4], "is damaged"),
         (lambda text: text.removesuffix(b'["end"]\n'), "is cut short"),

@@ -72,7 +72,7 @@ def test_a_script_that_hangs_gets_its_report(analyze, tmp_path):
     done = analyze("--emulate", "--nproc", 2, "--timeout", 2, "--json", "report.json", script(tmp_path, HANGS))
     assert done.status == 1
     assert ("unflushed-collective", 4, [1]) in [(f["rule"], f["line"], f["ranks"]) for f in done.report["findings"]]
-    assert "H9" in done.out
+    assert "unflushed-collective" in done.out
     assert "no progress" in done.report["diagnosis"]
 
 

@@ -92,7 +92,7 @@ def bytes_kept_by_graphs():
     import habana_frameworks.torch as htorch
 
     x = shard(dist.get_rank(), 1024).to("hpu")
-    shared = torch.empty(2048, device="hpu")
+    shared = torch.zeros(2048).to("hpu")
 
     def into_shared(part):
         bridge.mark_step()

@@ -180,7 +180,7 @@ def test_15_periodic_breaks_bound_the_largest_graph(found):
     report, (rank,) = explained([found["tiles"]])
     assert [site.verdict for site in report.sites] == ["keep"]
     assert report.launches.advised == found["tiles"].launches == TILES // 50
-    assert max(done.ops for done in rank.recorded.breaks_of(0)) == 50
+    assert max(done.ops for done in rank.recorded.steps[0].breaks()) == 50
     assert torch.equal(found["tiles"].result, data(1, TILES, 2))
 
 

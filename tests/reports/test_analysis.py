@@ -5,7 +5,6 @@ import shutil
 
 import msgspec
 import pytest
-from rich.cells import cell_len
 from rich.console import Console
 
 from hpu_tp.analysis import events as ev
@@ -51,11 +50,11 @@ def test_the_table_folds_layers_and_a_keep_shows_both_accesses():
     assert "- linear at examples/stock_layers.py:19 in layers.0.attention" in lines
 
 
-def test_long_names_fit_100_columns_and_stay_text():
+def test_a_pipe_splits_no_file_name_or_line_number_and_names_stay_text():
     text = printed(awkward_report())
-    assert max(map(cell_len, text.splitlines())) <= 100
+    assert f"\n{'模型_' * 20}{MARKUP}.py:21 " in text
     assert f"rank 1 died: {MARKUP}" in text
-    assert "".join(f"{MARKUP}.py:20 drop".split()) in "".join(text.split())
+    assert f"\n{LONG_FOLDER}{'模型_' * 20}{MARKUP}.py:20  drop" in text
     assert "\x1b" not in text
 
 

@@ -1,0 +1,124 @@
+"""The Python state that a capture reads once, and that no replay looks at again."""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpu_tp.analysis import events as ev
+from hpu_tp.tracing.locations import user_frame
+from hpu_tp.tracing.recorder import Recorder
+
+State = dict[str, Any]
+"""By path, such as `self.layer.scale`: a plain value, or a weak reference to a tensor."""
+
+_PLAIN = (int, float, str, type(None))
+_MOST_ITEMS, _MOST_DEPTH, _LARGEST_HOST_TENSOR = 1024, 16, 2**16
+
+
+def state_of(function: Any, arguments: list[tuple[str, Any]]) -> State:
+    """What the function can reach through its module, closure and globals, and through objects that it is given."""
+    state: State = {}
+    seen: set[int] = set()
+
+    def walk(path: str, value: Any, depth: int, open_objects: bool) -> None:
+        if isinstance(value, Tensor):
+            state[path] = weakref.ref(value)
+        elif isinstance(value, _PLAIN):
+            state[path] = value
+        elif depth < _MOST_DEPTH and id(value) not in seen:
+            seen.add(id(value))
+            is_code = isinstance(value, FunctionType | MethodType | functools.partial)
+            for name, part in _code_parts(value) if is_code else _data_parts(path, value, open_objects):
+                walk(name, part, depth + 1, is_code)
+
+    for path, value in [("", function), *arguments]:
+        walk(path, value, 0, True)
+    return state
+
+
+def _code_parts(function: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(function, functools.partial):
+        yield from (("", part) for part in (function.func, *function.args))
+    elif isinstance(function, MethodType):
+        yield from (("self", function.__self__), ("", function.__func__))
+    else:
+        code, variables = function.__code__, function.__globals__
+        yield from ((name, variables[name]) for name in code.co_names if name in variables)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                yield name, cell.cell_contents
+            except ValueError:
+                continue  # It is not assigned yet.
+
+
+def _data_parts(path: str, value: Any, open_objects: bool) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.nn.Module):
+        own = {name: part for name, part in vars(value).items() if not (name.startswith("_") and "hook" in name)}
+        own.pop("forward", None)
+        for group in ("_parameters", "_buffers", "_modules"):
+            own |= own.pop(group)
+        yield from ((f"{path}.{name}", part) for name, part in own.items())
+    elif isinstance(value, list | tuple | dict):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        yield from ((f"{path}[{key}]", part) for key, part in items) if len(value) <= _MOST_ITEMS else ()
+    elif open_objects and not isinstance(value, type | type(torch)):
+        yield from ((f"{path}.{name}", part) for name, part in getattr(value, "__dict__", {}).items())
+
+
+class Frozen:
+    """What one capture has read on the host. It keeps none of the program's tensors alive."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self._codes: set[CodeType] = set()
+        self._names: dict[str, ev.At] = {}  # Those that the captured code uses.
+        self._host: dict[int, tuple[weakref.ref[Tensor], Tensor, ev.At]] = {}
+
+    def note_op(self, args: Any, at: ev.At) -> None:
+        code = user_frame()[0].f_code
+        if code not in self._codes:
+            self._codes.add(code)
+            self._names = dict.fromkeys(code.co_names + code.co_freevars, at) | self._names
+        for value in args:
+            for one in value if isinstance(value, list | tuple) else (value,):
+                is_watched = type(one) is Tensor and one.is_cpu and one.numel() <= _LARGEST_HOST_TENSOR
+                if is_watched and (id(one) not in self._host or self._host[id(one)][0]() is not one):
+                    self._host[id(one)] = weakref.ref(one), one.clone(), at
+
+    def changes(self, now: State, own: set[str], recorder: Recorder, host_tensors: bool) -> Iterator[ev.Changed]:
+        """`own` are paths that the function sets itself, so that their values between calls mean nothing."""
+        replacements = {}
+        for path, old in self.state.items():
+            new = now.get(path, old)
+            if type(old) is weakref.ref and old is not new:  # A tensor has one plain weak reference at a time.
+                tensor = new() if type(new) is weakref.ref else None
+                replacements[id(old)] = tensor
+                if number := recorder.find(old()):  # type: ignore[arg-type]
+                    yield ev.Changed(f"{path} was replaced", number, recorder.find(tensor), 0)  # type: ignore[arg-type]
+            elif differs(old, new) and path not in own and (at := self._use_of(path)):
+                became = "a tensor" if type(new) is weakref.ref else repr(new)
+                yield ev.Changed(f"{path} changed from {old!r} to {became}"[:200], 0, 0, at)
+        for reference, values, at in self._host.values() if host_tensors else ():
+            tensor = replacements.get(id(reference), reference())
+            if tensor is not None and not _same_values(tensor, values):
+                yield ev.Changed("a tensor on the host changed", 0, 0, at)
+
+    def _use_of(self, path: str) -> ev.At:
+        return self._names.get(path.partition("[")[0].rpartition(".")[2], 0)
+
+
+def differs(old: Any, new: Any) -> bool:
+    if weakref.ref in (type(old), type(new)):
+        return old is not new
+    return old != new and repr(old) != repr(new)  # NaN equals nothing.
+
+
+def _same_values(tensor: Tensor, values: Tensor) -> bool:
+    if not tensor.is_cpu or (tensor.dtype, tensor.shape) != (values.dtype, values.shape):
+        return False
+    return bool(((tensor == values) | ((tensor != tensor) & (values != values))).all())
