@@ -20,7 +20,7 @@ def search(pair, random_seed):
     @settings(max_examples=CASES, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(st.randoms(use_true_random=False))
     def holds(random):
-        program = programs.generate(random)
+        _, program = programs.generate(random)
         tally = examine(pair, program, thorough=False)
         assert not [fault for fault in FAULTS if tally[fault]], programs.source_of(program)
         total.update(tally)
@@ -38,7 +38,7 @@ def test_verdicts_are_safe_and_launches_are_predicted(flags):
 
 def test_nearly_every_break_that_can_go_is_removed_and_blind_removal_fails():
     """Shares are taken over evenly drawn programs, since hypothesis favours the extremes."""
-    total, failures = on_a_pair(examine_seeds, range(200), 1, flags=RACING)
+    total, failures = on_a_pair(examine_seeds, range(200), 1, False, flags=RACING)
     assert failures == []
     assert total["of those, removed"] >= 0.95 * total["breaks that can go"] > 200
     assert total["blind removal fails"] > 10
@@ -52,10 +52,12 @@ RARE = {
 
 
 def test_rare_programs():
-    total, failures = on_a_pair(examine_seeds, [seed for seeds in RARE.values() for seed in seeds], 1, flags=RACING)
+    total, failures = on_a_pair(
+        examine_seeds, [seed for seeds in RARE.values() for seed in seeds], 1, False, flags=RACING
+    )
     assert (total["right with all breaks"], failures) == (9, [])
 
 
 def test_a_reader_that_never_runs_hides_no_overwritten_input():
-    total, failures = on_a_pair(examine_seeds, [28871, 60837, 64473], 1)
+    total, failures = on_a_pair(examine_seeds, [28871, 60837, 64473], 1, False)
     assert (total["right with all breaks"], failures) == (0, [])

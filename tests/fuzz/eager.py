@@ -21,21 +21,43 @@ def _compiled(text):
 
 
 def run_eagerly(program):
-    """Each rank's final variables, and the (step, collective) pairs whose target has an alias."""
+    """Each rank's final variables, and the (step, collective) pairs whose target has an alias.
+
+    An HPU graph may be holding any tensor, so with one every target counts as having an alias.
+    """
     shared = {"torch": torch, "F": torch.nn.functional, "SHAPE": SHAPE, "device": "cpu"}
     ranks = [{**shared, **{name: value.clone() for name, value in inputs(rank).items()}} for rank in range(2)]
-    aliased = set()
-    for step in range(program.steps):
-        for index, statement in enumerate(program.statements):
-            if statement.kind in CALLS:
-                if _has_alias(ranks[0], statement.target):
-                    aliased.add((step, index))
-                results = _collective(statement.kind, [variables[statement.source].clone() for variables in ranks])
-                for variables, result in zip(ranks, results, strict=True):
-                    variables[statement.target].copy_(result)
-            elif statement.kind == "code" and statement.only_in_step in (None, step):
-                for variables in ranks:
-                    exec(_compiled(statement.text), variables)
+    aliased, statements, body = set(), program.statements, program.body()
+
+    def execute(text):
+        for variables in ranks:
+            exec(_compiled(text), variables)
+
+    def run(index):
+        kind, text, source, target, name, only_in_step, functional = statements[index]
+        if kind in CALLS:
+            results = _collective(kind, [variables[source].clone() for variables in ranks])
+            if not functional and (body or _has_alias(ranks[0], target)):
+                aliased.add((step, index))
+            for variables, result in zip(ranks, results, strict=True):
+                if functional:
+                    variables[name or target] = result.clone()
+                else:
+                    variables[target].copy_(result)
+        elif kind == "wait" and functional:
+            execute(f"{target} = {name}")
+        elif kind == "call":
+            parameters = statements[0].source
+            execute(f"outer = {parameters}; {parameters} = {source}")
+            for inner in body:
+                run(inner)
+            execute(f"out = {statements[body.stop].source}; {parameters} = outer; {text}")
+        elif kind == "code" and only_in_step in (None, step):
+            execute(text)
+
+    for step in range(program.steps):  # noqa: B007
+        for index in range(body.stop, len(statements)):
+            run(index)
     return [[variables[name].tolist() for name in NAMES] for variables in ranks], aliased
 
 

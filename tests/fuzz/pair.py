@@ -30,7 +30,7 @@ class DeadlockError(Exception):
 class Job(NamedTuple):
     source: str
     steps: int
-    inference: bool
+    mode: str
     aliased: set
     traced: bool = False
     captured: bool = False
@@ -93,7 +93,7 @@ class Pair:
         analysis = hpu_tp.analyze(nothing_pending=True) if job.traced else contextlib.nullcontext()
         variables = {"analysis": analysis}  # A program may make a recording of its own.
         try:
-            with torch.inference_mode(job.inference), analysis:
+            with getattr(torch, job.mode)(), analysis:
                 values = self._execute(job, htcore, variables)
         except DeadlockError:
             values = None
@@ -118,12 +118,39 @@ class Pair:
         variables.update({name: value.to("hpu") for name, value in inputs(self.rank).items()})
         variables.update(torch=torch, F=torch.nn.functional, dist=dist, htcore=htcore, comm=self._comm, SHAPE=SHAPE)
         variables.update(device="hpu", rank=self.rank, deliver=deliver, isolate=isolate, hpu_tp=hpu_tp)
+        variables.update(ops=torch.ops._c10d_functional, group=dist.group.WORLD.group_name, halves=_halves)
+        variables.update(wrap=torch.hpu.wrap_in_hpu_graph_func, by_hand=_by_hand)
         code = compile(job.source, FILE, "exec")
         for step in range(job.steps):
             variables["step"] = step
             with _capture() if job.captured else contextlib.nullcontext():
                 exec(code, variables)
         return [variables[name].cpu().tolist() for name in NAMES]
+
+
+def _halves(x):
+    return [len(x) // 2] * 2
+
+
+def _by_hand(function):
+    """As programs drive HPUGraph themselves: static inputs, a capture, and then copies and replays."""
+    graph, static, outputs = torch.hpu.HPUGraph(), [], []
+
+    def call(*arguments):
+        if static:
+            for old, new in zip(static, arguments, strict=True):
+                old.copy_(new)
+            graph.replay()
+        else:
+            static.extend(arguments)
+            graph.capture_begin()
+            try:
+                outputs.extend(function(*arguments))
+            finally:
+                graph.capture_end()
+        return outputs
+
+    return call
 
 
 @contextlib.contextmanager
