@@ -9,9 +9,9 @@ import torch.distributed as dist
 from msgspec import Struct
 
 import hpu_tp
-from hpu_tp.collectives.stack_facts import shared_settings
 from hpu_tp.collectives.transport import has_peers
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.plans.fit import shared_settings
 from hpu_tp.settings import PREFIX, Settings
 
 _LONGEST_PAUSE_SECONDS = 0.05

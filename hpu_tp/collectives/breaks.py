@@ -8,9 +8,10 @@ from torch import Tensor
 from hpu_tp import bridge
 from hpu_tp.analysis.rules import Verdict
 from hpu_tp.collectives import steps
-from hpu_tp.collectives.sites import SiteGate, current_site
+from hpu_tp.collectives.sites import current_call
 from hpu_tp.kinds import KINDS
-from hpu_tp.plans.sightings import UNTRACED
+from hpu_tp.plans.gate import Gate
+from hpu_tp.plans.trial import UNTRACED
 from hpu_tp.settings import Settings
 
 # The bridge's autocast runs `mul` in the lower precision, so it would round the product that isolates an operand.
@@ -23,7 +24,7 @@ class Breaks:
     No choice made here or in a subclass changes which collectives run, so ranks may differ.
     """
 
-    def __init__(self, settings: Settings, gate: SiteGate | None = None) -> None:
+    def __init__(self, settings: Settings, gate: Gate | None = None) -> None:
         self._ones: dict[torch.dtype, Tensor] = {}
         for dtype in (torch.float32, torch.bfloat16):  # The usual ones are uploaded before any capture.
             self._one(dtype)
@@ -89,7 +90,7 @@ class StockBreaks(Breaks):
 class AutoBreaks(Breaks):
     """Mode `auto`: only the breaks that the traced step, the plan or an operand's size asks for."""
 
-    def __init__(self, settings: Settings, gate: SiteGate | None = None) -> None:
+    def __init__(self, settings: Settings, gate: Gate | None = None) -> None:
         super().__init__(settings)
         self._gate = gate
         self._isolate_bytes = settings.isolate_bytes
@@ -100,16 +101,11 @@ class AutoBreaks(Breaks):
         verdict = judgement.verdict if judgement else "isolate"
         if verdict == "drop" and not may_drop:
             verdict = "isolate"
+        may_copy = x.nbytes <= self._isolate_bytes
         if self._gate is None:
-            return self._affordable(verdict, x)
-        site = current_site()
-        allowed = self._gate.limit(site, verdict)
-        final = self._affordable(allowed, x)
-        rule = "too-large" if final != allowed else judgement.rule if judgement else UNTRACED
-        return self._gate.settle(site, final, rule)
-
-    def _affordable(self, verdict: Verdict, x: Tensor) -> Verdict:
-        return "keep" if verdict == "isolate" and x.nbytes > self._isolate_bytes else verdict
+            return "keep" if verdict == "isolate" and not may_copy else verdict
+        call = current_call(x, steps.traced_producer(x))
+        return self._gate.decide(call, verdict, judgement.rule if judgement else UNTRACED, may_copy=may_copy)
 
 
 BREAKS_OF_MODE: dict[str, type[Breaks]] = {"off": StockBreaks, "safe": Breaks, "auto": AutoBreaks}

@@ -1,112 +1,110 @@
-"""Names the site of each collective, and holds `auto` to what the plan allows there."""
+"""Names the site of each collective, and identifies the code and the model that it belongs to."""
 
+import dataclasses
 import functools
-import logging
-import os
+import hashlib
 import sys
-from pathlib import PurePath
+import threading
+from pathlib import Path, PurePath
+from types import CodeType, FrameType
 
-from hpu_tp.analysis.rules import CAUTION, Verdict
-from hpu_tp.collectives import steps
-from hpu_tp.plans import sightings as seen
-from hpu_tp.plans.plan import Plan, model_misfit
+import torch
 
-logger = logging.getLogger("hpu_tp")
+from hpu_tp.plans import gate
+from hpu_tp.plans.fit import ModelIdentity, SiteCall
 
-# Saved plans hold the names that this list leads to.
+# Saved plans hold the names and digests that this list leads to.
 _PLUMBING = (
-    *("torch.", "habana_frameworks.", "contextlib."),
-    *("hpu_tp.collectives.", "hpu_tp.integrations.", "hpu_tp.tracing."),
+    *("torch.", "habana_frameworks.", "contextlib.", "hpu_tp."),
     *("vllm.distributed.", "vllm_gaudi.distributed.", "sglang.srt.distributed."),
 )
+_OWN_PROGRAMS = ("hpu_tp.models.", "hpu_tp.checks.")
 
 
-def current_site() -> str:
+class _OpenStep(threading.local):
+    opener: FrameType | None = None
+    turns: dict[str, int]
+
+
+_step = _OpenStep()
+
+
+def enter_step(opener: FrameType) -> None:
+    """For the outermost step. A site's callers are traced back to `opener`, the frame that began it."""
+    _step.opener, _step.turns = opener, {}
+
+
+def leave_step() -> None:
+    _step.opener = None
+
+
+def current_call(x: torch.Tensor, producer: str = "") -> SiteCall:
     """`model.py:57#3` is the step's third collective from that line. Outside a step, the line is one site."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and _is_plumbing(frame.f_globals.get("__name__")):
+    lines: list[tuple[str, int]] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if not _is_plumbing(frame.f_globals.get("__name__")):
+            lines.append((_file_source(code.co_filename) or _code_source(code), frame.f_lineno))
+        if lines and (frame is _step.opener or code.co_name == "<module>"):
+            break
         frame = frame.f_back
-    line = f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}"
-    occurrence = steps.count_occurrence(line)
-    return f"{line}#{occurrence}" if occurrence else line
+    site, callers, sources = _described(tuple(lines))
+    if _step.opener is not None:
+        turn = _step.turns[site] = _step.turns.get(site, 0) + 1
+        site = f"{site}#{turn}"
+    return SiteCall(site, callers, sources, str(x.dtype).removeprefix("torch."), tuple(x.shape), producer)
+
+
+def note_model(model: torch.nn.Module) -> None:
+    """Plans are bound to its class, its structure and its code. The values of its weights do not count."""
+    parts = []
+    for name, module in model.named_modules():
+        # Inference code may hold its weights in dataclasses. Bare tensors are left out: caches vary with the batch.
+        records = [value for value in vars(module).values() if dataclasses.is_dataclass(value)]
+        held = [getattr(record, field.name, None) for record in records for field in dataclasses.fields(record)]
+        weights = [x for x in (*module.parameters(recurse=False), *held) if isinstance(x, torch.Tensor)]
+        shapes = [(tuple(x.shape), x.dtype) for x in weights if not torch.nn.parameter.is_lazy(x)]
+        parts.append((name, type(module).__name__, shapes))
+    homes = {base.__module__ for module in model.modules() for base in type(module).__mro__}
+    files = [getattr(sys.modules.get(home), "__file__", None) for home in homes if not _is_plumbing(home)]
+    sources = sorted({source for file in files if file and (source := _file_source(file))})
+    identity = ModelIdentity(f"{type(model).__name__} {_digest(parts)}", tuple(sources))
+    if identity not in gate.models:
+        gate.models.append(identity)
+
+
+@functools.cache
+def _described(lines: tuple[tuple[str, int], ...]) -> tuple[str, str, tuple[str, ...]]:
+    source, number = lines[0] if lines else ("unknown ", 0)
+    sources = tuple(dict.fromkeys(each for each, _ in lines))
+    return f"{source.rpartition(' ')[0]}:{number}", _digest(lines), sources
 
 
 @functools.cache
 def _is_plumbing(module: str | None) -> bool:
-    return f"{module}.".startswith(_PLUMBING)
+    return f"{module}.".startswith(_PLUMBING) and not f"{module}.".startswith(_OWN_PROGRAMS)
 
 
 @functools.cache
-def _file_name(path: str) -> str:
-    return PurePath(path).name
+def _file_source(path: str) -> str | None:
+    """The file's name and a digest of its lines. Its folder and its line ends may differ between hosts."""
+    try:
+        return _source(path, Path(path).read_bytes().splitlines())
+    except OSError:
+        return None
 
 
-class SiteGate:
-    """All Communicators of a process that follow one plan share its gate, so they fall back together and say so once.
+def _code_source(code: CodeType) -> str:
+    """For code that has no file, such as that of `python -c`."""
+    constants = [constant for constant in code.co_consts if not isinstance(constant, CodeType)]
+    return _source(code.co_filename, (code.co_code, code.co_names, constants))
 
-    Without a plan it allows everything, and is there to report the sites to `verify` or `tune`.
-    """
 
-    def __init__(self, plan: Plan | None, path: str | None, rank: int) -> None:
-        self.misfit: str | None = None
-        self._plan, self._path, self._rank = plan, path, rank
-        self._folder = os.environ.get(seen.FOLDER_VARIABLE)
-        self._dry_run = bool(os.environ.get(seen.DRY_RUN_VARIABLE))
-        self._reported: set[seen.SiteSeen] = set()
-        self._models_checked = 0
-        self._warned = False
+def _source(path: str, content: object) -> str:
+    name = PurePath(path).name.encode(errors="replace").decode()  # It need not be valid Unicode, but JSON must be.
+    return f"{name} {_digest(content)}"
 
-    def report(self, sighting: seen.Sighting) -> None:
-        if self._folder:
-            seen.write_sighting(self._folder, self._rank, sighting)
 
-    def fall_back(self, reason: str) -> None:
-        if self.misfit is None:
-            self.misfit = reason
-            self.report(seen.FellBack(reason))
-            logger.warning(
-                "hpu_tp: rank %d falls back to mode safe, because the plan %s does not fit: %s. Run hpu-tp tune again.",
-                *(self._rank, self._path, reason),
-            )
-
-    def has_fallen_back(self) -> bool:
-        """A model may come after its groups, as in vLLM, so this can change."""
-        if self._models_checked < len(steps.optimized_models):
-            self._check_models()
-        return self.misfit is not None
-
-    def limit(self, site: str, verdict: Verdict) -> Verdict:
-        """The more cautious of `verdict` and the plan's."""
-        if self.has_fallen_back():
-            return "keep"
-        plan = self._plan
-        if plan is None:
-            return verdict
-        if site not in plan.sites:
-            return self._keep_unverified(f"does not cover {site}")
-        if plan.models and not steps.optimized_models and "#" in site:
-            return self._keep_unverified(f"is for {plan.models[0]}, but no model has gone through hpu_tp.optimize")
-        return max(verdict, plan.sites[site].verdict, key=CAUTION.__getitem__)
-
-    def settle(self, site: str, verdict: Verdict, rule: str) -> Verdict:
-        """Notes the site's final verdict, and returns the one to act on."""
-        if self._folder and (sighting := seen.SiteSeen(site, verdict, rule)) not in self._reported:
-            self._reported.add(sighting)
-            self.report(sighting)
-        return "keep" if self._dry_run else verdict
-
-    def _check_models(self) -> None:
-        models = steps.optimized_models[self._models_checked :]
-        self._models_checked += len(models)
-        for model in models:
-            self.report(seen.ModelSeen(model))
-        if self._plan and (reason := model_misfit(self._plan, models)):
-            self.fall_back(reason)
-
-    def _keep_unverified(self, reason: str) -> Verdict:
-        if not self._warned:
-            self._warned = True
-            logger.warning(
-                "hpu_tp: the plan %s %s. Sites that it did not verify keep their breaks.", self._path, reason
-            )
-        return "keep"
+def _digest(content: object) -> str:
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:12]

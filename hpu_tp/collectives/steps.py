@@ -1,9 +1,8 @@
 """Steps: the forward passes that `auto` traces while an HPU graph captures them."""
 
 import contextlib
-import dataclasses
 import functools
-import hashlib
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from torch.compiler import is_compiling
 
 from hpu_tp import bridge
 from hpu_tp.analysis.rules import Judgement
+from hpu_tp.collectives import sites
 from hpu_tp.tracing import notes
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -24,7 +24,6 @@ class _ThreadState(threading.local):
     depth = 0
     capturing = False
     analysis: Any = None
-    occurrences: dict[str, int]
 
     def update_tracing(self) -> None:
         wanted = self.depth > 0 and self.capturing
@@ -38,20 +37,20 @@ class _ThreadState(threading.local):
 
 
 _state = _ThreadState()
-optimized_models: list[str] = []
-"""The identity of each model given to `optimize`, for plans to be bound to."""
 
 
 class _Step:
     def __enter__(self) -> None:
         if _state.depth == 0:
-            _state.occurrences = {}
+            sites.enter_step(sys._getframe(1))
             notes.begin_step()
         _state.depth += 1
         _state.update_tracing()
 
     def __exit__(self, *exception: object) -> None:
         _state.depth -= 1
+        if _state.depth == 0:
+            sites.leave_step()
         _state.update_tracing()
 
 
@@ -67,8 +66,7 @@ def optimize(model: Model) -> Model:
 
 def mark_steps(model: Model) -> Model:
     bridge.protect_captures()
-    if (identity := _identity(model)) not in optimized_models:
-        optimized_models.append(identity)
+    sites.note_model(model)
     # Unlike a closure, a partial follows the model into a copy or a pickle.
     model.forward = functools.update_wrapper(functools.partial(_call_as_step, model.forward), model.forward)
     return model
@@ -77,27 +75,6 @@ def mark_steps(model: Model) -> Model:
 def _call_as_step(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with step():
         return forward(*args, **kwargs)
-
-
-def _identity(model: torch.nn.Module) -> str:
-    """Its class, and a digest of its structure. The values of its weights do not count."""
-    parts = []
-    for name, module in model.named_modules():
-        # Inference code may hold its weights in dataclasses. Bare tensors are left out: caches vary with the batch.
-        records = [value for value in vars(module).values() if dataclasses.is_dataclass(value)]
-        held = [getattr(record, field.name, None) for record in records for field in dataclasses.fields(record)]
-        weights = [x for x in (*module.parameters(recurse=False), *held) if isinstance(x, torch.Tensor)]
-        shapes = [(tuple(x.shape), x.dtype) for x in weights if not torch.nn.parameter.is_lazy(x)]
-        parts.append((name, type(module).__name__, shapes))
-    return f"{type(model).__name__} {hashlib.sha256(repr(parts).encode()).hexdigest()[:12]}"
-
-
-def count_occurrence(line: str) -> int:
-    """How often this step has now reached `line`, or 0 outside a step."""
-    if _state.depth == 0:
-        return 0
-    count = _state.occurrences[line] = _state.occurrences.get(line, 0) + 1
-    return count
 
 
 def trace_captures() -> None:
@@ -114,3 +91,7 @@ def _follow_capture(action: str, graph: object) -> None:
 def traced_judgement(x: torch.Tensor) -> Judgement | None:
     """The verdict on a break before a blocking collective on `x`, or None if this step is not being traced."""
     return None if _state.analysis is None else _state.analysis.judge(x)
+
+
+def traced_producer(x: torch.Tensor) -> str:
+    return "" if _state.analysis is None else _state.analysis.producer(x)

@@ -17,7 +17,10 @@ Content = TypeVar("Content")
 
 @dataclass(frozen=True)
 class Document(Generic[Content]):
-    """`noun` names the file in messages and in its `format` field. `command` is the one that writes it."""
+    """`noun` names the file in messages and in its `format` field. `command` is the one that writes it.
+
+    `content` must be able to hold every version up to `version`.
+    """
 
     content: type[Content]
     noun: str
@@ -37,10 +40,10 @@ class Document(Generic[Content]):
             raise InputError(f"the {noun} {path} is cut short or is not JSON ({error}): {remedy}") from None
         if not isinstance(fields, dict) or fields.get("format") != f"hpu_tp {noun}":
             raise InputError(f"{path} is not an hpu_tp {noun}: give a file that {command} wrote")
-        if fields.get("version") != self.version:
+        if fields.get("version") not in range(1, self.version + 1):
             raise InputError(
-                f"{path} has {noun} format {fields.get('version')!r:.20}, and this hpu_tp reads {self.version}: "
-                f"upgrade hpu_tp, or run {command} again"
+                f"{path} has {noun} format {fields.get('version')!r:.20}, and this hpu_tp reads up to "
+                f"{self.version}: upgrade hpu_tp, or run {command} again"
             )
         try:
             content = msgspec.convert(fields, self.content)

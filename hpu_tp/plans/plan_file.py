@@ -1,13 +1,84 @@
-"""Plans on disk. docs/plans.md describes the format."""
+"""A plan: the safeguards that runs have shown to be removable, and what they ran. docs/plans.md has the format."""
 
 import hashlib
 
 import msgspec
+from msgspec import Struct
 
+from hpu_tp.analysis.rules import Grade, Verdict
 from hpu_tp.plans.documents import Document
-from hpu_tp.plans.plan import VERSION, Plan
 
+FORMAT = "hpu_tp plan"
+VERSION = 2
 MAX_BYTES = 8 * 2**20
+
+
+class PlanStack(Struct, frozen=True, kw_only=True):
+    """`flags` and `settings` hold only the variables that differ from their defaults."""
+
+    bridge: str | None
+    bridge_mode: str
+    flags: dict[str, str]
+    world_size: int
+    qk_norm: str
+    settings: dict[str, str]
+
+    @property
+    def emulated(self) -> bool:
+        return (self.bridge or "").endswith("+emulated")
+
+
+class Site(Struct, frozen=True, omit_defaults=True):
+    """`verdict` is the boldest treatment allowed. `evidence` says why `tune` kept the break.
+
+    The verdict holds for these `callers`, and for operands of these `shapes` from these `producers`.
+    """
+
+    verdict: Verdict
+    rule: str
+    grade: Grade
+    evidence: str = ""
+    callers: tuple[str, ...] = ()
+    shapes: tuple[str, ...] = ()
+    producers: tuple[str, ...] = ()
+
+
+class ReplayVerdict(Struct, frozen=True):
+    passed: bool
+    evidence: str
+
+
+class Verification(Struct, frozen=True, kw_only=True):
+    """A fault that shows in `fault_rate` of all runs would have escaped these with a chance of `miss_chance`."""
+
+    workload: str
+    clean_runs: int
+    fault_rate: float
+    miss_chance: float
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """Version 1 is version 2 without `sources`, `replay` and the last three fields of a site."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    stack: PlanStack
+    groups: list[str]
+    models: list[str]
+    sources: list[str] = []
+    verification: Verification | None = None
+    replay: ReplayVerdict | None = None
+    sites: dict[str, Site]
+
+    @property
+    def relaxed(self) -> list[str]:
+        """The sites that lose their breaks."""
+        return [name for name, site in self.sites.items() if site.verdict != "keep"]
+
+    @property
+    def replays(self) -> bool:
+        return self.replay is not None and self.replay.passed
+
 
 _PLANS = Document(Plan, "plan", "hpu-tp tune", VERSION, MAX_BYTES)
 load_plan, save_plan = _PLANS.load, _PLANS.save

@@ -6,16 +6,17 @@ from hpu_tp.bridge import State
 from hpu_tp.checks.doctor import examine as doctor
 from hpu_tp.checks.doctor.loaded_bridge import LoadedBridge
 
-PLAN = Path(__file__).parents[1] / "plans" / "stored" / "version-1.json"
+PLAN = Path(__file__).parents[1] / "plans" / "stored" / "plan-2.json"
 
 
 @pytest.mark.parametrize(
     ("version", "env", "rule", "told"),
     [
-        ("1.19.0+emulated", {}, "plan-fits", "removes 2 of 3 breaks"),
+        ("1.19.0+emulated", {}, "plan-fits", "removes 3 of 4 breaks"),
         ("1.19.0", {}, "plan-misfit", "verified with bridge 1.19.0+emulated"),
         ("1.19.0+emulated", {"PT_HPU_ENABLE_SFG": "1"}, "plan-misfit", "PT_HPU_ENABLE_SFG=1"),
         ("1.19.0+emulated", {"HPU_TP_QK_NORM_TOKENS": "64"}, "plan-misfit", "HPU_TP_QK_NORM_TOKENS=64"),
+        ("1.19.0+emulated", {"HPU_TP_PLAN": str(PLAN.with_name("plan-1.json"))}, "plan-misfit", "it has format 1"),
         ("1.19.0+emulated", {"HPU_TP_PLAN": __file__}, "plan-unreadable", "is not JSON"),
     ],
 )

@@ -3,6 +3,9 @@
 import logging.handlers
 import os
 import re
+import shutil
+import sys
+import tempfile
 import time
 import types
 from pathlib import Path
@@ -14,83 +17,119 @@ import torch.distributed as dist
 
 import hpu_tp
 from hpu_tp import bridge
-from hpu_tp.collectives import steps
-from hpu_tp.collectives.sites import current_site
-from hpu_tp.collectives.stack_facts import plan_stack
-from hpu_tp.plans.plan import Plan, Site
-from hpu_tp.plans.plan_file import save_plan
+from hpu_tp.collectives.corruption import corrupted
+from hpu_tp.collectives.sites import current_call
+from hpu_tp.plans import gate
+from hpu_tp.plans.fit import bound
+from hpu_tp.plans.plan_file import Plan, ReplayVerdict, Site, save_plan
+from hpu_tp.plans.trial import FOLDER_VARIABLE, Corruption, Sightings, Trial
 from hpu_tp.settings import Settings
 from tests.ranks import run_on_ranks
 
-
+SOURCE = """import torch
+def reduced(comm, x):
+    return comm.all_reduce_donated(x)
 class Layers(torch.nn.Module):
-    def __init__(self, comm, width=4):
+    def __init__(self, width, other_op=False, other_caller=False):
         super().__init__()
-        self.comm, self.scale = comm, torch.nn.Parameter(torch.arange(1.0, 5).repeat(width // 4).to("hpu"))
-
+        self.scale = torch.nn.Parameter(torch.arange(1.0, 5).repeat(width // 4).to("hpu"))
+        self.other_op, self.other_caller = other_op, other_caller
     def forward(self, x):
-        for _ in range(4):
-            x = self.comm.all_reduce(x * self.scale[:4])
+        for number in range(4):
+            x = x * self.scale[:4]
+            x = x + 0 if self.other_op and number == 1 else x
+            if self.other_caller and number == 2:
+                x = reduced(self.comm, x)
+            else:
+                x = reduced(self.comm, x)
         return x
+"""
 
 
-LINE = f"test_plans.py:{Layers.forward.__code__.co_firstlineno + 2}"
-
-
-def outcome_of(folder, name, verdicts, *, change=None, model="before", width=4, **fields):
-    """The mode, launches per replay, isolating ops and warnings of four collectives under a plan of its own."""
+def run_layers(folder, settings, *, source=SOURCE, model="before", width=4, rows=(), **options):
+    """As in a new process: the mode, launches per replay, isolating ops, warnings and refusal of replay."""
     from hpu_tp.collectives.breaks import Breaks
 
-    steps.optimized_models.clear()
-    hpu_tp.optimize(Layers(None))
-    stack = plan_stack(Settings(), {}, bridge.version(), bridge.state(), 2)
-    plan = Plan(
-        stack=msgspec.structs.replace(stack, **(change or {})),
-        sites={f"{LINE}#{n}": Site(verdict, name, "inferred") for n, verdict in enumerate(verdicts, start=1)},
-        **{"groups": ["2 ranks"], "models": list(steps.optimized_models), **fields},
-    )
-    steps.optimized_models.clear()
-    save_plan(plan, path := Path(folder, f"{name}-{dist.get_rank()}.json"))
+    gate.models.clear()
+    gate._gates.clear()
     logging.getLogger("hpu_tp").handlers = [log := logging.handlers.BufferingHandler(100)]
-
-    layers = Layers(None, width)
+    (path := Path(tempfile.mkdtemp(dir=folder), "model.py")).write_bytes(source.encode())
+    module = sys.modules["model"] = types.ModuleType("model")
+    module.__file__ = str(path)
+    exec(compile(source, path, "exec"), vars(module))
+    layers = module.Layers(width, **options)
     if model == "before":
         hpu_tp.optimize(layers)
-    hpu_tp.Communicator(settings=Settings(mode="auto", plan=str(path)))
-    layers.comm = hpu_tp.Communicator(settings=Settings(mode="auto", plan=str(path)))
+    hpu_tp.Communicator(settings=settings)
+    layers.comm = hpu_tp.Communicator(settings=settings)
     if model == "after":
         hpu_tp.optimize(layers)
     copies = []
     layers.comm._breaks.isolated = lambda x: copies.append(1) or Breaks.isolated(layers.comm._breaks, x)
     bridge.wrap_in_hpu_graph(layers)
-    x = (torch.tensor([1.0, -2, 3, 5]) + dist.get_rank()).to("hpu")
+    x = (torch.tensor([1.0, -2, 3, 5]).repeat(*rows, 1) + dist.get_rank()).to("hpu")
     with torch.inference_mode(), hpu_tp.step():
         layers(x).cpu()
         before = bridge.launches()
         result = layers(x).cpu()
         launches = bridge.launches() - before
-    assert torch.equal(result, torch.tensor([3.0, -3, 7, 11]) * 8 * torch.arange(1.0, 5) ** 4)
-    return layers.comm.settings.mode, launches, len(copies), [record.getMessage() for record in log.buffer]
+    assert torch.equal(result.view(-1, 4)[0], torch.tensor([3.0, -3, 7, 11]) * 8 * torch.arange(1.0, 5) ** 4)
+    warnings = [record.getMessage() for record in log.buffer]
+    return layers.comm.mode, launches, len(copies), warnings, gate.replay_refusal(settings)
 
 
 def follow_plans(folder):
-    drop = ["drop"] * 4
+    trial = Path(tempfile.mkdtemp(dir=folder))
+    os.environ[FOLDER_VARIABLE] = Trial("auto", "fused", dry_run=True).begin(trial)[FOLDER_VARIABLE]
+    dry_run = run_layers(folder, Settings(mode="auto"))
+    seen = Sightings().take(trial)
+    # A variable that outlives its trial must do nothing, least of all corrupt.
+    Trial("auto", "fused", corruption=Corruption(0.5)).begin(trial)
+    shutil.rmtree(trial)
+
+    def outcome(verdicts=("drop",) * 4, stack=(), fields=(), **options):
+        sites = {
+            name: bound(Site(verdict, "clean-operand", "inferred"), [each.call for each in calls])
+            for verdict, (name, calls) in zip(verdicts, seen.sites.items(), strict=False)
+        }
+        plan = Plan(
+            stack=msgspec.structs.replace(seen.stacks[0], **dict(stack)),
+            groups=["2 ranks"],
+            models=sorted(seen.models),
+            sources=sorted(seen.sources),
+            sites=sites,
+        )
+        save_plan(msgspec.structs.replace(plan, **dict(fields)), path := Path(folder, f"{dist.get_rank()}.json"))
+        return run_layers(folder, Settings(mode="auto", plan=str(path)), **options)
+
+    approved = {"replay": ReplayVerdict(True, "")}
     outcomes = {
-        "all": outcome_of(folder, "all", drop),
-        "after": outcome_of(folder, "after", drop, model="after"),
-        "steps only": outcome_of(folder, "steps", drop, model=None, models=[]),
-        "pinned": outcome_of(folder, "pinned", ["drop", "keep", "drop", "drop"]),
-        "isolate": outcome_of(folder, "isolate", ["drop", "isolate", "isolate", "drop"]),
-        "unknown": outcome_of(folder, "unknown", drop[:2]),
-        "bridge": outcome_of(folder, "bridge", drop, change={"bridge": "1.19.0"}),
-        "layout": outcome_of(folder, "layout", drop, groups=["4 ranks"]),
-        "model before": outcome_of(folder, "model-before", drop, width=8),
-        "model after": outcome_of(folder, "model-after", drop, width=8, model="after"),
-        "no model": outcome_of(folder, "no-model", drop, model=None),
+        "dry run": dry_run,
+        "no plan": run_layers(folder, Settings(mode="auto")),
+        "all": outcome(),
+        "after": outcome(model="after"),
+        "line ends": outcome(source=SOURCE.replace("\n", "\r\n")),
+        "steps only": outcome(fields={"models": []}, model=None),
+        "pinned": outcome(["drop", "keep", "drop", "drop"]),
+        "isolate": outcome(["drop", "isolate", "isolate", "drop"]),
+        "unknown": outcome(["drop"] * 2),
+        "comment": outcome(source=f"# a comment\n{SOURCE}", fields=approved),
+        "edited": outcome(source=SOURCE.replace("x + 0", "x - 0"), fields={"models": []}, model=None),
+        "caller": outcome(other_caller=True),
+        "producer": outcome(other_op=True),
+        "shape": outcome(rows=[3]),
+        "version 1": outcome(fields={"version": 1}),
+        "bridge": outcome(stack={"bridge": "1.19.0"}),
+        "layout": outcome(fields={"groups": ["4 ranks"]}),
+        "model before": outcome(width=8),
+        "model after": outcome(width=8, model="after"),
+        "no model": outcome(model=None, fields=approved),
+        "replay passed": outcome(fields=approved),
+        "replay failed": outcome(fields={"replay": ReplayVerdict(False, "it hung")}),
     }
     if dist.get_rank() == 1:
         os.environ["PT_HPU_MAX_ACCUM_SIZE"] = "9999"
-    return {**outcomes, "flag": outcome_of(folder, "flag", drop)}
+    return {**outcomes, "flag": outcome()}
 
 
 @pytest.fixture(scope="module")
@@ -103,31 +142,104 @@ def followed(tmp_path_factory):
 @pytest.mark.parametrize(
     ("case", "mode", "breaks", "copies", "warning"),
     [
+        ("dry run", "auto", 4, 0, None),
+        ("no plan", "auto", 0, 0, None),
         ("all", "auto", 0, 0, None),
         ("after", "auto", 0, 0, None),
+        ("line ends", "auto", 0, 0, None),
         ("steps only", "auto", 0, 0, None),
         ("pinned", "auto", 1, 0, None),
         ("isolate", "auto", 0, 2, None),
-        ("unknown", "auto", 2, 0, f"does not cover {LINE}#3"),
+        ("unknown", "auto", 2, 0, "model.py:3#3 keeps its break"),
+        ("comment", "safe", 4, 0, "model.py has changed since it was verified"),
+        ("edited", "auto", 4, 0, "model.py has changed since it was verified"),
+        ("caller", "auto", 1, 0, "it was verified with other callers"),
+        ("producer", "auto", 1, 0, "and its operand is from add"),
+        ("shape", "auto", 4, 0, "verified on float32[4], and its operand is float32[3, 4]"),
+        ("version 1", "safe", 4, 0, "it has format 1"),
         ("bridge", "safe", 4, 0, "verified with bridge 1.19.0, and this run has bridge 1.19.0+emulated"),
         ("layout", "safe", 4, 0, "groups of 4 ranks"),
         ("model before", "safe", 4, 0, "this run has Layers"),
-        ("model after", "auto", 4, 0, "falls back to mode safe"),
+        ("model after", "safe", 4, 0, "falls back to mode safe"),
         ("no model", "auto", 4, 0, "no model has gone through hpu_tp.optimize"),
         ("flag", "safe", 4, 0, "on rank 1, it was verified with PT_HPU_MAX_ACCUM_SIZE=(unset)"),
     ],
 )
 def test_every_rank_removes_only_the_breaks_that_a_fitting_plan_allows(followed, case, mode, breaks, copies, warning):
     for outcomes in followed:
-        *counts, warnings = outcomes[case]
+        *counts, warnings, _ = outcomes[case]
         assert counts == [mode, 4 + breaks, copies]
-        assert [warning in text for text in warnings] == ([True] if warning else [])
+        assert [warning in text for text in warnings] == ([True] if warning else []), warnings
+
+
+@pytest.mark.parametrize(
+    ("case", "refusal"),
+    [
+        ("no plan", None),
+        ("replay passed", None),
+        ("all", "does not approve replay"),
+        ("replay failed", "does not approve replay (it hung)"),
+        ("comment", "does not fit"),
+        ("version 1", "does not fit"),
+        ("no model", "no model has gone through"),
+        ("dry run", "baseline"),
+    ],
+)
+def test_with_a_plan_replay_needs_its_approval(followed, case, refusal):
+    found = followed[0][case][-1]
+    assert found is None if refusal is None else refusal in found
+
+
+def test_replay_waits_until_a_plan_has_been_checked():
+    assert "no hpu_tp.Communicator has checked" in gate.replay_refusal(Settings(plan="plan.json"))
+
+
+def corrupt_each_collective(folder):
+    (trial := Path(folder, str(dist.get_rank()))).mkdir()
+    os.environ.update(Trial("safe", "fused").begin(trial))
+    comm = hpu_tp.Communicator()
+
+    def collectives(x):
+        ones = (comm.all_reduce(x), comm.all_gather(x), comm.reduce_scatter(x), comm.all_to_all(x))
+        return [*ones, comm.broadcast(x + 0), *comm.all_reduce_many([x, -x]), *comm.all_gather_many([x, -x])]
+
+    x = (torch.linspace(1, 2, 8).view(4, 2) * (1 + dist.get_rank())).to("hpu")
+    compiled = torch.compile(collectives, backend="aot_eager")
+    results = []
+    for corruption in (None, Corruption(2**-10), Corruption(0.0), None):
+        Trial("safe", "fused", corruption=corruption).begin(trial)
+        gate.switch_trial(str(trial))
+        run = compiled if bridge.state() is bridge.State.EAGER else bridge.wrap_in_hpu_graph(Wrapped(collectives))
+        run(x)
+        results.append([y.cpu().clone() for y in run(x)])
+    return results
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+@pytest.mark.parametrize("lazy", ["1", "0"], ids=["HPU graph", "compiled"])
+def test_a_trial_corrupts_every_collective_slightly_and_only_while_it_asks(tmp_path, lazy):
+    by_rank = run_on_ranks(corrupt_each_collective, 2, str(tmp_path), env={"PT_HPU_LAZY_MODE": lazy})
+    for clean, wrong, harmless, again in by_rank:
+        torch.testing.assert_close([harmless, again], [clean, clean], rtol=0, atol=0)
+        assert all(2**-12 < ((b - a) / a).abs().max() < 2**-8 for a, b in zip(clean, wrong, strict=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float64, torch.int32, torch.bool])
+def test_the_error_is_never_lost_to_rounding(dtype):
+    x = torch.tensor([3.0, 2.5, 3.5]).to(dtype)
+    assert (corrupted(x, 2**-16).double() != x.double()).all()
+    assert torch.equal(corrupted(x, 0.0).double(), x.double())
 
 
 def test_a_site_is_named_by_its_line_and_its_turn_in_the_step():
     runner = types.ModuleType("vllm.distributed.parallel_state")
-    exec("def all_reduce(): return site()", vars(runner))
-    runner.site = current_site
+    exec("def all_reduce(): return current_call(x).site", vars(runner))
+    vars(runner).update(current_call=current_call, x=torch.ones(1))
 
     def forward(branch):
         names = []
@@ -145,10 +257,10 @@ def test_a_site_is_named_by_its_line_and_its_turn_in_the_step():
 
 
 def meet(folder):
-    rank, fixture = dist.get_rank(), Path(__file__).parents[1] / "plans" / "stored" / "version-1.json"
+    rank, fixture = dist.get_rank(), Path(__file__).parents[1] / "plans" / "stored" / "plan-1.json"
     pair = dist.new_group([1, 2])
     edited = Path(folder, f"{rank}.json")
-    edited.write_text(fixture.read_text().replace('"drop"', '"keep"'))
+    edited.write_text(fixture.read_text().replace('"isolate"', '"keep"'))
 
     def attempt(group=None, **settings):
         try:

@@ -1,4 +1,6 @@
 import codecs
+import json
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -17,6 +19,13 @@ def test_it_reads_back_as_saved_and_with_a_bom_and_crlf(tmp_path):
     path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b" \r\n"))
     assert load_probe(path) == made_up()
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_the_probe_that_release_0_1_0_wrote_opens_whole():
+    path = Path(__file__).parent / "stored" / "probe-1.json"
+    probe = load_probe(path)
+    assert json.loads(msgspec.json.encode(probe)) == json.loads(path.read_text())
+    assert (probe.isolation_holds, probe.contradicted_rules) == (True, set())
 
 
 BAD = {

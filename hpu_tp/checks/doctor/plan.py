@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from hpu_tp.checks.doctor.loaded_bridge import LoadedBridge
 from hpu_tp.checks.doctor.remarks import Remark
-from hpu_tp.collectives.stack_facts import plan_stack
 from hpu_tp.errors import InputError
-from hpu_tp.plans.plan import stack_misfit
+from hpu_tp.plans.fit import plan_misfit, plan_stack
 from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.settings import Settings
 
@@ -23,8 +22,8 @@ def plan_findings(env: Mapping[str, str], loaded: LoadedBridge, settings: Settin
         return
     if loaded.error:
         return
-    actual = plan_stack(settings, env, loaded.version, loaded.state, plan.stack.world_size)
-    if misfit := stack_misfit(plan.stack, actual):
+    actual = plan_stack(settings, env, loaded.version, loaded.state.value, plan.stack.world_size)
+    if misfit := plan_misfit(plan, actual):
         reason = f"All ranks will fall back to mode safe, because the plan does not fit: {misfit}."
         yield Remark("problem", "plan-misfit", reason, _TUNE)
     else:

@@ -12,7 +12,7 @@ from hpu_tp.checks.probe.rank import probe_rank
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.job import Job
 from hpu_tp.launch.ranks import Outcome
-from hpu_tp.plans.plan import relevant_flags
+from hpu_tp.plans.fit import relevant_flags
 from hpu_tp.plans.probe_file import Case, Costs, Probe, Status
 from hpu_tp.settings import PREFIX, given_values
 
