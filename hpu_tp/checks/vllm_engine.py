@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from msgspec import Struct
@@ -23,6 +24,7 @@ _REQUIRED = {
     "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",  # So a step may have to compile. The caller keeps the deadline.
 }
 _ON_ONE_HOST = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+_TOKENIZER_FILES = ("tokenizer", "tekken", "vocab")
 
 
 class EngineChoice(Struct, frozen=True):
@@ -91,27 +93,31 @@ class Engine:
 
 
 @contextlib.contextmanager
-def started(choice: EngineChoice) -> Iterator[Engine]:
+def started(choice: EngineChoice, least_ranks: int = 1) -> Iterator[Engine]:
     own_ranks.restore_variables()
     os.environ.update({**_ON_ONE_HOST, **os.environ, **_REQUIRED})
     from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.llm_engine import LLMEngine
+    from vllm.v1.executor.abstract import Executor
 
     try:
         arguments = _parsed(choice)
         if arguments.data_parallel_size > 1:
             raise InputError("--vllm drives one engine, and data parallelism needs several: use a program of your own")
+        folder = Path(arguments.tokenizer or choice.model)
+        if folder.is_dir() and not any(file.name.startswith(_TOKENIZER_FILES) for file in folder.iterdir()):
+            arguments.skip_tokenizer_init = True  # The prompts are token ids.
         # The server's context, since the defaults for the size of a batch depend on it.
         config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        if config.parallel_config.tensor_parallel_size < least_ranks:
+            raise InputError(f"nothing to check: after --, give a --tensor-parallel-size of {least_ranks} or more")
+        engine = LLMEngine(config, Executor.get_class(config), log_stats=False)
     except InputError:
         raise
     except (ValueError, OSError) as error:
         raise InputError(
             f"vLLM refuses the model {choice.model} or its options: {' '.join(str(error).split())}"
         ) from None
-    from vllm.v1.executor.abstract import Executor
-
-    engine = LLMEngine(config, Executor.get_class(config), log_stats=False)
     try:
         yield Engine(engine)
     finally:

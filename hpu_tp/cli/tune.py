@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 from hpu_tp.cli import workloads as shared
-from hpu_tp.cli.outputs import check_outputs, check_replaceable, checkpoint_files
+from hpu_tp.cli.outputs import check_outputs, check_replaceable
 from hpu_tp.errors import HpuTpError
 from hpu_tp.settings import Settings
 
@@ -21,19 +21,19 @@ def tune(
     repeats: Annotated[int, typer.Option(metavar="N", help="Clean runs that the plan must pass.")] = 20,
     **options: Any,
 ) -> None:
-    """Find the breaks that can go on this machine, and write them to a plan. Run it again to resume."""
+    """Find the breaks or guards that can go on this machine, and write a plan. Run it again to resume."""
     from hpu_tp.checks.tune import tuner as tuning
     from hpu_tp.reports.verify import render_checks, render_tuned
 
     shared.check_count("--repeats", repeats)
     choice = shared.Choice(**options)
     probe_path = probe or Settings.from_env().probe
-    check_outputs({"--plan": plan}, [probe_path, choice.output, *(choice.command or checkpoint_files(choice.model))])
+    check_outputs({"--plan": plan}, [probe_path, *shared.files_of(options)])
     check_replaceable("--plan", plan)
     doubts = tuning.read_doubts(probe_path)
-    with choice.verifier() as verifier:
+    with choice.verifier("auto") as verifier:
         tuned = tuning.tune(verifier, plan, repeats, doubts) if verifier.ok else None
     Console().print(render_checks(verifier), soft_wrap=True)
     if tuned is None:
-        raise HpuTpError("no plan was written, because a check failed before any break was removed")
+        raise HpuTpError("no plan was written, because a check failed before any safeguard was removed")
     Console().print(render_tuned(tuned, plan), soft_wrap=True)

@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 
 from hpu_tp.cli import workloads as shared
-from hpu_tp.cli.outputs import check_outputs, checkpoint_files, write
+from hpu_tp.cli.outputs import check_outputs, write
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.settings import Mode, given_values
@@ -42,15 +42,12 @@ def verify(
     """Check that a mode or a plan gives the same answers as mode off, and does not hang."""
     from hpu_tp.reports.verify import render_checks, title
 
-    check_outputs(
-        {"--junit": junit}, [plan, options["output"], *(options["command"] or checkpoint_files(options["model"]))]
-    )
+    check_outputs({"--junit": junit}, [plan, *shared.files_of(options)])
     _write_unfinished(junit, "it was interrupted")  # Last night's file must not pass for tonight's.
     try:
         shared.check_count("--repeats", repeats)
         shared.check_count("--soak", soak)
-        modes, plan = _candidates(mode, plan, soaking=soak is not None)
-        verifier = _check(shared.Choice(**options), modes, plan, repeats, soak)
+        verifier = _check(shared.Choice(**options), *_candidate(mode, plan), repeats, soak)
     except HpuTpError as error:
         _write_unfinished(junit, str(error))
         raise
@@ -60,31 +57,30 @@ def verify(
         raise typer.Exit(1)
 
 
-def _candidates(mode: Candidate | None, plan: Path | None, *, soaking: bool) -> tuple[list[Mode], Path | None]:
+def _candidate(mode: Candidate | None, plan: Path | None) -> tuple[Mode | None, Path | None]:
+    """The mode is None if the user chose none."""
     given = given_values()
     if plan and mode is Candidate.safe:
         raise InputError("a plan is for mode auto: drop --mode safe, or --plan")
     chosen = mode.value if mode else "auto" if plan else given.get("mode")
     if chosen == "safe":
-        return ["safe"], None
+        return "safe", None
     plan = plan or (Path(given["plan"]) if "plan" in given else None)
-    return ["auto"] if chosen == "auto" or plan or soaking else ["safe", "auto"], plan
+    return "auto" if chosen == "auto" or plan else None, plan
 
 
-def _check(choice: shared.Choice, modes: list[Mode], plan: Path | None, repeats: int, soak: int | None) -> "Verifier":
-    if soak and choice.command:
-        raise InputError("--soak is for the built-in workload: use --repeats for a command")
-    if soak and not (choice.layers or choice.model or plan):
+def _check(choice: shared.Choice, chosen: Mode | None, plan: Path | None, repeats: int, soak: int | None) -> "Verifier":
+    if soak and not (choice.is_built_in or choice.vllm):
+        raise InputError("--soak is for the built-in workload and --vllm: use --repeats for a command")
+    if soak and choice.is_built_in and not (choice.layers or choice.model or plan):
         choice = replace(choice, layers=_SOAK_LAYERS)
-    usual_norm = load_plan(plan).stack.qk_norm if plan else None
-    with choice.verifier(usual_norm=usual_norm, watch_memory=bool(soak)) as verifier:
-        for mode in modes:
+    modes: list[Mode] = [chosen] if chosen else ["auto"] if soak else ["safe", "auto"]
+    with choice.verifier(modes[-1], usual_norm=load_plan(plan).stack.qk_norm if plan else None) as verifier:
+        for mode in modes if verifier.can_judge else ():
             if soak:
-                from hpu_tp.checks.verify.soak import check_soak
-
-                check_soak(verifier, mode, plan, soak)
+                verifier.check_soak(mode, plan, soak, demanded=bool(chosen))
             else:
-                verifier.check_mode(mode, plan, repeats)
+                verifier.check_mode(mode, plan, repeats, demanded=bool(chosen))
     return verifier
 
 

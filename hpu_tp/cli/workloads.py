@@ -3,17 +3,20 @@
 import contextlib
 import inspect
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from hpu_tp import bridge
+from hpu_tp.cli.outputs import checkpoint_files
 from hpu_tp.cli.progress import progress_bar
 from hpu_tp.errors import InputError
-from hpu_tp.settings import Settings, given_values
+from hpu_tp.settings import Mode, Settings, given_values
 
 if TYPE_CHECKING:
     from hpu_tp.checks.verify.verifier import Verifier
@@ -32,8 +35,12 @@ Command = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[-- COMMAND...]",
-        help="Your own workload, in place of the built-in MiniMax-M2: any command, or a .py script to run on N ranks.",
+        help="With --vllm, the options of `vllm serve`. Otherwise your own workload, in place of the built-in "
+        "MiniMax-M2: any command, or a .py script to run on N ranks.",
     ),
+]
+VllmModel = Annotated[
+    str | None, typer.Option("--vllm", metavar="MODEL", help="Run this model on your own vLLM. Its options follow --.")
 ]
 Emulate = Annotated[bool, typer.Option("--emulate", help="Run on the emulator instead of a Gaudi.")]
 Nproc = Annotated[int, typer.Option("--nproc", "--tp", metavar="N", help="Ranks, for MiniMax-M2 or a .py script.")]
@@ -47,12 +54,12 @@ ExpertParallel = Annotated[bool, typer.Option("--expert-parallel", help="Give ea
 NoReference = Annotated[
     bool, typer.Option("--no-reference", help="Skip unsharded maths, for a model too large for it.")
 ]
-NoStock = Annotated[bool, typer.Option("--no-stock", help="Compare with mode safe, where stock's own answers differ.")]
+NoStock = Annotated[bool, typer.Option("--no-stock", help="Skip mode off, where rounding changes the generated text.")]
 Timeout = Annotated[
     float | None,
-    typer.Option(metavar="S", help="A hang is S seconds without progress. For a command, it is a run longer than S."),
+    typer.Option(metavar="S", help="A hang is S seconds without progress. For vLLM or a command, a run over S."),
 ]
-Tolerance = Annotated[float | None, typer.Option(metavar="X", help="The relative error allowed to changed arithmetic.")]
+Tolerance = Annotated[float | None, typer.Option(metavar="X", help="The error allowed to changed arithmetic.")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +67,7 @@ class Choice:
     """The fields are the options."""
 
     command: Command = None
+    vllm: VllmModel = None
     emulate: Emulate = False
     nproc: Nproc = 2
     output: OutputFile = None
@@ -75,8 +83,11 @@ class Choice:
     def __post_init__(self) -> None:
         check_count("--layers", self.layers, MAX_LAYERS)
         for name in ("model", "layers", "dtype", "expert_parallel", "no_reference"):
-            if self.command and getattr(self, name):
-                raise InputError(f"--{name.replace('_', '-')} is for the built-in workload: drop it, or the command")
+            if not self.is_built_in and getattr(self, name):
+                other = "or the command" if self.vllm is None else "and give vLLM's own options after --"
+                raise InputError(f"--{name.replace('_', '-')} is for the built-in workload: drop it, {other}")
+        if self.vllm is not None:
+            self._check_vllm(self.vllm)
         if self.output and not self.command:
             raise InputError("--output names a file that your command writes: give that command after --")
         if self.nproc < 2:
@@ -85,19 +96,39 @@ class Choice:
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"--{name} {value:g} is not valid: use a number above 0")
 
+    def _check_vllm(self, model: str) -> None:
+        if not model.strip() or model.startswith("-"):
+            raise InputError("--vllm needs a model: give its folder or name, as to `vllm serve`")
+        if self.output or self.nproc != Choice.nproc:
+            raise InputError("--vllm takes no --output or --nproc: after --, give vLLM its --tensor-parallel-size")
+        if self.emulate and not (bridge.version() or "").endswith("+emulated"):
+            raise InputError("--emulate cannot set vLLM up: drop it, and put scripts/emulate-vllm before the command")
+
+    @property
+    def is_built_in(self) -> bool:
+        return not self.command and self.vllm is None
+
     @contextlib.contextmanager
-    def verifier(self, *, usual_norm: str | None = None, watch_memory: bool = False) -> Iterator["Verifier"]:
+    def verifier(self, boldest: Mode, *, usual_norm: str | None = None) -> Iterator["Verifier"]:
         """Runs the baselines, under a progress bar. HPU_TP_QK_NORM overrides `usual_norm`."""
         from hpu_tp.checks.verify.verifier import Verifier
         from hpu_tp.launch.scratch import scratch_folder
 
-        qk_norm = given_values().get("qk_norm", usual_norm or (Settings().qk_norm if self.command else "adaptive"))
-        with scratch_folder("model") as scratch:
-            workload = self._workload(scratch, watch_memory)
+        qk_norm = given_values().get("qk_norm", usual_norm or ("adaptive" if self.is_built_in else Settings().qk_norm))
+        with scratch_folder("model") as scratch, contextlib.closing(self._workload(scratch, boldest)) as workload:
+            if self.vllm:
+                starts = "once" if self.no_stock else "2 times, as stock and with hpu_tp"
+                print(f"This starts vLLM {starts}, and again after any hang, crash or lasting fault.", file=sys.stderr)
             with progress_bar() as show:
                 yield Verifier(workload, qk_norm, use_stock=not self.no_stock, on_progress=show)
 
-    def _workload(self, scratch: Path, watch_memory: bool) -> "Workload":
+    def _workload(self, scratch: Path, boldest: Mode) -> "Workload":
+        if self.vllm:
+            from hpu_tp.checks.verify.vllm import VllmWorkload
+            from hpu_tp.checks.vllm_engine import EngineChoice
+
+            engine = EngineChoice(self.vllm, tuple(self.command or ()))
+            return VllmWorkload(engine, boldest, timeout=self.timeout, tolerance=self.tolerance)
         if self.command:
             from hpu_tp.checks.verify.command import CommandWorkload
 
@@ -120,10 +151,15 @@ class Choice:
             dtype=(self.dtype or Dtype.float32).value,
             expert_parallel=self.expert_parallel,
             use_reference=not self.no_reference,
-            watch_memory=watch_memory,
             timeout=self.timeout,
             tolerance=self.tolerance,
         )
+
+
+def files_of(options: Mapping[str, Any]) -> list[str | Path | None]:
+    """What the workload of these options of `Choice` reads or writes, as far as is known."""
+    model = Path(options["vllm"]) if options["vllm"] else options["model"]
+    return [options["output"], *(options["command"] or ()), *checkpoint_files(model)]
 
 
 def with_choice_options(command: Callable[..., None]) -> Callable[..., None]:

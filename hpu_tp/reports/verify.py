@@ -12,8 +12,9 @@ from rich.text import Text
 
 from hpu_tp.checks.tune.tuner import Tuned
 from hpu_tp.checks.verify.verifier import Check, Verifier, describe_runs
-from hpu_tp.plans.plan import PlanStack
+from hpu_tp.plans.plan_file import PlanStack
 
+_STATUS = {True: ("ok      ", "green"), False: ("FAILED  ", "bold red"), None: ("skipped ", "yellow")}
 _NOT_PRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -24,8 +25,7 @@ def title(verifier: Verifier) -> str:
 def render_checks(verifier: Verifier) -> Group:
     lines = [Text(_printable(title(verifier)), style="bold")]
     for check in verifier.checks:
-        status = ("ok      ", "green") if check.ok else ("FAILED  ", "bold red")
-        lines.append(Text.assemble(status, (check.name, "bold"), f": {_printable(check.detail)}"))
+        lines.append(Text.assemble(_STATUS[check.ok], (check.name, "bold"), f": {_printable(check.detail)}"))
     return Group(*lines)
 
 
@@ -33,10 +33,13 @@ def render_tuned(tuned: Tuned, path: Path) -> Group:
     plan = tuned.plan
     counts = Counter(site.verdict for site in plan.sites.values())
     resumed = f", {tuned.resumed_runs} of them before the interruption" if tuned.resumed_runs else ""
-    lines = [
-        f"{len(plan.sites)} sites: {counts['drop']} drop their break, {counts['isolate']} isolate their operand, "
-        f"{counts['keep']} keep their break. Runs in the search: {tuned.runs}{resumed}."
-    ]
+    outcome = (
+        f"Replay {'is approved' if plan.replays else 'stays off'}: {plan.replay.evidence}"
+        if plan.replay
+        else f"{len(plan.sites)} sites: {counts['drop']} drop their break, {counts['isolate']} isolate their operand, "
+        f"{counts['keep']} keep their break"
+    )
+    lines = [f"{outcome}. Runs in the search: {tuned.runs}{resumed}."]
     pins: dict[str, list[str]] = {}
     for name, site in plan.sites.items():
         if site.evidence:
@@ -56,7 +59,7 @@ def render_tuned(tuned: Tuned, path: Path) -> Group:
 
 def junit(suite_name: str, checks: Sequence[Check]) -> bytes:
     suites = ElementTree.Element("testsuites")
-    totals = {"tests": str(len(checks)), "failures": str(sum(not check.ok for check in checks)), "errors": "0"}
+    totals = {"tests": str(len(checks)), "failures": str(sum(check.ok is False for check in checks)), "errors": "0"}
     seconds = f"{sum(check.seconds for check in checks):.2f}"
     suite = ElementTree.SubElement(suites, "testsuite", totals, name=_printable(suite_name), time=seconds)
     for check in checks:
@@ -65,7 +68,8 @@ def junit(suite_name: str, checks: Sequence[Check]) -> bytes:
         if check.ok:
             ElementTree.SubElement(case, "system-out").text = detail
         else:
-            ElementTree.SubElement(case, "failure", message=detail.partition("\n")[0]).text = detail
+            kind = "skipped" if check.ok is None else "failure"
+            ElementTree.SubElement(case, kind, message=detail.partition("\n")[0]).text = detail
     ElementTree.indent(suites)
     return ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True) + b"\n"
 

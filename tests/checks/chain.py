@@ -15,30 +15,32 @@ from multiprocessing.connection import wait
 import psutil
 
 from hpu_tp import emulator
-from hpu_tp.checks.verify.outputs import Part
+from hpu_tp.checks.verify.outputs import Piece
+from hpu_tp.checks.verify.workload import Workload
 from tests.ranks import _context
 
 _LONGEST_RUN_SECONDS = 120
 _IDLE_LOOKS, _LOOK_SECONDS = 4, 0.03
 
 
-class Chain:
-    """Ranks start again only after a hang. `variables` go to the ranks with each request."""
+class Chain(Workload):
+    """Ranks start again only after a hang. `variables` go to the ranks with each request.
+
+    The result of each all-reduce whose number is in `unused` is thrown away.
+    """
 
     name = fingerprint = "chain"
     tolerance = 1e-6
 
-    def __init__(self, sites, mirrored=False):
-        self.sites, self._mirrored = sites, mirrored
+    def __init__(self, sites, mirrored=False, unused=()):
+        self.sites, self._mirrored, self._unused = sites, mirrored, unused
         self.variables = {}
         self.runs = 0
         self.cpu_seconds = 0.0
         self._ranks = []
 
-    def reference(self):
-        return None
-
-    def run(self, env, times, accept):
+    def run(self, trial, folder, times, accept):
+        env = trial.begin(folder)
         if not self._ranks:
             self._start()
         for index in range(times):
@@ -49,7 +51,7 @@ class Chain:
             if results is None:
                 self.close()
                 return "it hung"
-            if not accept({f"rank {rank}": Part(f"rank {rank}", values) for rank, values in enumerate(results)}):
+            if not accept({f"rank {rank}": Piece(f"rank {rank}", values) for rank, values in enumerate(results)}):
                 break
         return None
 
@@ -70,7 +72,7 @@ class Chain:
         wires = {1: None} if self._mirrored else dict(enumerate(socket.socketpair(type=socket.SOCK_DGRAM)))
         for rank, wire in wires.items():
             ours, theirs = _context.Pipe()
-            job = (rank, self._folder.name, self.sites, wire, theirs)
+            job = (rank, self._folder.name, self.sites, self._unused, wire, theirs)
             process = _context.Process(target=_serve, args=job, daemon=True)
             process.start()
             theirs.close()
@@ -98,7 +100,7 @@ def _sleeps(process):
     return all(thread.status() == psutil.STATUS_SLEEPING for thread in threads)
 
 
-def _serve(rank, folder, sites, wire, pipe):
+def _serve(rank, folder, sites, unused, wire, pipe):
     gc.freeze()  # Collecting would copy all the pages shared with the fork server.
     import torch
     import torch.distributed as dist
@@ -113,6 +115,7 @@ def _serve(rank, folder, sites, wire, pipe):
     from hpu_tp import bridge
     from hpu_tp.collectives import startup
     from hpu_tp.emulator.transport import Transport
+    from hpu_tp.plans import gate
 
     def swap(transport, label, parts):
         if wire is None:
@@ -127,14 +130,15 @@ def _serve(rank, folder, sites, wire, pipe):
             self.comm = hpu_tp.Communicator()
 
         def forward(self, x, shares):
-            for _ in range(sites):
-                x = self.comm.all_reduce(x * shares)
+            for number in range(1, sites + 1):
+                total = self.comm.all_reduce_donated(x * shares)
+                x = x if number in unused else total
             return x
 
     Transport.swap = swap
     if wire is None:
         dist.ProcessGroupGloo = lambda *args: None
-        startup.agree = lambda group, statement, seconds: statement.misfit
+        startup.agree = lambda group, statement, seconds: statement
     bridge.load()
     dist.init_process_group("hccl", store=dist.FileStore(f"{folder}/store"), rank=rank, world_size=2)
     first_shares = torch.tensor([0.497, 0.502, 0.495, 0.504])
@@ -143,7 +147,7 @@ def _serve(rank, folder, sites, wire, pipe):
     while True:
         if variables := pipe.recv():
             os.environ.update(variables)
-            startup._gates.clear()  # As in a new process.
+            gate._gates.clear()  # As in a new process.
             model = bridge.wrap_in_hpu_graph(hpu_tp.optimize(Model()))
         with torch.inference_mode():
             pipe.send(model(*inputs).cpu().numpy())

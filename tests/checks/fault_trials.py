@@ -40,7 +40,7 @@ def run_trial(chain, kind, seed, repeats=20):
             plan = tune(verifier, path, repeats).plan
         except NoPlanError:
             return Trial(faulty, None, chain.runs - before, False)
-        runs = chain.runs - before
+        runs = chain.runs - before - chain.sites  # Without the one run for each site that corrupts it on purpose.
         verifier.check_mode("auto", path, 1)
     pinned = {int(name.rpartition("#")[2]) for name, site in plan.sites.items() if site.rule == FAILED}
     return Trial(faulty, pinned, runs, verifier.ok)

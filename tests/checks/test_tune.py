@@ -12,8 +12,7 @@ import msgspec
 import pytest
 
 from hpu_tp.analysis.events import Stack
-from hpu_tp.checks.tune.journal import journal_of
-from hpu_tp.checks.tune.tuner import CONTRADICTED, FAILED, Doubts, read_doubts, tune
+from hpu_tp.checks.tune.tuner import CONTRADICTED, FAILED, UNOBSERVED, Doubts, journal_of, read_doubts, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.errors import InputError
 from hpu_tp.plans.plan_file import load_plan
@@ -60,6 +59,17 @@ def test_a_fault_spares_safe_and_fails_auto(chain):
     assert [verifier.check_mode(mode, None, 2) for mode in ("safe", "auto")] == [True, False]
 
 
+def test_a_site_whose_errors_do_not_reach_the_output_keeps_its_break_and_fails_verify(tmp_path):
+    with contextlib.closing(Chain(6, mirrored=True, unused={2, 6})) as ranks:
+        verifier = with_faults(ranks, "wrong=2,4")
+        plan = tune(verifier, tmp_path / "plan.json", 1).plan
+        assert (pinned(plan, UNOBSERVED), pinned(plan), len(plan.relaxed)) == ([2, 6], [4], 3)
+
+        verifier = with_faults(ranks, "wrong=2")
+        assert (verifier.check_mode("auto", None, 1), verifier.ok) == (True, False)
+        assert re.findall(r"#(\d)", verifier.checks[-1].detail) == ["2", "6"]
+
+
 def test_a_plan_that_does_not_fit_fails_verify_though_its_answers_match(chain, tmp_path):
     verifier = with_faults(chain, "")
     tune(verifier, path := tmp_path / "plan.json", 1)
@@ -96,29 +106,28 @@ def test_only_a_device_earns_the_grade_verified(chain, tmp_path, monkeypatch):
         return {site.grade for site in tune(with_faults(chain, ""), tmp_path / "plan.json", 1).plan.sites.values()}
 
     assert grades() == {"inferred"}
-    monkeypatch.setattr("hpu_tp.plans.plan.PlanStack.emulated", False)
+    monkeypatch.setattr("hpu_tp.plans.plan_file.PlanStack.emulated", False)
     assert grades() == {"verified"}
 
 
 def tune_until_killed(path):
-    def die_at_the_eighth_run(*progress):
-        if journal_of(path).exists() and len(journal_of(path).read_text().split("\n")) > 8:
+    def die_at_the_eighth_run_of_the_search(*progress):
+        if journal_of(path).exists() and len(journal_of(path).read_text().split("\n")) > 12 + 8:
             os.kill(os.getpid(), signal.SIGKILL)
 
     verifier = with_faults(Chain(12, mirrored=True), "wrong=4,9")
-    verifier.on_progress = die_at_the_eighth_run
+    verifier.on_progress = die_at_the_eighth_run_of_the_search
     tune(verifier, path, 3)
 
 
-def test_a_killed_tune_keeps_the_old_plan_and_resumes(chain, tmp_path, tmp_path_factory):
+def test_a_killed_tune_keeps_the_old_plan_and_resumes(chain, tmp_path):
     whole = tune(with_faults(chain, "wrong=4,9"), tmp_path / "whole.json", 3)
     (path := tmp_path / "plan.json").write_text("the old plan")
     code = f"from {__name__} import Path, tune_until_killed; tune_until_killed(Path({str(path)!r}))"
-    env = {**os.environ, "TMPDIR": str(tmp_path_factory.mktemp("t"))}  # SIGKILL leaves the temporary folders.
-    killed = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, timeout=240)
+    killed = subprocess.run([sys.executable, "-c", code], cwd=ROOT, timeout=240)
     assert (killed.returncode, path.read_text()) == (-signal.SIGKILL, "the old plan")
     with journal_of(path).open("a") as journal:
-        journal.write('\n{"search": "cut sh')
+        journal.write('\n{"stage": "cut sh')
 
     verifier = with_faults(chain, "wrong=4,9")
     before = chain.runs

@@ -4,15 +4,17 @@ import torch
 from safetensors.torch import save_file
 
 from hpu_tp.checks.verify.compare import Baseline, closeness
-from hpu_tp.checks.verify.outputs import Part, parse_text, read_file
-from hpu_tp.checks.verify.soak import judge_memory
+from hpu_tp.checks.verify.outputs import Piece, parse_text, read_file
+from hpu_tp.checks.verify.resident import named
+from hpu_tp.checks.verify.verifier import judge_memory
+from hpu_tp.checks.verify.vllm import VllmWorkload
 from hpu_tp.errors import HpuTpError
 
 LOGITS = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32)
 
 
 def steps(*arrays):
-    return {f"logits {n}": Part(f"step {n}", array) for n, array in enumerate(arrays, start=1)}
+    return {f"logits {n}": Piece(f"step {n}", array) for n, array in enumerate(arrays, start=1)}
 
 
 def printed(*texts):
@@ -36,8 +38,24 @@ def test_noise_is_allowed_only_in_the_parts_that_showed_it():
 
 
 def test_a_workload_whose_results_do_not_repeat_cannot_be_judged():
-    assert not Baseline(steps(LOGITS, LOGITS), steps(LOGITS, -LOGITS)).is_usable
-    assert not Baseline(*printed("starting\nrank 0 loss 0.31", "starting\nrank 0 loss 0.77")).is_usable
+    assert "seed" in Baseline(steps(LOGITS, LOGITS), steps(LOGITS, -LOGITS)).flaw
+    assert "seed" in Baseline(*printed("starting\nrank 0 loss 0.31", "starting\nrank 0 loss 0.77")).flaw
+
+
+def test_a_tensor_of_nan_is_no_result_and_the_bits_of_a_nan_are_no_difference():
+    assert "step 2 holds nothing but NaN" in Baseline(*[steps(LOGITS, LOGITS * np.nan)] * 2).flaw
+    baseline = Baseline(*[steps(np.array([1.5, np.nan]))] * 2)
+    assert (baseline.flaw, baseline.difference(steps(np.array([1.5, -np.nan])))) == (None, None)
+    assert baseline.difference(steps(np.array([1.6, np.nan])))
+    assert baseline.describe()[1:] == ["with NaN, where no fault can show: step 1"]
+
+
+def test_the_deliberate_error_is_above_the_noise_and_smaller_for_tokens():
+    tokens = steps(np.arange(5))
+    assert Baseline(tokens, tokens).corruption_size == 2**-16
+    assert Baseline(steps(LOGITS, LOGITS), steps(LOGITS, LOGITS + 1e-3)).corruption_size == 2**-10
+    noisy = Baseline(steps(LOGITS), steps(LOGITS + 1e-3))
+    assert noisy.difference(steps(LOGITS * (1 + noisy.corruption_size / 2)))
 
 
 LOG = "INFO 12-31 {clock} rank 0 ready\nrank 1 loss {loss} after {took} s\ntotal {took}s\nsha {sha}\n{more}"
@@ -63,6 +81,53 @@ def test_printed_results_count_and_times_and_order_do_not(text, difference):
     first, second, candidate = printed(log(), log(clock="06:22:09", took="1.9"), text)
     found = Baseline(first, second).difference(candidate)
     assert found is None if difference is None else difference in found
+
+
+def test_everything_that_is_left_out_is_reported():
+    more = "hpu_tp: sum 2.5\nin folder {}\nmean nan"
+    first, second, candidate, alarmed = printed(
+        log(more=more.format("ab")),
+        log(took="1.9", more=more.format("cd")),
+        log(more=more.format("ef")),
+        log(more=more.format("ef") + "\nMISMATCH"),
+    )
+    baseline = Baseline(first, second)
+    assert baseline.describe()[1:] == [
+        "left out, for varying between the runs: "
+        "line 3 ('total 1.27s'), line 6 ('in folder ab'), line 6 ('in folder cd')",
+        "left out, as hpu_tp's own log: line 5 ('hpu_tp: sum 2.5')",
+        "compared without the numbers that vary widely: line 2 ('rank 1 loss 0.5312 after 1.27 s')",
+        "compared without the time of day: line 1 ('INFO 12-31 06:22:01 rank 0 ready')",
+        "with NaN, where no fault can show: line 7 ('mean nan')",
+    ]
+    assert baseline.difference(candidate) is None
+    assert "line 6 ('in folder ef')" in baseline.take_unjudged()[0]
+    assert "MISMATCH" in baseline.difference(alarmed)
+
+
+@pytest.mark.parametrize("last", [np.arange(2000.0), np.arange(2000) * 1j, np.arange(2000).astype(str)])
+def test_every_value_of_every_array_in_a_file_counts(tmp_path, last):
+    def saved(array):
+        with (tmp_path / "out.npy").open("wb") as file:
+            np.save(file, LOGITS)
+            np.save(file, array)
+        return read_file(tmp_path / "out.npy")
+
+    changed = last.copy()
+    changed[1000] = changed[0]
+    assert Baseline(saved(last), saved(last)).difference(saved(changed))
+
+
+def test_log_probabilities_are_compared_with_stocks_up_to_the_first_other_token():
+    def answer(tokens, logprobs):
+        return named([{"the tokens of a": np.array(tokens), "the log-probabilities of a": np.array(logprobs)}])
+
+    workload = VllmWorkload.__new__(VllmWorkload)
+    workload.tolerance = 0.1
+    ours = answer([5, 6, 7], [[-1.0, -2.0]] * 3)
+    ok, figures = workload.closeness(ours, answer([5, 9, 7], [[-1.0, -2.0], [-1.04, -2.0], [-9.0, -9.0]]))
+    assert (ok, "1.0e-02 on average" in figures, "2 of 3 steps" in figures) == (True, True, True)
+    assert not workload.closeness(ours, answer([5, 6, 7], [[-1.0, -2.3]] * 3))[0]
 
 
 def test_changed_arithmetic_is_given_torchs_figures():
@@ -95,7 +160,7 @@ def test_output_files_are_compared_by_their_content(tmp_path, suffix):
         return read_file(path)
 
     baseline = Baseline(saved(1.5, -2.0), saved(1.5, -2.0))
-    assert baseline.is_usable
+    assert baseline.flaw is None
     assert baseline.difference(saved(1.5, -2.0)) is None
     assert baseline.difference(saved(-2.0, 1.5))
 

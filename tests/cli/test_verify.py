@@ -21,11 +21,19 @@ COMMANDS = re.findall(r"^(?:hpu-tp|scripts/(?:accuracy|hang)).*?(?= *#|$)", (ROO
 # It reports as a Communicator would, without the seconds that importing torch takes.
 STAND_IN = """
 import os, subprocess, sys, time
-from hpu_tp.plans import plan, sightings as seen
-mode = os.environ["HPU_TP_MODE"]
-stack = plan.PlanStack(bridge=None, bridge_mode="no bridge", flags={}, world_size=2, qk_norm="split", settings={})
-def join(mode):
-    seen.write_sighting(os.environ[seen.FOLDER_VARIABLE], 0, seen.Joined(stack, "2 ranks", mode))
+from hpu_tp.plans import fit, plan_file, trial as t
+folder, mode = os.environ[t.FOLDER_VARIABLE], os.environ["HPU_TP_MODE"]
+trial = t.read_trial(folder)
+error = trial.corruption.size if trial.corruption else 0
+bold = mode == "auto" and not trial.dry_run and (not trial.plan or plan_file.load_plan(trial.plan).replays)
+def join(mode, replayed=(t.Replayed(), t.Replayed()), sites=()):
+    stack = plan_file.PlanStack(bridge=None, bridge_mode="eager", flags={}, world_size=2, qk_norm="split", settings={})
+    for rank, step in enumerate(replayed):
+        t.write_sighting(folder, rank, t.Joined(stack, "2 ranks", mode))
+        if bold and step:
+            t.write_sighting(folder, rank, step)
+    for site in sites:
+        t.write_sighting(folder, 0, t.Judged(fit.SiteCall(site, "", (), "float32", (2,)), "drop", "clean-operand"))
 """
 
 
@@ -40,12 +48,13 @@ def failures_in(path):
 
 
 def test_the_manual_has_no_command_that_is_not_run_here():
-    assert len(COMMANDS) == 5
+    assert len(COMMANDS) == 7
 
 
 def test_from_tune_to_a_nightly_soak_where_the_bridge_is_installed(run, tmp_path):
     status, out, _ = run(*documented("hpu-tp tune --plan", "--emulate", "--layers", "1", "--repeats", "2"))
     assert status == 0
+    assert "ok      the output can show a fault" in out
     assert "ok      stock agrees with unsharded maths" in out
     plan = load_plan("plan.json")
     # The embedding was written in place, o_proj is fresh, the MoE's result is a view, and no graph holds the logits.
@@ -75,11 +84,18 @@ def test_a_faulty_site_in_the_users_script_fails_verify(run, monkeypatch):
 @pytest.mark.parametrize(
     ("body", "options", "status", "told"),
     [
-        ("join(mode); print(1.5, os.environ.get('RANK'), os.environ.get('MASTER_PORT'))", [], 0, "bit for bit"),
-        ("join(mode); print('[red]', 1.5 + (mode == 'auto'))", [], 1, "('[red] 1.5') has 2.5 in place of 1.5"),
-        ("join(mode); print(1); sys.exit(mode == 'auto' and '\\x1b boom')", [], 1, "status 1: ? boom"),
-        ("join(mode); print(1); mode == 'auto' and subprocess.run(['sleep', '99'])", ["--timeout", 8], 1, "it hung"),
-        ("join(mode); mode == 'off' and open('o', 'w').write('1')", ["--output", "o"], 1, "it did not write o"),
+        ("join(mode); print(1.5 + error, os.environ.get('MASTER_PORT'))", [], 0, "bit for bit, with 1 steps replayed"),
+        ("join(mode); print('[red]', 1.5 + error + bold)", [], 1, "('[red] 1.5') has 2.5 in place of 1.5"),
+        ("join(mode); print(1 + error); sys.exit(bold and '\\x1b boom')", [], 1, "status 1: ? boom"),
+        ("join(mode); print(1 + error); bold and subprocess.run(['sleep', '99'])", ["--timeout", 8], 1, "it hung"),
+        ("join(mode); bold or open('o', 'w').write(str(error))", ["--output", "o"], 1, "it did not write o"),
+        ("join(mode); print('done')", [], 1, "FAILED  the output can show a fault: it did not change"),
+        ("join(mode); print(float('nan') + error)", [], 1, "FAILED  the output can show a fault"),
+        ("join(mode); print(round(7.2 + error))", [], 1, "such as log-probabilities in place of tokens"),
+        ("join(mode); print('right'); assert not error", [], 0, "ok      the output can show a fault"),
+        ("join(mode); print('right'); assert not trial.corruption", [], 1, "FAILED  the output can show a fault"),
+        ("join(mode, [t.Replayed(), None]); print(1 + error)", [], 1, "removed no break and replayed no step"),
+        ("join(mode, [t.Replayed('a weight moved')]); print(1 + error)", [], 1, "turned itself off: a weight moved"),
         ("sys.exit('boom')", [], 1, "fails in mode off, before any break is removed"),
         ("print(1)", [], 2, "made no hpu_tp.Communicator"),
         ("join('safe'); print(1)", [], 2, "sets mode safe itself"),
@@ -95,14 +111,32 @@ def test_any_command_is_judged_by_how_it_ends_and_what_it_gives(run, monkeypatch
     assert any(failures_in("j.xml").values()) == bool(status)
 
 
-def test_tune_refuses_a_command_with_no_breaks_and_writes_nothing(run, monkeypatch, tmp_path):
-    monkeypatch.setenv("HPU_TP_QK_NORM", "split")
+def test_auto_is_skipped_where_it_changes_nothing_and_was_not_asked_for(run):
+    program = STAND_IN + "join(mode, [None]); print(1 + error)"
+    status, out, _ = run(
+        "verify", "--no-stock", "--repeats", 1, "--junit", "j.xml", "--", sys.executable, "-c", program
+    )
+    assert (status, "ok      mode safe matches" in out, "skipped mode auto matches" in out) == (0, True, True)
+    assert len(list(ElementTree.parse("j.xml").iter("skipped"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "told", "replays"),
+    [
+        ("join(mode); print(1 + error)", 0, "Replay is approved", True),
+        ("join(mode); print(1 + error + bold)", 0, "Replay stays off: with replay, line 1 ('1') has 2", False),
+        ("join(mode, [None]); print(1 + error)", 2, "no breaks to remove and replays no step", None),
+        ("join(mode); print('done')", 1, "no plan was written", None),
+        ("join(mode, sites=['a.py:1'] * trial.dry_run); print(1 + error)", 1, "a.py:1 kept its break or was not", None),
+    ],
+)
+def test_tune_approves_only_what_it_saw_at_work(run, monkeypatch, tmp_path, body, status, told, replays):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    Path("torchrun").write_text(f"#!{sys.executable}\n{STAND_IN}join(mode); print(1)")
+    Path("torchrun").write_text(f"#!{sys.executable}\n{STAND_IN}{body}")
     Path("torchrun").chmod(0o755)
-    status, _, err = run(*documented("hpu-tp tune -- "))
-    assert (status, "no breaks to remove (no bridge" in err) == (2, True)
-    assert not list(tmp_path.glob("plan*"))
+    actual, out, err = run(*documented("hpu-tp tune -- ", "--no-stock", "--repeats", "1"))
+    assert (actual, told in out + err) == (status, True), out + err
+    assert [load_plan(path).replays for path in tmp_path.glob("plan.json")] == [replays] * (replays is not None)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +147,11 @@ def test_tune_refuses_a_command_with_no_breaks_and_writes_nothing(run, monkeypat
         ("verify --nproc 1", "no collectives"),
         ("verify --plan gone.json", "cannot read the plan"),
         ("verify --plan p --mode safe", "a plan is for mode auto"),
+        ("verify --vllm m", "put scripts/emulate-vllm before"),
+        ("verify --vllm m --emulate", "put scripts/emulate-vllm before"),
+        ("verify --vllm m --tp 4", "give vLLM its --tensor-parallel-size"),
+        ("verify --vllm m --dtype bfloat16", "give vLLM's own options after --"),
+        ("tune --vllm -- -tp 2", "--vllm needs a model"),
         ("verify --output x", "give that command after --"),
         ("verify --layers 2 -- true", "--layers is for the built-in workload"),
         ("verify -- no-such-program", "cannot find the command"),
@@ -171,6 +210,6 @@ def test_without_the_bridge_a_script_uses_the_emulator_and_passes_on_the_status(
 )
 def test_verify_holds_the_bf16_wire_to_a_tolerance(run, monkeypatch, wire, error, status, told):
     monkeypatch.setenv("HPU_TP_WIRE", wire)
-    program = STAND_IN + f"join(mode); print(1.0 if mode == 'off' else {1 + error})"
+    program = STAND_IN + f"join(mode); print(error + (1.0 if mode == 'off' else {1 + error}))"
     actual, out, _ = run("verify", "--mode", "auto", "--repeats", 1, "--", sys.executable, "-c", program)
     assert (actual, told in out) == (status, True), out

@@ -1,24 +1,29 @@
-"""Records a workload's sites, searches for the breaks that must stay, and writes the plan."""
+"""Records a workload's sites, searches for the safeguards that must stay, and writes the plan."""
 
-import tempfile
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from hpu_tp.analysis.rules import CAUTION, RULES, Verdict
-from hpu_tp.checks.tune.journal import Journal
-from hpu_tp.checks.verify.verifier import Variant, Verifier
+from hpu_tp.analysis.rules import CAUTION, RULES
+from hpu_tp.bridge import State
+from hpu_tp.checks.verify.verifier import NOTHING_TO_REMOVE, Verifier
 from hpu_tp.errors import HpuTpError, InputError
-from hpu_tp.plans import sightings as seen
-from hpu_tp.plans.plan import Plan, PlanStack, Site, Verification, changed_flags, stack_misfit
-from hpu_tp.plans.plan_file import digest, save_plan
+from hpu_tp.launch.scratch import scratch_folder
+from hpu_tp.plans.fit import bound, changed_flags, stack_misfit
+from hpu_tp.plans.plan_file import Plan, PlanStack, ReplayVerdict, Site, Verification, digest, save_plan
 from hpu_tp.plans.probe_file import load_probe
 from hpu_tp.plans.search import Found, NoPlanError, Note, Relaxed, Search, fault_rate, miss_chance
+from hpu_tp.plans.trial import UNTRACED, Judged, Sightings, Trial
 
 FAILED = "failed-verification"
 CONTRADICTED = "contradicted-by-probe"
+UNOBSERVED = "unobserved"
+_REPLAY = "replay"
+"""In compile mode the search has this one safeguard to remove, in place of the sites' breaks."""
 _LONGEST_EVIDENCE = 400
 
 
@@ -50,12 +55,13 @@ def read_doubts(probe: str | Path | None) -> Doubts:
 
 def tune(verifier: Verifier, path: Path, repeats: int, doubts: Doubts | None = None) -> Tuned:
     """Writes `path` only at the end. Until then each run goes into a journal beside it, for the next call to resume."""
-    draft = _record(verifier, doubts or Doubts())
-    order = [name for name, site in draft.sites.items() if site.verdict != "keep"]
-    journal = Journal(path, digest([verifier.workload.fingerprint, draft, order]), order)
+    draft = _keep_unobserved(verifier, _record(verifier, doubts or Doubts()), path)
+    order = draft.relaxed if draft.sites else [_REPLAY]
+    journal = _Journal(path, [verifier.workload.fingerprint, draft], order)
 
     def run_candidate(relaxed: Relaxed, times: int, note: Note) -> None:
         doing = f"Trying {len(relaxed)} of {len(order)} sites, {len(search.pinned)} pinned"
+        doing = doing if draft.sites else f"Trying {'with' if relaxed else 'without'} replay"
         runs_before = search.runs
 
         def record(failure: str | None) -> None:
@@ -65,24 +71,19 @@ def tune(verifier: Verifier, path: Path, repeats: int, doubts: Doubts | None = N
             verifier.on_progress(doing, search.runs - runs_before, times)
 
         verifier.on_progress(doing, 0, times)
-        with tempfile.TemporaryDirectory(prefix="hpu-tp-tune-") as folder:
-            candidate = Path(folder, "candidate.json")
-            save_plan(_pin(draft, {name: "on trial" for name in order if name not in relaxed}), candidate)
-            sightings = verifier.attempt(Variant("auto", verifier.qk_norm, candidate), times, record)
-        if sightings.fallback:
-            raise NoPlanError(f"the workload changes between runs, so its plan does not fit: {sightings.fallback}")
+        _try(verifier, _pin(draft, {name: "on trial" for name in order if name not in relaxed}), times, record)
 
     search = Search(order, run_candidate, repeats)
     for relaxed, failure in journal.earlier:
         search.remember(relaxed, failure)
     try:
         found = search.finish()
-    except NoPlanError:
-        journal.remove()
+    except (NoPlanError, InputError):
+        journal_of(path).unlink(missing_ok=True)
         raise
     plan = _conclude(draft, found, verifier.workload.name, fault_rate(repeats))
     save_plan(plan, path)
-    journal.remove()
+    journal_of(path).unlink(missing_ok=True)
     return Tuned(plan, found.runs, len(journal.earlier))
 
 
@@ -90,21 +91,31 @@ def _record(verifier: Verifier, doubts: Doubts) -> Plan:
     """The analyzer's verdicts, from a run that keeps every break and so cannot be cut short by a faulty site."""
     verifier.on_progress("Recording the sites", 0, 1)
     results: list[str | None] = []
-    sightings = verifier.attempt(Variant("auto", verifier.qk_norm, dry_run=True), 1, results.append)
+    sightings = verifier.attempt(Trial("auto", verifier.qk_norm, dry_run=True), 1, results.append)
     if results[-1]:
         raise HpuTpError(f"the workload fails even with every break kept, so no plan can help: {results[-1]}")
     stack, *others = sightings.stacks
     if others:
         raise InputError(f"the ranks do not share one stack, so no plan fits all: {stack_misfit(stack, others[0])}")
-    if not sightings.sites:
-        raise InputError(
-            f"the workload has no breaks to remove ({stack.bridge_mode}, world size {stack.world_size}): it needs "
-            "PT_HPU_LAZY_MODE=1, PT_HPU_ENABLE_LAZY_COLLECTIVES=true and collectives on the hpu device"
-        )
-    if doubts.bridge:
+    if not sightings.sites and stack.bridge_mode not in (State.EAGER.value, State.ABSENT.value):
+        raise _nothing_to_remove(stack)
+    if doubts.bridge and sightings.sites:
         _refuse_foreign_probe(doubts, stack)
-    sites = {name: _judge(verdicts, doubts) for name, verdicts in sightings.sites.items()}
-    return Plan(stack=stack, groups=sorted(sightings.groups), models=sorted(sightings.models), sites=sites)
+    return Plan(
+        stack=stack,
+        groups=sorted(sightings.groups),
+        models=sorted(sightings.models),
+        sources=sorted(sightings.sources),
+        replay=None if sightings.sites else ReplayVerdict(True, "replayed steps gave the results of guarded ones"),
+        sites={name: _judge(calls, doubts) for name, calls in sightings.sites.items()},
+    )
+
+
+def _nothing_to_remove(stack: PlanStack) -> InputError:
+    return InputError(
+        f"the workload has no breaks to remove and replays no step ({stack.bridge_mode}, "
+        f"world size {stack.world_size}). {NOTHING_TO_REMOVE}"
+    )
 
 
 def _refuse_foreign_probe(doubts: Doubts, stack: PlanStack) -> None:
@@ -116,28 +127,104 @@ def _refuse_foreign_probe(doubts: Doubts, stack: PlanStack) -> None:
         )
 
 
-def _judge(verdicts: set[tuple[Verdict, str]], doubts: Doubts) -> Site:
-    verdict, rule = min(verdicts, key=lambda pair: (CAUTION[pair[0]], pair[1] == seen.UNTRACED, pair[1]))
+def _judge(calls: set[Judged], doubts: Doubts) -> Site:
+    boldest = min(calls, key=lambda each: (CAUTION[each.verdict], each.rule == UNTRACED, each.rule))
+    verdict, rule = boldest.verdict, boldest.rule
     if verdict != "keep":
         # Even a site that drops its break is isolated in a step that is not traced.
         if doubts.isolation:
             return Site("keep", CONTRADICTED, "inferred", "the isolating op did not hold in the probe")
-        if untrue := sorted({each for _, each in verdicts}.intersection(doubts.rules)):
+        if untrue := sorted({each.rule for each in calls}.intersection(doubts.rules)):
             return Site("keep", CONTRADICTED, "inferred", f"the probe contradicts the rule {untrue[0]}")
-    return Site(verdict, rule, RULES[rule].grade if rule in RULES else "inferred")
+    site = Site(verdict, rule, RULES[rule].grade if rule in RULES else "inferred")
+    return bound(site, [each.call for each in calls])
+
+
+def _keep_unobserved(verifier: Verifier, draft: Plan, path: Path) -> Plan:
+    """A clean run says nothing about a site whose errors do not reach the output.
+
+    Each site takes a run of its own, since noticing a group of errors shows only that one of them can be seen.
+    """
+    order, sites = draft.relaxed, dict(draft.sites)
+    journal = _Journal(path, [verifier.workload.fingerprint, draft, UNOBSERVED], order)
+    noticed = {name: change for corrupted, change in journal.earlier for name in corrupted}
+    for done, name in enumerate(order):
+        verifier.on_progress("Corrupting one site at a time", done, len(order))
+        if name not in noticed:
+            noticed[name] = verifier.notice(name)
+            journal.append(frozenset([name]), noticed[name])
+        if not noticed[name]:
+            evidence = f"the output did not change when this site was given {verifier.corruption}"
+            sites[name] = Site("keep", UNOBSERVED, "inferred", evidence)
+    return replace(draft, sites=sites)
+
+
+def _try(verifier: Verifier, candidate: Plan, times: int, note: Note) -> None:
+    with scratch_folder("tune") as folder:
+        save_plan(candidate, path := folder / "candidate.json")
+        trial = Trial("auto", verifier.qk_norm, str(path))
+        verifier.attempt(trial, times, note, on_clean=lambda sightings: _require_followed(candidate, sightings))
+
+
+def _require_followed(candidate: Plan, sightings: Sightings) -> None:
+    """A clean run counts only if the ranks removed all that the candidate allows."""
+    unreached = [f"{name} kept its break or was not reached" for name in set(candidate.relaxed) - {*sightings.relaxed}]
+    if unreached or sightings.fallback:
+        reason = sightings.fallback or sightings.uncovered or min(unreached)
+        raise NoPlanError(f"the workload changes between runs, so its plan does not fit: {reason}")
+    if candidate.replays and not sightings.replayed_steps:
+        raise _nothing_to_remove(candidate.stack)
 
 
 def _pin(plan: Plan, evidence: Mapping[str, str]) -> Plan:
+    if _REPLAY in evidence:
+        return replace(plan, replay=ReplayVerdict(False, evidence[_REPLAY]))
     pins = {name: Site("keep", FAILED, "inferred", text) for name, text in evidence.items()}
-    return msgspec.structs.replace(plan, sites={**plan.sites, **pins})
+    return replace(plan, sites={**plan.sites, **pins})
 
 
 def _conclude(draft: Plan, found: Found, workload: str, rate: float) -> Plan:
-    sites = _pin(draft, {name: f"without this break, {text}" for name, text in found.pinned.items()}).sites
+    cause = "without this break" if draft.sites else "with replay"
+    plan = _pin(draft, {name: f"{cause}, {text}" for name, text in found.pinned.items()})
+    sites = dict(plan.sites)
     if not draft.stack.emulated:
         for name, site in sites.items():
             if site.verdict != "keep" or site.rule in (FAILED, CONTRADICTED):
-                sites[name] = msgspec.structs.replace(site, grade="verified")
+                sites[name] = replace(site, grade="verified")
     chance = float(f"{miss_chance(found.clean_runs, rate):.3g}")
     verification = Verification(workload=workload, clean_runs=found.clean_runs, fault_rate=rate, miss_chance=chance)
-    return msgspec.structs.replace(draft, sites=sites, verification=verification)
+    return replace(plan, sites=sites, verification=verification)
+
+
+def journal_of(plan: Path) -> Path:
+    return plan.with_name(f"{plan.name}.progress")
+
+
+class _Entry(msgspec.Struct):
+    """`sites` has a 1 or a 0 for each site."""
+
+    stage: str
+    sites: str
+    failure: str | None
+
+
+class _Journal:
+    """The runs of an unfinished `tune`, one line each. `earlier` holds those of a stage with the same `identity`."""
+
+    def __init__(self, plan: Path, identity: object, sites: Sequence[str]) -> None:
+        self._path, self._stage, self._sites = journal_of(plan), digest([identity, sites]), sites
+        self.earlier: list[tuple[Relaxed, str | None]] = []
+        for line in self._path.read_bytes().splitlines() if self._path.is_file() else ():
+            with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # A line that was cut short.
+                entry = msgspec.json.decode(line, type=_Entry)
+                if entry.stage == self._stage and len(entry.sites) == len(sites):
+                    chosen = frozenset(site for site, flag in zip(sites, entry.sites, strict=True) if flag == "1")
+                    self.earlier.append((chosen, entry.failure))
+
+    def append(self, chosen: Relaxed, failure: str | None) -> None:
+        entry = _Entry(self._stage, "".join(str(int(site in chosen)) for site in self._sites), failure)
+        try:
+            with self._path.open("ab") as file:
+                file.write(b"\n" + msgspec.json.encode(entry))  # The newline comes first, to end any half line.
+        except OSError as error:
+            raise InputError(f"cannot write {self._path} ({error.strerror}): choose another --plan") from None

@@ -6,23 +6,22 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from hpu_tp.checks.verify import workload
 from hpu_tp.checks.verify.outputs import Output, parse_text, read_file
-from hpu_tp.checks.verify.workload import Accept, allowing_for_wire, describe_ending, with_last_words
+from hpu_tp.checks.verify.workload import Accept, Workload, stamp
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch import own_ranks
 from hpu_tp.launch.ranks import Outcome, launch
+from hpu_tp.plans.trial import Trial
 
 DEFAULT_TOLERANCE = 1e-3
-_FIRST_RUN_SECONDS = 4 * 3600.0
-_SLOWDOWN_ALLOWED = 3
-_SECONDS_TO_SPARE = 60.0
 
 
 class _OverdueError(Exception):
     pass
 
 
-class CommandWorkload:
+class CommandWorkload(Workload):
     """`timeout` is the time without progress for a script, and the time of a whole run for any other command."""
 
     def __init__(
@@ -42,14 +41,15 @@ class CommandWorkload:
         self._output, self._timeout = output, timeout
         self._slowest: float | None = None
         self.name = shlex.join(command)
-        self.tolerance = allowing_for_wire(DEFAULT_TOLERANCE) if tolerance is None else tolerance
-        scripts = [_stamp(Path(word)) for word in command if word.endswith((".py", ".sh"))]
+        self.tolerance = workload.allowing_for_wire(DEFAULT_TOLERANCE) if tolerance is None else tolerance
+        scripts = [stamp(Path(word)) for word in command if word.endswith((".py", ".sh"))]
         self.fingerprint = repr([command, scripts, nproc, output, timeout])
+        self.scope = (
+            "what it prints is not compared" if output else "its standard error and the order of lines are not compared"
+        )
 
-    def reference(self) -> None:
-        return None
-
-    def run(self, env: Mapping[str, str], times: int, accept: Accept) -> str | None:
+    def run(self, trial: Trial, folder: Path, times: int, accept: Accept) -> str | None:
+        env = trial.begin(folder)
         for _ in range(times):
             result = self._run_once(env)
             if isinstance(result, str):
@@ -59,7 +59,7 @@ class CommandWorkload:
         return None
 
     def _run_once(self, env: Mapping[str, str]) -> Output | str:
-        before = self._output and _stamp(self._output)
+        before = self._output and stamp(self._output)
         start, limit = time.monotonic(), self._time_limit()
 
         def check_deadline() -> None:
@@ -78,13 +78,13 @@ class CommandWorkload:
                 on_poll=check_deadline,
             )
         except _OverdueError:
-            return f"it hung: the run had not ended after {limit:.0f} s"
+            return workload.describe_overdue(limit)
         if not outcome.ok:
-            return describe_ending(outcome) if self._is_script else _describe_exit(outcome)
+            return workload.describe_ending(outcome) if self._is_script else _describe_exit(outcome)
         self._slowest = max(self._slowest or 0, time.monotonic() - start)
         if self._output is None:
             return self._printed(outcome)
-        if _stamp(self._output) in (None, before):  # An earlier run's file must not pass for this one's.
+        if stamp(self._output) in (None, before):  # An earlier run's file must not pass for this one's.
             return f"it did not write {self._output}"
         try:
             return read_file(self._output)
@@ -104,17 +104,9 @@ class CommandWorkload:
 
     def _time_limit(self) -> float:
         if self._timeout is not None:
-            return _FIRST_RUN_SECONDS if self._is_script else self._timeout
-        return _FIRST_RUN_SECONDS if self._slowest is None else _SLOWDOWN_ALLOWED * self._slowest + _SECONDS_TO_SPARE
+            return workload.FIRST_RUN_SECONDS if self._is_script else self._timeout
+        return workload.time_limit(self._slowest)
 
 
 def _describe_exit(outcome: Outcome) -> str:
-    return with_last_words(f"it exited with status {outcome.statuses[0]}", outcome.stderr[0])
-
-
-def _stamp(path: Path) -> tuple[int, int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
+    return workload.with_last_words(f"it exited with status {outcome.statuses[0]}", outcome.stderr[0])

@@ -1,41 +1,61 @@
-"""The built-in workload: MiniMax-M2 on batches of several shapes, with a random delay on each rank before each step."""
+"""The built-in workload: MiniMax-M2 on batches of several shapes, in shuffled order."""
 
 import random
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
-import numpy as np
 import torch
-from safetensors.numpy import load_file
+from msgspec import Struct
 
 from hpu_tp import bridge
 from hpu_tp.checks import reference
-from hpu_tp.checks.verify.job import MEMORY, Batch, Job, result_file
-from hpu_tp.checks.verify.outputs import Output, Part
-from hpu_tp.checks.verify.workload import Accept, allowing_for_wire, describe_ending
+from hpu_tp.checks.verify import resident
+from hpu_tp.checks.verify.outputs import Output
+from hpu_tp.checks.verify.resident import ResidentWorkload, Results
+from hpu_tp.checks.verify.workload import allowing_for_wire
+from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.errors import InputError
-from hpu_tp.launch.ranks import launch
-from hpu_tp.launch.scratch import scratch_folder
+from hpu_tp.launch.job import Job, joined_world
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.config import ModelConfig
+from hpu_tp.models.minimax_m2 import ModelOptions
+from hpu_tp.models.qk_norm import REPLICATING
+from hpu_tp.models.runner import Runner
+from hpu_tp.models.shard import Shard
+from hpu_tp.plans import gate
 
-# The lengths of the prompts, the decode steps, and whether HPU graphs are used.
+# The lengths of the prompts, the decode steps, and whether HPU graphs are used. The last is the brief run.
 _SHAPES = (((5,), 2, True), ((8, 3), 2, True), ((6, 2, 4, 5), 2, True), ((7, 9, 4), 0, False))
-STEPS_PER_RUN = sum(1 + decodes for _, decodes, _ in _SHAPES)
-_MEMORY_SAMPLES = 10
 _SECONDS_ON_DEVICE, _SECONDS_ON_EMULATOR = 120.0, 30.0
 
 
-class _DeclinedError(Exception):
-    pass
+class _Batch(Struct, frozen=True):
+    """A prefill, then a decode step for each row of `feed`. Fixed tokens keep a near tie from spreading."""
+
+    prompts: list[list[int]]
+    feed: list[list[int]]
+    graphs: bool
+    steps_before: int
+
+    def name_of(self, step: int) -> str:
+        kind = f"{'decode' if step else 'prefill'}, batch {len(self.prompts)}{'' if self.graphs else ', no graph'}"
+        return f"the logits of step {self.steps_before + step + 1} ({kind})"
 
 
-class MiniMaxWorkload:
-    """Without `model`, it writes a narrow random checkpoint into `scratch`. Consecutive runs share one start.
+class _MiniMaxTask(Struct, frozen=True, kw_only=True):
+    model: str
+    layers: int
+    dtype: str
+    expert_parallel: bool
+    batches: list[_Batch]
+    orders: str = ""
 
-    With `watch_memory`, `memory` holds samples from the latest start: [sample, rank, host or device], in bytes.
-    """
+
+class MiniMaxWorkload(ResidentWorkload):
+    """Without `model`, it writes a narrow random checkpoint into `scratch`."""
 
     def __init__(
         self,
@@ -48,10 +68,10 @@ class MiniMaxWorkload:
         dtype: str = "float32",
         expert_parallel: bool = False,
         use_reference: bool = True,
-        watch_memory: bool = False,
         timeout: float | None = None,
         tolerance: float | None = None,
     ) -> None:
+        super().__init__()
         if not emulate and not bridge.installed():
             raise InputError(
                 "Intel's habana_frameworks is not installed: use Intel's Gaudi container, or pass --emulate"
@@ -64,94 +84,80 @@ class MiniMaxWorkload:
             reference.write_random_checkpoint(scratch / "model", num_hidden_layers=layers or config.num_hidden_layers)
         self._checkpoint = Checkpoint(model or scratch / "model", layers=layers)
         reference.check_memory(self._checkpoint, dtype, ranks_on_host=emulate, use_reference=use_reference)
-        self._nproc, self._emulate = nproc, emulate
-        self._use_reference, self._watch_memory = use_reference, watch_memory
+        self._nproc, self._emulate, self._use_reference = nproc, emulate, use_reference
         self._timeout = timeout or (_SECONDS_ON_EMULATOR if emulate else _SECONDS_ON_DEVICE)
-        self._job = Job(
+        self._task = _MiniMaxTask(
             model=str(self._checkpoint.folder),
             layers=self._checkpoint.config.num_hidden_layers,
             dtype=dtype,
             expert_parallel=expert_parallel,
-            batches=_draw_batches(config.vocab_size),
-            runs=0,
-            seed=0,
-            memory_every=None,
+            batches=list(_draw_batches(config.vocab_size)),
         )
-        self.memory: list[np.ndarray] = []
-        self.name = f"MiniMax-M2 ({model or 'narrow, random weights'}), {self._job.layers} layers, TP {nproc}, {dtype}"
+        self.name = f"MiniMax-M2 ({model or 'narrow, random weights'}), {self._task.layers} layers, TP {nproc}, {dtype}"
         self.fingerprint = f"{self.name} {expert_parallel} {self._timeout}"
         usual_tolerance = reference.FP32_TOLERANCE if dtype == "float32" else reference.BF16_TOLERANCE
         self.tolerance = tolerance or allowing_for_wire(usual_tolerance)
 
-    def run(self, env: Mapping[str, str], times: int, accept: Accept) -> str | None:
-        memory_every = max(1, times // _MEMORY_SAMPLES) if self._watch_memory else None
-        self._job = msgspec.structs.replace(self._job, runs=times, seed=self._job.seed + 1, memory_every=memory_every)
-        self.memory = []
-        with scratch_folder("verify") as folder:
-            runs_read = 0
-            (folder / "job.json").write_bytes(msgspec.json.encode(self._job))
-
-            def read_finished_runs() -> None:
-                nonlocal runs_read
-                while all(result_file(folder, runs_read, rank).exists() for rank in range(self._nproc)):
-                    runs_read += 1
-                    if not accept(self._take(folder, runs_read - 1)):
-                        raise _DeclinedError
-
-            try:
-                outcome = launch(
-                    ["-m", "hpu_tp.checks.verify.rank", str(folder)],
-                    nproc=self._nproc,
-                    emulate=self._emulate,
-                    env={**bridge.lazy_collective_flags(), **env},
-                    timeout=self._timeout,
-                    capture=True,
-                    on_poll=read_finished_runs,
-                )
-                read_finished_runs()
-            except _DeclinedError:
-                return None
-        return None if outcome.ok else describe_ending(outcome)
+    def job(self, orders: str, env: Mapping[str, str]) -> Job[Any, Results]:
+        task, variables = msgspec.structs.replace(self._task, orders=orders), {**bridge.lazy_collective_flags(), **env}
+        return Job(work, task, self._nproc, self._emulate, variables, self._timeout, allow_idle=True)
 
     def reference(self) -> Output | None:
         if not self._use_reference:
             return None
-        model, results = reference.Reference(self._checkpoint), {}
-        for number, batch in enumerate(self._job.batches):
+        self.close()  # The host may not have the memory for both.
+        model, arrays = reference.Reference(self._checkpoint), {}
+        for batch in self._task.batches:
             last = [0] * len(batch.prompts)  # The token chosen from the last logits is never fed.
             logits = model.logits(batch.prompts, torch.tensor([*batch.feed, last]).T)
-            results.update({f"{number} {step}": rows.numpy() for step, rows in enumerate(logits.unbind(1))})
-        return self._named([results] * self._nproc)
-
-    def _take(self, folder: Path, run: int) -> Output:
-        paths = [result_file(folder, run, rank) for rank in range(self._nproc)]
-        by_rank = [load_file(path) for path in paths]
-        for path in paths:
-            path.unlink()
-        if MEMORY in by_rank[0]:
-            self.memory.append(np.stack([results[MEMORY] for results in by_rank]))
-        return self._named(by_rank)
-
-    def _named(self, by_rank: list[dict[str, np.ndarray]]) -> Output:
-        steps = [(n, batch, step) for n, batch in enumerate(self._job.batches) for step in range(len(batch.feed) + 1)]
-        output = {}
-        for position, (number, batch, step) in enumerate(steps, start=1):
-            kind = (
-                f"{'decode' if step else 'prefill'}, batch {len(batch.prompts)}{'' if batch.graphs else ', no graph'}"
-            )
-            for rank, results in enumerate(by_rank):
-                name = f"the logits of step {position} ({kind}) on rank {rank}"
-                output[name] = Part(name, results[f"{number} {step}"])
-        return output
+            arrays.update({batch.name_of(step): rows.numpy() for step, rows in enumerate(logits.unbind(1))})
+        return resident.named([arrays] * self._nproc)
 
 
-def _draw_batches(vocab_size: int) -> list[Batch]:
-    draw, vocabulary = random.Random(0), range(vocab_size)
-    return [
-        Batch(
-            [draw.choices(vocabulary, k=length) for length in lengths],
-            [draw.choices(vocabulary, k=len(lengths)) for _ in range(decodes)],
-            graphs,
-        )
-        for lengths, decodes, graphs in _SHAPES
-    ]
+def _draw_batches(vocab_size: int) -> Iterator[_Batch]:
+    draw, vocabulary, steps = random.Random(0), range(vocab_size), 0
+    for lengths, decodes, graphs in _SHAPES:
+        prompts = [draw.choices(vocabulary, k=length) for length in lengths]
+        yield _Batch(prompts, [draw.choices(vocabulary, k=len(lengths)) for _ in range(decodes)], graphs, steps)
+        steps += 1 + decodes
+
+
+def work(task: _MiniMaxTask) -> Iterator[Results]:
+    with joined_world("gaudi"):
+        comm = Communicator()
+        runners, delays = _load(task, comm), random.Random(comm.rank)
+        yield Results()
+        for order in resident.orders_in(task.orders):
+            if order.switch_to:
+                gate.switch_trial(order.switch_to)
+                if clear_graphs := getattr(runners[True].model, "clear_cache", None):
+                    clear_graphs()
+            batches, logits = task.batches[-1:] if order.brief else task.batches, {}
+            for batch in random.Random(order.number).sample(batches, len(batches)):
+                runner = runners[batch.graphs]
+                for step in range(len(batch.feed) + 1):
+                    time.sleep(delays.expovariate(1 / resident.MEAN_DELAY_SECONDS))
+                    rows = runner.decode(batch.feed[step - 1]) if step else runner.prefill(batch.prompts)
+                    logits[batch.steps_before + step, batch.name_of(step)] = rows.numpy()
+            arrays = {name: logits[position, name] for position, name in sorted(logits)}
+            yield Results.of(arrays, len(arrays), [resident.memory_in_use()])
+
+
+def _load(task: _MiniMaxTask, comm: Communicator) -> dict[bool, Runner]:
+    """A runner that captures graphs where the bridge can, and one that never does, as a server uses both."""
+    shard = Shard(
+        Checkpoint(task.model, layers=task.layers),
+        comm.rank,
+        comm.size,
+        device="hpu",
+        dtype=getattr(torch, task.dtype),
+        expert_parallel=task.expert_parallel,
+        full_qk=comm.settings.qk_norm in REPLICATING,
+    )
+    options = ModelOptions(
+        qk_norm=comm.settings.qk_norm,
+        qk_norm_tokens=comm.settings.qk_norm_tokens,
+        max_batch=max(len(batch.prompts) for batch in task.batches),
+        max_length=max(len(prompt) + len(batch.feed) for batch in task.batches for prompt in batch.prompts),
+    )
+    return {True: Runner(shard, comm, options), False: Runner(shard, comm, options, graphs=False)}

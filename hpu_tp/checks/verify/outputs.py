@@ -17,33 +17,41 @@ _DATE_OR_TIME = re.compile(r"\b(?:\d{4}-)?\d\d-\d\d[T ](?=\d\d:)|\d\d?:\d\d:\d\d
 _OWN_LOG_LINE = "hpu_tp: "
 
 
-class Part(NamedTuple):
+class Piece(NamedTuple):
     """A tensor, or the numbers in one line of `text`."""
 
     name: str
     values: np.ndarray
     text: str | None = None
 
+    @property
+    def is_own_log(self) -> bool:
+        """hpu_tp's log lines differ between the modes."""
+        return _OWN_LOG_LINE in (self.text or "")
 
-Output = dict[str, Part]
+    @property
+    def has_clock_time(self) -> bool:
+        return bool(_DATE_OR_TIME.search(self.text or ""))
+
+
+Output = dict[str, Piece]
 """In the order of the program. The keys pair the parts of two runs."""
 
 
 def parse_text(text: str, *, ordered: bool) -> Output:
     """Ranks that share a stream write in any order, so without `ordered` lines are paired by their content."""
-    text = _DATE_OR_TIME.sub("", text).replace("\0", r"\x00")  # In a wording, NUL stands for a number.
-    lines = [
-        (_NUMBER.sub("\0", line), [float(number) for number in _NUMBER.findall(line)], index, line)
-        for index, line in enumerate(text.splitlines(), start=1)
-        if line.strip() and _OWN_LOG_LINE not in line
-    ]
-    counts: Counter[str] = Counter()
+    lines = []
+    for index, line in enumerate(text.splitlines(), start=1):
+        timeless = _DATE_OR_TIME.sub("", line).replace("\0", r"\x00")  # In a wording, NUL stands for a number.
+        wording = " ".join(_NUMBER.sub("\0", timeless).split())  # Columns are padded to the width of their numbers.
+        if line.strip():
+            lines.append((wording, [float(number) for number in _NUMBER.findall(timeless)], index, line.strip()))
+    counts: Counter[str | bool] = Counter()
     keyed = []
-    for position, (wording, numbers, index, line) in enumerate(lines if ordered else sorted(lines)):
-        wording = " ".join(wording.split())  # Columns are padded to the width of their numbers.
-        counts[wording] += 1
-        key = f"{position if ordered else counts[wording]} {wording}"
-        keyed.append((index, key, Part(f"line {index}", np.array(numbers), line.strip())))
+    for wording, numbers, index, line in lines if ordered else sorted(lines):
+        part = Piece(f"line {index}", np.array(numbers), line)
+        counts[kind := part.is_own_log if ordered else wording] += 1
+        keyed.append((index, f"{counts[kind]} {wording}", part))
     return {key: part for _, key, part in sorted(keyed)}
 
 
@@ -63,7 +71,11 @@ def read_file(path: Path) -> Output:
 def _load(path: Path) -> Any:
     suffix = path.suffix.lower()
     if suffix == ".npy":
-        return np.load(path, allow_pickle=False)
+        saved = []
+        with path.open("rb") as file:
+            while not saved or file.peek(1):  # A program may save one array after another.
+                saved.append(np.load(file, allow_pickle=False))
+        return saved if len(saved) > 1 else saved[0]
     if suffix == ".npz":
         with np.load(path, allow_pickle=False) as arrays:
             return dict(arrays)
@@ -80,15 +92,17 @@ def _load(path: Path) -> Any:
     return path.read_bytes().decode(errors="backslashreplace")
 
 
-def _parts(name: str, content: Any) -> Iterator[Part]:
+def _parts(name: str, content: Any) -> Iterator[Piece]:
     if isinstance(content, Mapping | list | tuple):
         for key, item in content.items() if isinstance(content, Mapping) else enumerate(content):
             yield from _parts(f"{name}[{key!r}]", item)
     elif hasattr(content, "detach"):
         tensor = content.detach()
         narrow = tensor.is_floating_point() and tensor.itemsize < 4  # numpy has no bf16 or fp8.
-        yield Part(name, (tensor.float() if narrow else tensor).numpy())
+        yield from _parts(name, (tensor.float() if narrow else tensor).numpy(force=True))
     elif (values := np.asarray(content)).dtype.kind in "biuf":
-        yield Part(name, values)
+        yield Piece(name, values)
+    elif values.dtype.kind == "c":
+        yield Piece(name, np.stack([values.real, values.imag]))
     else:
-        yield Part(f"{name} = {content!r}", np.zeros(0))
+        yield Piece(f"{name} = {values.tolist()!r}", np.zeros(0))  # An array's own repr leaves its middle out.

@@ -1,55 +1,50 @@
-"""Runs a workload as stock does and with hpu_tp, and compares the outputs."""
+"""Runs a workload as stock does and with hpu_tp, compares the outputs, and proves that they can show a fault."""
 
-import tempfile
+import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from hpu_tp.checks.verify.compare import NOISE_FACTOR, Baseline, closeness
+from hpu_tp.checks.verify.compare import Baseline
 from hpu_tp.checks.verify.outputs import Output
-from hpu_tp.checks.verify.workload import Accept, Workload
+from hpu_tp.checks.verify.resident import ResidentWorkload
+from hpu_tp.checks.verify.workload import Workload
 from hpu_tp.errors import HpuTpError, InputError
-from hpu_tp.plans import sightings as seen
-from hpu_tp.plans.plan import PlanStack
-from hpu_tp.plans.plan_file import load_plan
+from hpu_tp.launch.scratch import scratch_folder
+from hpu_tp.plans.plan_file import Plan, PlanStack, load_plan
 from hpu_tp.plans.search import Note, fault_rate, miss_chance
+from hpu_tp.plans.trial import Corruption, Sightings, Trial
 from hpu_tp.settings import Mode, QkNorm, Settings
+
+MOST_GROWTH = 16 * 2**20
+NOTHING_TO_REMOVE = (
+    "In lazy mode it needs PT_HPU_LAZY_MODE=1, PT_HPU_ENABLE_LAZY_COLLECTIVES=true and collectives on the hpu device. "
+    "In compile mode it needs compiled layers that hpu_tp replays, as with --vllm; the log says why any is not"
+)
+_MOST_SITES_SAMPLED = 8
+_WARM_UP_SHARE = 0.1
 
 OnProgress = Callable[[str, int, int], None]
 """Gets what is under way, the runs of it that are done, and their number."""
 
 
 class Check(Struct, frozen=True):
+    """`ok` is None for one that was skipped."""
+
     name: str
-    ok: bool
+    ok: bool | None
     detail: str
     seconds: float = 0
-
-
-@dataclass(frozen=True)
-class Variant:
-    mode: Mode
-    qk_norm: QkNorm
-    plan: Path | None = None
-    dry_run: bool = False
-
-    def environment(self, sightings: str) -> dict[str, str]:
-        return {
-            "HPU_TP_MODE": self.mode,
-            "HPU_TP_QK_NORM": self.qk_norm,
-            "HPU_TP_PLAN": str(self.plan.absolute()) if self.plan else "",
-            seen.FOLDER_VARIABLE: sightings,
-            seen.DRY_RUN_VARIABLE: "1" if self.dry_run else "",
-        }
 
 
 class Verifier:
     """Making one runs the baselines. `checks` grows with each comparison.
 
-    Breaks and arithmetic are judged apart. The baseline has stock's breaks and the candidate's arithmetic, so
+    Safeguards and arithmetic are judged apart. The baseline has stock's safeguards and the candidate's arithmetic, so
     candidates must equal it, and it must be close to stock.
     """
 
@@ -61,42 +56,64 @@ class Verifier:
         self.stack: PlanStack | None = None
         self._clock = time.monotonic()
 
-        stock = self._output_of(Variant("off", "split"), "Running stock") if use_stock else None
+        stock = self._output_of(Trial("off", "split"), "Running stock") if use_stock else None
         wire = Settings.from_env().wire
         self._arithmetic = f"the {qk_norm} norm" + ("" if wire == "native" else f" with {wire} on the wire")
-        reuses_stock = stock is not None and (qk_norm, wire) == ("split", "native")
-        # Mode off compresses nothing, and there vLLM's plugin does not even change the norm.
-        variant = Variant("off" if reuses_stock or (self.stack and wire == "native") else "safe", qk_norm)
-        self._baseline_name = f"mode {variant.mode}"
-        first = stock if stock is not None and reuses_stock else self._output_of(variant, "Running the baseline")
+        # Mode off compresses nothing, and vLLM's plugin, which makes no Communicator there, keeps to one norm.
+        off_will_do = self.stack is not None and wire == "native" and not workload.starts_slowly
+        self._baseline_trial = trial = Trial("off" if off_will_do else "safe", qk_norm)
+        reuses_stock = trial == Trial("off", "split")
+        first = stock if reuses_stock else self._output_of(trial, "Running the baseline")
         if not first:
             raise InputError(
                 "the workload gave no output to compare: print its results, or name their file in --output"
             )
-        self._baseline = Baseline(first, self._output_of(variant, "Running the baseline again"))
-        self.add(f"{self._baseline_name} repeats itself", self._baseline.is_usable, _describe_noise(self._baseline))
-        if stock is not None and not reuses_stock:
-            self._compare_arithmetic(stock)
-        self._compare_with_reference({self._arithmetic: first, **({} if stock is None else {"stock": stock})})
+        self._baseline = baseline = Baseline(first, self._output_of(trial, "Running the baseline again"))
+        told = "; ".join(filter(None, [*baseline.describe(), workload.scope, baseline.flaw]))
+        self._add(f"mode {trial.mode} repeats itself", not baseline.flaw, told)
+        if not baseline.flaw:
+            if stock is not None and not reuses_stock:
+                self._compare_arithmetic(stock)
+            self._compare_with_reference({self._arithmetic: first, **({} if stock is None else {"stock": stock})})
+        self.can_judge = not baseline.flaw and self._check_sight()
 
     @property
     def ok(self) -> bool:
-        return all(check.ok for check in self.checks)
+        return all(check.ok is not False for check in self.checks)
 
-    def attempt(self, variant: Variant, times: int, note: Note) -> seen.Sightings:
-        """Notes each run of a candidate, and stops at the first that fails."""
+    @property
+    def corruption(self) -> str:
+        """The least error that the output has to show, in words."""
+        return f"an error of {100 * self._baseline.corruption_size:.2g}% (or of the last bit, if that is more)"
 
-        def accept(output: Output) -> bool:
-            note(difference := self._baseline.difference(output))
-            return difference is None
+    def attempt(
+        self, trial: Trial, times: int, note: Note, on_clean: Callable[[Sightings], None] = lambda _: None
+    ) -> Sightings:
+        """Notes each run of a candidate, and stops at the first that fails. `on_clean` comes before a clean note."""
+        failure = None
 
-        ending, sightings = self._run(variant, times, accept)
+        def accept(output: Output, sightings: Sightings) -> bool:
+            nonlocal failure
+            stopped = sightings.replay_failure and f"replay turned itself off: {sightings.replay_failure}"
+            if not (failure := self._baseline.difference(output) or stopped):
+                on_clean(sightings)
+            note(failure)
+            return not failure
+
+        ending, sightings = self._run(trial, times, accept)
         if ending:
             note(ending)
+        elif failure:
+            self.workload.recover(lambda: not any(self._differences(self._baseline_trial)))
         return sightings
 
-    def check_mode(self, mode: Mode, plan: Path | None, repeats: int) -> bool:
-        """Whether every run was clean."""
+    def notice(self, site: str) -> str | None:
+        """What changes in the output when only this site is corrupted, if anything."""
+        corruption = Corruption(self._baseline.corruption_size, site)
+        return self._notice(Trial("auto", self.qk_norm, dry_run=True, corruption=corruption))
+
+    def check_mode(self, mode: Mode, plan: Path | None, repeats: int, *, demanded: bool = True) -> bool:
+        """Whether every run was clean. Mode auto fails where it changes nothing, unless it was not `demanded`."""
         doing = f"mode {mode}" + (" with the plan" if plan else "")
         results: list[str | None] = []
 
@@ -105,66 +122,137 @@ class Verifier:
             self.on_progress(f"Running {doing}", len(results), repeats)
 
         self.on_progress(f"Running {doing}", 0, repeats)
-        sightings = self.attempt(Variant(mode, self.qk_norm, plan), repeats, note)
-        name = f"{doing} matches {self._baseline_name}"
-        if results[-1]:
-            self.add(name, False, f"run {min(len(results), repeats)} of {repeats}: {results[-1]}")
+        sightings = self.attempt(Trial(mode, self.qk_norm, plan and str(plan.absolute())), repeats, note)
+        name = f"{doing} matches mode {self._baseline_trial.mode}"
+        failure = results[-1]
+        if failure:
+            self._add(name, False, f"run {min(len(results), repeats)} of {repeats}: {failure}")
+        elif mode == "auto" and not (plan or sightings.relaxed or sightings.replayed_steps):
+            told = f"it removed no break and replayed no step, so these runs say nothing about it. {NOTHING_TO_REMOVE}"
+            self._add(name, False if demanded else None, told)
         else:
-            rate = fault_rate(repeats)
             exactness = "within the baseline's noise" if self._baseline.noise else "bit for bit"
-            self.add(name, True, f"{exactness} in {describe_runs(repeats, rate)}")
+            replayed = f", with {sightings.replayed_steps} steps replayed," if sightings.replayed_steps else ""
+            told = f"{exactness}{replayed} in {describe_runs(repeats, fault_rate(repeats))}"
+            self._add(name, True, "; ".join([told, *self._baseline.take_unjudged()]))
         if plan:
-            self._check_plan_was_used(plan, sightings)
-        return not results[-1]
+            self._check_plan_was_used(load_plan(plan), sightings)
+        elif sightings.relaxed and not failure:
+            self._check_sight_of_sites(sightings.relaxed)
+        return not failure
 
-    def _run(self, variant: Variant, times: int, accept: Accept) -> tuple[str | None, seen.Sightings]:
-        with tempfile.TemporaryDirectory(prefix="hpu-tp-sightings-") as folder:
-            ending = self.workload.run(variant.environment(folder), times, accept)
-            sightings = seen.read_sightings(Path(folder))
+    def check_soak(self, mode: Mode, plan: Path | None, steps: int, *, demanded: bool = True) -> None:
+        """A long run, in which nothing may differ, hang or leak."""
+        workload = self.workload
+        assert isinstance(workload, ResidentWorkload)
+        runs = max(3, math.ceil(steps / workload.steps_per_run))
+        samples = workload.memory = []
+        if self.check_mode(mode, plan, runs, demanded=demanded):
+            self._add(f"memory stays flat over {runs * workload.steps_per_run:,} steps", *judge_memory(samples[:runs]))
+
+    def _run(
+        self, trial: Trial, times: int, accept: Callable[[Output, Sightings], bool]
+    ) -> tuple[str | None, Sightings]:
+        with scratch_folder("trial") as folder:
+            sightings = Sightings()
+            ending = self.workload.run(trial, folder, times, lambda output: accept(output, sightings.take(folder)))
+            sightings.take(folder)
         self.stack = next(iter(sightings.stacks), self.stack)
-        if others := sightings.modes - {variant.mode}:
+        if others := sightings.modes - {trial.mode}:
             raise InputError(f"the workload sets mode {min(others)} itself: let it take the mode from HPU_TP_MODE")
-        if not (ending or sightings.modes or variant.mode == "off"):
+        if not (ending or sightings.modes or trial.mode == "off"):
             raise InputError(
                 "the workload made no hpu_tp.Communicator, so the mode changes nothing: use one, or vLLM's plugin"
             )
         return ending, sightings
 
-    def _output_of(self, variant: Variant, doing: str) -> Output:
+    def _run_once(self, trial: Trial) -> Output | str:
+        """The output, or what ended the run."""
         outputs: list[Output] = []
 
-        def keep(output: Output) -> bool:
+        def keep(output: Output, _: Sightings) -> bool:
             outputs.append(output)
             return True
 
+        return self._run(trial, 1, keep)[0] or outputs[0]
+
+    def _output_of(self, trial: Trial, doing: str) -> Output:
         self.on_progress(doing, 0, 1)
-        if ending := self._run(variant, 1, keep)[0]:
-            raise HpuTpError(f"the workload fails in mode {variant.mode}, before any break is removed: {ending}")
-        return outputs[0]
+        result = self._run_once(trial)
+        if isinstance(result, str):
+            raise HpuTpError(f"the workload fails in mode {trial.mode}, before any break is removed: {result}")
+        return result
+
+    def _differences(self, trial: Trial) -> tuple[str | None, str | None]:
+        """What ended the run, and how its output differs."""
+        result = self._run_once(trial)
+        if isinstance(result, str):
+            return result.partition("\n")[0], None
+        return None, self._baseline.difference(result, partial=trial.brief)
+
+    def _notice(self, trial: Trial) -> str | None:
+        assert trial.corruption is not None
+        for brief in (True, False) if isinstance(self.workload, ResidentWorkload) else (False,):
+            ending, difference = self._differences(replace(trial, brief=brief))
+            if ending:
+                # A program may check its own results. But the ops that corrupt must not be what ended it.
+                harmless = replace(trial, brief=brief, corruption=replace(trial.corruption, size=0.0))
+                return None if trial.corruption.integers or any(self._differences(harmless)) else ending
+            if difference:
+                return difference
+        return None
+
+    def _check_sight(self) -> bool:
+        self.on_progress("Corrupting every collective on purpose", 0, 1)
+        corruptions = (Corruption(self._baseline.corruption_size, integers=integers) for integers in (False, True))
+        noticed = any(self._notice(Trial("safe", self.qk_norm, corruption=each)) for each in corruptions)
+        told = f"it {'changed' if noticed else 'did not change'} when every collective was given {self.corruption}"
+        remedy = (
+            ". The workload must run collectives through hpu_tp, and give out what depends on them in full precision, "
+            "such as log-probabilities in place of tokens"
+        )
+        self._add("the output can show a fault", noticed, told + ("" if noticed else remedy))
+        return noticed
+
+    def _check_sight_of_sites(self, sites: Sequence[str]) -> None:
+        """Each takes a run, so of many sites it takes a sample. `tune` tries them all."""
+        count = min(len(sites), _MOST_SITES_SAMPLED)
+        blind = []
+        for done, index in enumerate(np.linspace(0, len(sites) - 1, count).round().astype(int)):
+            self.on_progress("Corrupting one site at a time", done, count)
+            if not self.notice(sites[index]):
+                blind.append(sites[index])
+        if blind:
+            told = f"it did not change with an error at {', '.join(blind)}. hpu-tp tune keeps the break at such a site"
+        else:
+            told = f"it changed with an error at each of {count} sites, of the {len(sites)} that lose their breaks"
+        self._add("the output can show a fault at one site", not blind, told)
 
     def _compare_arithmetic(self, stock: Output) -> None:
         name = f"{self._arithmetic} agrees with stock"
         if self._baseline.difference(stock) is None:
-            self.add(name, True, "within the baseline's noise" if self._baseline.noise else "bit for bit")
+            self._add(name, True, "within the baseline's noise" if self._baseline.noise else "bit for bit")
         else:
-            ok, figures = closeness(
-                self._baseline.compared, self._baseline.without_timings(stock), self.workload.tolerance
-            )
-            self.add(name, ok, figures + ("" if ok else ". If that is expected, raise --tolerance or pass --no-stock"))
+            ok, figures = self.workload.closeness(self._baseline.compared, self._baseline.without_timings(stock))
+            self._add(name, ok, figures + ("" if ok else ". If that is expected, raise --tolerance or pass --no-stock"))
 
     def _compare_with_reference(self, outputs: dict[str, Output]) -> None:
         self.on_progress("Comparing the baselines", 0, 1)
         if expected := self.workload.reference():
             for name, output in outputs.items():
-                self.add(f"{name} agrees with unsharded maths", *closeness(expected, output, self.workload.tolerance))
+                self._add(f"{name} agrees with unsharded maths", *self.workload.closeness(expected, output))
 
-    def _check_plan_was_used(self, path: Path, sightings: seen.Sightings) -> None:
-        relaxed = {name for name, site in load_plan(path).sites.items() if site.verdict != "keep"}
-        reached = {name for name, verdicts in sightings.sites.items() if any(v != "keep" for v, _ in verdicts)}
-        detail = sightings.fallback or f"{len(reached)} of the {len(relaxed)} breaks that it removes were exercised"
-        self.add("the plan fits", not sightings.fallback and bool(reached or not relaxed), detail)
+    def _check_plan_was_used(self, plan: Plan, sightings: Sightings) -> None:
+        told = []
+        if plan.sites:
+            told.append(f"{len(sightings.relaxed)} of the {len(plan.relaxed)} breaks that it removes were exercised")
+        if plan.replay:
+            told.append(f"{sightings.replayed_steps} steps were replayed" if plan.replays else "it keeps replay off")
+        was_used = (sightings.relaxed or not plan.relaxed) and (sightings.replayed_steps or not plan.replays)
+        detail = sightings.fallback or "; ".join(filter(None, [*told, sightings.uncovered]))
+        self._add("the plan fits", bool(was_used and not sightings.fallback), detail)
 
-    def add(self, name: str, ok: bool, detail: str) -> None:
+    def _add(self, name: str, ok: bool | None, detail: str) -> None:
         started, self._clock = self._clock, time.monotonic()
         self.checks.append(Check(name, ok, detail, round(self._clock - started, 2)))
 
@@ -176,17 +264,11 @@ def describe_runs(clean_runs: int, rate: float) -> str:
     )
 
 
-def _describe_noise(baseline: Baseline) -> str:
-    exact = len(baseline.compared) - len(baseline.noise)
-    told = [f"{exact} of {len(baseline.output)} parts of the output bit for bit"]
-    if baseline.noise:
-        largest = max(baseline.noise.values())
-        told.append(f"{len(baseline.noise)} vary by up to {largest:.1e}, and may vary {NOISE_FACTOR} times as much")
-    if baseline.lines_with_timings:
-        told.append(f"{baseline.lines_with_timings} lines are compared without their numbers that vary widely")
-    if baseline.ignored:
-        first = baseline.ignored[0]
-        told.append(
-            f"{len(baseline.ignored)} vary too much to be compared, such as {(first.text or first.name)[:80]!r}"
-        )
-    return "; ".join(told) + ("" if baseline.is_usable else ". Seed the workload, so that its results repeat")
+def judge_memory(samples: Sequence[np.ndarray]) -> tuple[bool, str]:
+    """Each sample is [rank, host or device], in bytes. The first few may come before all caches are warm."""
+    growth = (samples[-1] - samples[max(1, int(_WARM_UP_SHARE * len(samples)))]).max(axis=0)
+    told = [
+        f"{where} {samples[-1][:, index].max() / 2**20:.1f} MiB ({growth[index] / 2**20:+.1f} since warm-up)"
+        for index, where in enumerate(("host", "device"))
+    ]
+    return bool(growth.max() <= MOST_GROWTH), f"the worst rank has {', '.join(told)}; the limit is +{MOST_GROWTH >> 20}"

@@ -1,0 +1,168 @@
+"""The user's own vLLM as a workload: the log-probabilities of requests that join and leave a batch."""
+
+import functools
+import random
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from hpu_tp import bridge
+from hpu_tp.checks.verify.outputs import Output
+from hpu_tp.checks.verify.resident import MEAN_DELAY_SECONDS, ResidentWorkload, Results, memory_in_use, orders_in
+from hpu_tp.checks.verify.workload import describe_ending, stamp
+from hpu_tp.checks.vllm_engine import Engine, EngineChoice, engine_job, require_vllm, started
+from hpu_tp.errors import InputError
+from hpu_tp.launch.job import Job
+from hpu_tp.launch.ranks import Outcome
+from hpu_tp.plans import gate
+from hpu_tp.plans.trial import Trial
+from hpu_tp.settings import Mode, Settings
+
+DEFAULT_TOLERANCE = 0.1
+"""Of the mean difference between log-probabilities."""
+_TOP_K = 20
+_LONGEST_PROMPT = 16384
+_LEAST_LENGTH = 64
+_TOKENS, _LOGPROBS = "the tokens of ", "the log-probabilities of "
+_WORKERS_ERROR = re.compile(r"\bERROR\b.*?\] (\S*(?:Error|Exception): .*)")
+
+
+class Arrival(NamedTuple):
+    joins_at: int
+    """The step of its scene."""
+    prompt: int
+    tokens: int
+
+
+class _VllmTask(Struct, frozen=True):
+    engine: EngineChoice
+    orders: str
+
+
+class VllmWorkload(ResidentWorkload):
+    """One engine in the `boldest` mode serves every trial but those of mode off."""
+
+    starts_slowly = True
+
+    def __init__(
+        self, engine: EngineChoice, boldest: Mode, *, timeout: float | None = None, tolerance: float | None = None
+    ) -> None:
+        super().__init__()
+        require_vllm()
+        self._engine, self._boldest, self.run_timeout = engine, boldest, timeout
+        self.name = " ".join(["vLLM with", engine.model, *_without_secrets(engine.options)])
+        self.tolerance = tolerance or DEFAULT_TOLERANCE
+        self.fingerprint = repr([engine, [stamp(file) for file in sorted(Path(engine.model).glob("*"))], timeout])
+
+    def job(self, orders: str, env: Mapping[str, str]) -> Job[Any, Results]:
+        return engine_job(work, _VllmTask(self._engine, orders), env)
+
+    def starting_trial(self, trial: Trial) -> Trial:
+        return Trial("off" if trial.mode == "off" else self._boldest, trial.qk_norm, dry_run=True)
+
+    def describe_ending(self, outcome: Outcome) -> str:
+        """A worker's error is only in vLLM's log."""
+        cause = _WORKERS_ERROR.search("".join(outcome.stdout + outcome.stderr))
+        return f"vLLM failed: {cause[1]}" if cause else describe_ending(outcome)
+
+    def closeness(self, expected: Output, actual: Output) -> tuple[bool, str]:
+        """Rounding may decide a near tie, after which a request has another context. So it counts up to there."""
+        errors, total = [], 0
+        for request in [key.removeprefix(_LOGPROBS) for key in expected if key.startswith(_LOGPROBS)]:
+            agrees = expected[_TOKENS + request].values == actual[_TOKENS + request].values
+            shared = 1 + int(np.cumprod(agrees).sum())
+            first, second = (output[_LOGPROBS + request].values[:shared] for output in (expected, actual))
+            errors.append(np.abs(np.subtract(first, second, where=first != second, out=np.zeros_like(first))))
+            total += len(agrees)
+        error = np.concatenate(errors)
+        return bool(error.mean() <= self.tolerance), (
+            f"log-probabilities differ by {error.mean():.1e} on average (limit {self.tolerance:g}), "
+            f"in the {len(error)} of {total} steps that follow the same tokens"
+        )
+
+
+def _without_secrets(options: tuple[str, ...]) -> Iterator[str]:
+    """The name goes into plans and reports."""
+    hidden = False
+    for word in options:
+        if word.startswith("-"):
+            hidden = word.replace("_", "-").startswith(("--api-key", "--hf-token"))
+        if not hidden:
+            yield word
+
+
+def scenes(max_length: int, max_batch: int, max_batched_tokens: int, settings: Settings) -> list[list[Arrival]]:
+    """Each starts on an idle engine. The first is the brief run, and so reaches every site that it can."""
+    longest = min(max_batched_tokens + 128, _LONGEST_PROMPT)  # It is cut in chunks, and too long for an HPU graph.
+    crowd = [Arrival(13, 3 + 7 * number, 5 + number % 3) for number in range(min(max_batch, 9) - 2)]
+    first = settings.qk_norm_tokens + 1 if settings.qk_norm == "adaptive" else 16  # Above that, the norm has sites.
+    wanted = [
+        [Arrival(0, first, 2)],
+        [Arrival(0, 5, 28), Arrival(8, 122, 12), *crowd, Arrival(21, longest, 6)],
+    ]
+    return [[each._replace(prompt=min(each.prompt, max_length - each.tokens)) for each in scene] for scene in wanted]
+
+
+def work(task: _VllmTask) -> Iterator[Results]:
+    with started(task.engine, least_ranks=2) as engine:
+        if engine.max_length < _LEAST_LENGTH or not engine.config.model_config.max_logprobs:
+            raise InputError(f"--vllm needs a --max-model-len of {_LEAST_LENGTH} or more, and --max-logprobs above 0")
+        engine.on_workers(_skew_steps)
+        yield Results()
+        for order in orders_in(task.orders):
+            if order.switch_to:
+                engine.on_workers(_switch, order.switch_to)
+            arrays, steps = _play(engine, order.brief)
+            yield Results.of(arrays, steps, engine.on_workers(_memory))
+
+
+def _play(engine: Engine, brief: bool) -> tuple[dict[str, np.ndarray], int]:
+    allowed = engine.config.model_config.max_logprobs
+    top_k = min(_TOP_K, allowed) if allowed > 0 else _TOP_K
+    batched_tokens = engine.config.scheduler_config.max_num_batched_tokens
+    chosen = scenes(engine.max_length, engine.max_batch, batched_tokens, Settings.from_env())
+    draw, steps = random.Random(0), 0
+    answers: dict[str, Any] = {}
+    for scene in chosen[:1] if brief else chosen:
+        engine.rewind()
+        step = 0
+        while engine.busy or step <= scene[-1].joins_at:
+            for request in (request for request in scene if request.joins_at == step):
+                answers[name := f"request {len(answers) + 1} (a prompt of {request.prompt})"] = None
+                engine.add(name, draw.choices(range(engine.vocab_size), k=request.prompt), request.tokens, top_k)
+            answers.update({output.request_id: output.outputs[0] for output in engine.step()})
+            step += 1
+        steps += step
+    arrays = {_TOKENS + name: np.array(answer.token_ids) for name, answer in answers.items()}
+    for name, answer in answers.items():
+        rows = [sorted((entry.logprob for entry in row.values()), reverse=True)[:top_k] for row in answer.logprobs]
+        arrays[_LOGPROBS + name] = np.array([row + [np.nan] * (top_k - len(row)) for row in rows])
+    return arrays, steps
+
+
+def _switch(worker: Any, folder: str) -> None:
+    bridge.synchronize()
+    gate.switch_trial(folder)
+    if clear_graphs := getattr(worker.model_runner.model, "clear_cache", None):
+        clear_graphs()
+
+
+def _skew_steps(worker: Any) -> None:
+    execute_model: Callable[..., Any] = worker.model_runner.execute_model
+    delays = random.Random(worker.rank)
+
+    @functools.wraps(execute_model)
+    def execute_later(*args: Any, **kwargs: Any) -> Any:
+        time.sleep(delays.expovariate(1 / MEAN_DELAY_SECONDS))
+        return execute_model(*args, **kwargs)
+
+    worker.model_runner.execute_model = execute_later
+
+
+def _memory(worker: Any) -> tuple[int, int]:
+    return memory_in_use()
