@@ -182,13 +182,24 @@ class Changed(_Event):
     at: At
 
 
+class Unassigned(_Event):
+    """The next replay will not assign the `captured` tensor to a variable or attribute, which now `holds` this one."""
+
+    captured: TensorId
+    holds: TensorId
+
+
 class Region(_Event):
-    """A call of a graph that Dynamo compiled, or of `count` such graphs that hpu_tp replays without their guards."""
+    """A call of a graph that Dynamo compiled."""
 
     at: At
-    ends_in_break: bool = False
-    replayed: bool = False
-    count: int = 1
+    ends_in_break: bool
+
+
+class ReplayedRegions(_Event):
+    """hpu_tp has called this many of the step's regions without their guards."""
+
+    count: int
 
 
 class GuardCheck(_Event):
@@ -224,7 +235,7 @@ HOST_READS = ("item", "download", "strided download")
 EXPLICIT_STEP = "hpu_tp.step"
 UNSEEN_RESULT = "a tensor that no recorded op made"
 RUNNER_STEP = "runner"
-WARM_UP, IDLE = "start-up and warm-up", "idle"
+WARM_UP, PREFILL, DECODE, IDLE = "start-up and warm-up", "prefill", "decode", "idle"
 
 Event = (
     Location
@@ -247,7 +258,9 @@ Event = (
     | GraphCall
     | GraphReturn
     | Changed
+    | Unassigned
     | Region
+    | ReplayedRegions
     | GuardCheck
     | Compilation
     | ReplayVerdict

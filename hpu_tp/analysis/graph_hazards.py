@@ -55,7 +55,7 @@ class HpuGraph:
     made: dict[Buffer, Access] = field(default_factory=dict)
     uploaded: dict[Buffer, Access] = field(default_factory=dict)
     returned: set[Buffer] = field(default_factory=set)
-    kept_aside: dict[ev.At, Buffer] = field(default_factory=dict)  # Made, not returned, and held, by where it is made.
+    touched: dict[ev.TensorId, Tensor] = field(default_factory=dict)  # The program may have dropped them since.
     suspects: set[Buffer] = field(default_factory=set)  # Reads that were dropped or spoiled since the last replay.
     fault: tuple[Access, Access] | None = None  # An upload that every replay lacks.
 
@@ -99,10 +99,9 @@ class GraphHazards:
         self._tensors = tensors
         self._report = report
         self._calls: list[_Call] = []
-        self._changes: list[ev.Changed] = []
+        self._changes: list[ev.Changed | ev.Unassigned] = []
         self._maker: dict[Buffer, HpuGraph] = {}
         self._readers: dict[Buffer, list[HpuGraph]] = defaultdict(list)
-        self._latest: dict[int, HpuGraph] = {}  # For each wrapped function.
         self._spoiled: dict[Buffer, _Spoil] = {}
         self._results: dict[ev.TensorId, _Result] = {}
         self._run_last_used: dict[Buffer, int] = {}
@@ -147,6 +146,8 @@ class GraphHazards:
     def after_alias(self, event: ev.View | ev.Alias) -> None:
         source = event.parent if isinstance(event, ev.View) else event.source
         maker = self._maker.get(self._tensors[source].buffer)
+        if self.capturing is not None:
+            self.capturing.touched[source] = self._tensors[source]
         if source in self._results:
             self._results[event.tensor] = self._results[source]
         elif maker is not None and maker.call is None and maker.runs and self.capturing is None:
@@ -162,7 +163,7 @@ class GraphHazards:
     def before_call(self, event: ev.GraphCall) -> None:
         self._calls.append(_Call(event))
 
-    def after_change(self, event: ev.Changed) -> None:
+    def after_change(self, event: ev.Changed | ev.Unassigned) -> None:
         self._changes.append(event)
 
     def follow(self, event: ev.Graph) -> Iterable[Buffer]:
@@ -178,7 +179,7 @@ class GraphHazards:
             return ()
         graph = self.graphs[event.graph]
         if call is not None:
-            call.graph = self._latest[call.event.function] = graph
+            call.graph = graph
         if event.action == "capture_end":
             self._end_capture(graph)
         return self._replay(graph, event, call) if event.action == "replay" else ()
@@ -216,7 +217,6 @@ class GraphHazards:
             graph.returned |= {self._tensors[number].buffer for number in event.results}
             for buffer in graph.returned:
                 self._note_read(graph, buffer, Access("return", at))
-            graph.kept_aside = {made.at: buffer for buffer, made in graph.made.items() if buffer not in graph.returned}
 
     def _given(self, numbers: Iterable[ev.TensorId]) -> list[Tensor | None]:
         return [self._tensors[number] if number else None for number in numbers]
@@ -232,24 +232,16 @@ class GraphHazards:
             self._report(spoil.rule, spoil.at, spoil.cause, use)
         elif result is not None and result.assumed:
             del self._results[number]
-        elif maker is not None and maker.call is not None and buffer not in maker.returned:
-            self._check_kept_aside(maker, self._latest[maker.call.function], buffer, use)
         if maker is not None:
             self._run_last_used[buffer] = maker.runs
         if self.capturing is not None:
+            self.capturing.touched[number] = self._tensors[number]
             self._note_read(self.capturing, buffer, use)
 
     def _note_read(self, graph: HpuGraph, buffer: Buffer, use: Access) -> None:
         if buffer not in graph.made and buffer not in graph.reads:
             graph.reads[buffer] = use
             self._readers[buffer].append(graph)
-
-    def _check_kept_aside(self, maker: HpuGraph, latest: HpuGraph, buffer: Buffer, use: Access) -> None:
-        """An attribute that the function sets stays as the last capture left it, whichever graph is replayed."""
-        made = maker.made[buffer]
-        twin = latest.kept_aside.get(made.at)
-        if latest is not maker and twin is not None and not twin.holders:
-            self._report("graph-update-lost", made.at, latest.last_run, use)
 
     def _check_repeats(self, listed: Sequence[ev.TensorId], use: Access) -> None:
         """One output that is listed once for each run was collected in the belief that each run makes a new one."""
@@ -327,13 +319,21 @@ class GraphHazards:
             elif spoil := self._spoil_of(buffer):
                 self._report(spoil.rule, spoil.at, spoil.cause, read)
         for change in changes:
+            if isinstance(change, ev.Unassigned):
+                self._note_assignment(graph, change, replay)
+                continue
             later = Access(f"replay after {change.what}", replay.at)
+            old, new = graph.touched.get(change.old) or self._tensors.get(change.old), self._tensors.get(change.new)
             if not change.old:
                 self._report("graph-host-value", change.at, Access("the captured use", change.at), later)
-                continue
-            old, new = self._given((change.old, change.new))
-            if old and old.buffer in graph.reads and old.buffer not in given and not (new and new.is_same(old)):
+            elif old and old.buffer in graph.reads and old.buffer not in given and not (new and new.is_same(old)):
                 self._report("graph-input-replaced", replay.at, graph.reads[old.buffer], later)
+
+    def _note_assignment(self, graph: HpuGraph, event: ev.Unassigned, replay: Access) -> None:
+        if event.holds != event.captured:
+            self._results[event.holds] = _Result(graph, -1, replay.at, "graph-update-lost")
+        elif event.holds in self._results and self._results[event.holds].rule == "graph-update-lost":
+            del self._results[event.holds]  # Another graph's replay had left it stale.
 
     def _spoil(self, buffer: Buffer, rule: str, at: ev.At, cause: Access, maker: HpuGraph | None) -> None:
         self._spoiled[buffer] = _Spoil(rule, at, cause, maker, maker.runs if maker else 0)

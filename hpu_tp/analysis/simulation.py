@@ -66,6 +66,7 @@ class Simulation:
             (ev.GraphMemory, found.after_memory),
             (ev.GraphReturn, found.after_return),
             (ev.Changed, found.after_change),
+            (ev.Unassigned, found.after_change),
         ):
             self._after(kind, then)
 
@@ -140,6 +141,7 @@ class Observation(Simulation):
             (ev.GraphCall, self._note_call),
             (ev.GraphReturn, self._note_call),
             (ev.Region, lambda event: self.steps[-1].regions.append(event)),
+            (ev.ReplayedRegions, self._note_replayed_regions),
             (ev.GuardCheck, self._note_guard_check),
             (ev.Compilation, lambda event: self.steps[-1].compilations.append(event)),
             (ev.ReplayVerdict, lambda event: self.replay_verdicts.update({event.layer: event})),
@@ -193,6 +195,9 @@ class Observation(Simulation):
             known = self._call is not None and self._caches is not None
             miss = self._caches.new_capture(self._call) if known else Miss(Access("capture", event.at))  # type: ignore[union-attr, arg-type]
             self.steps[-1].captures.append(miss)
+
+    def _note_replayed_regions(self, event: ev.ReplayedRegions) -> None:
+        self.steps[-1].replayed_regions += event.count
 
     def _note_guard_check(self, event: ev.GuardCheck) -> None:
         self.steps[-1].guard_checks += 1

@@ -12,7 +12,6 @@ from hpu_tp.analysis.lazy_graph import Break
 from hpu_tp.analysis.memory import Access
 from hpu_tp.analysis.recipes import Miss
 
-DECODE, PREFILL = "decode", "prefill"
 _WARM_UP_REPEATS = 3  # A warm-up may run each of its cases this often.
 
 
@@ -50,6 +49,7 @@ class StepRecord:
     collectives: int = 0
     replays: int = 0
     guard_checks: int = 0
+    replayed_regions: int = 0
     entries: list[Break | Replay] = field(default_factory=list)
     captures: list[Miss] = field(default_factory=list)
     new_recipes: list[Miss] = field(default_factory=list)
@@ -85,7 +85,7 @@ class StepRecord:
 
     def work(self) -> int:
         """What the host hands over, in either mode."""
-        return self.launches + sum(region.count for region in self.regions)
+        return self.launches + len(self.regions)
 
     def outline(self) -> Hashable:
         launches = (
@@ -93,8 +93,8 @@ class StepRecord:
             for entry in self.entries
             if isinstance(entry, Replay) or entry.launched
         )
-        regions = ((region.replayed, region.count) for region in self.regions)
-        return hash((*launches, *regions)), self.collectives, self.guard_checks, len(self.blocking_uploads)
+        compiled = len(self.regions), self.replayed_regions, self.guard_checks
+        return hash(tuple(launches)), self.collectives, len(self.blocking_uploads), compiled
 
 
 class StepGroup(NamedTuple):
@@ -169,7 +169,7 @@ def _groups(steps: list[StepRecord], first: int) -> list[StepGroup]:
         step = steps[index]
         name = step.kind or step.label.rpartition(" ")[0] or "step"
         if not step.kind and step.tokens and {1, 2} <= lengths:
-            name = DECODE if step.tokens == 1 else PREFILL
+            name = ev.DECODE if step.tokens == 1 else ev.PREFILL
         if name != ev.IDLE or step.work():
             found[name, step.outline()].append(index)
     return [StepGroup(name, indices) for (name, _), indices in found.items()]
@@ -191,7 +191,7 @@ def _superseded(groups: list[StepGroup], steps: list[StepRecord]) -> Iterator[St
 def _typical(groups: list[StepGroup], steps: list[StepRecord]) -> int:
     """The last of the group where most work is done: of decode steps, if there are any."""
     last = len(steps) - 1
-    serving = [group for group in groups if group.name == DECODE] or [g for g in groups if g.name != ev.IDLE]
+    serving = [group for group in groups if group.name == ev.DECODE] or [g for g in groups if g.name != ev.IDLE]
     if not serving:
         return last
     if [group.steps for group in serving] == [[last]] and not steps[last].kind:

@@ -38,16 +38,15 @@ class Rank(NamedTuple):
 
 def counts(rank: Rank, step: StepRecord) -> report.Counts:
     sees_ops = rank.trace.version > 1 and not rank.recorded.is_compiled
-    guarded = sum(region.count for region in step.regions if not region.replayed)
-    replayed = sum(region.count for region in step.regions if region.replayed)
+    has_guard_hook = step.guard_checks or len(step.regions) == step.replayed_regions or step.compilations
     return report.Counts(
         launches=step.launches,
         collectives=step.collectives,
         replays=step.replays,
         blocking_uploads=len(step.blocking_uploads) if sees_ops else None,
-        regions=guarded + replayed,
-        replayed_regions=replayed,
-        guard_checks=step.guard_checks if step.guard_checks or not guarded or step.compilations else None,
+        regions=len(step.regions),
+        replayed_regions=step.replayed_regions,
+        guard_checks=step.guard_checks if has_guard_hook else None,
         graph_breaks=sum(region.ends_in_break for region in step.regions),
     )
 
@@ -101,11 +100,7 @@ def gaps(ranks: list[Rank]) -> list[report.LineCount]:
 def compiled(rank: Rank) -> report.Compiled | None:
     if not rank.recorded.is_compiled:
         return None
-    regions = (
-        ("replayed" if region.replayed else "guarded", region.at, "ends in a graph break" * region.ends_in_break)
-        for region in rank.typical.regions
-        for _ in range(min(region.count, 10_000))
-    )
+    regions = (("region" + ", then a graph break" * one.ends_in_break, one.at, "") for one in rank.typical.regions)
     events = (event for step in rank.recorded.steps for event in step.compilations if event.cause == "graph break")
     layers = defaultdict(list)
     for verdict in rank.recorded.replay_verdicts.values():

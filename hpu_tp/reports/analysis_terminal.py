@@ -103,7 +103,7 @@ class _Page:
             yield _heading("Replay")
         for verdict in compiled.replay:
             outcome = "replayed" if verdict.replayed else "guarded"
-            yield self._prose(f"{words.layer_list(verdict.layers)}: {outcome}. {verdict.reason}")
+            yield self._prose(f"{words.layer_list(verdict.layers)}: {outcome}, because {verdict.reason}.")
 
     def _line_counts(self, heading: str, rows: list[LineCount]) -> Parts:
         detailed = any(row.detail for row in rows)

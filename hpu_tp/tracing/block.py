@@ -12,7 +12,7 @@ from hpu_tp.analysis.trace_file import save_trace
 from hpu_tp.errors import HpuTpError
 from hpu_tp.settings import Settings
 from hpu_tp.tracing.recorder import current_stack, now
-from hpu_tp.tracing.session import Session
+from hpu_tp.tracing.tracer import Tracer
 
 
 class Analysis:
@@ -26,11 +26,11 @@ class Analysis:
 
     def __enter__(self) -> "Analysis":
         self._started = now()
-        self._session = Session(self.trace.events.append)
+        self._tracer = Tracer(self.trace.events.append)
         return self
 
     def __exit__(self, error_type: type | None, *details: object) -> None:
-        self._session.close()
+        self._tracer.close()
         if error_type is None:
             self.trace.events.append(ev.End())
 

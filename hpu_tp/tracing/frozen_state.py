@@ -73,8 +73,10 @@ def _data_parts(path: str, value: Any, open_objects: bool) -> Iterator[tuple[str
 class Frozen:
     """What one capture has read on the host. It keeps none of the program's tensors alive."""
 
-    def __init__(self, state: State) -> None:
-        self.state = state
+    def __init__(self, state: State, recorder: Recorder) -> None:
+        self.state, self._recorder = state, recorder
+        self._numbers = {path: self._number(value) for path, value in state.items()}  # The tensors may die.
+        self._assigned: dict[str, ev.TensorId] = {}
         self._codes: set[CodeType] = set()
         self._names: dict[str, ev.At] = {}  # Those that the captured code uses.
         self._host: dict[int, tuple[weakref.ref[Tensor], Tensor, ev.At]] = {}
@@ -90,23 +92,34 @@ class Frozen:
                 if is_watched and (id(one) not in self._host or self._host[id(one)][0]() is not one):
                     self._host[id(one)] = weakref.ref(one), one.clone(), at
 
-    def changes(self, now: State, own: set[str], recorder: Recorder, host_tensors: bool) -> Iterator[ev.Changed]:
+    def note_assignments(self, after: State) -> set[str]:
+        """Gives the paths that the function has set."""
+        paths = {path for path, value in after.items() if differs(self.state.get(path), value)}
+        self._assigned = {path: number for path in paths if (number := self._number(after[path]))}
+        return paths
+
+    def changes(self, now: State, own: set[str], host_tensors: bool) -> Iterator[ev.Changed | ev.Unassigned]:
         """`own` are paths that the function sets itself, so that their values between calls mean nothing."""
         replacements = {}
         for path, old in self.state.items():
             new = now.get(path, old)
             if type(old) is weakref.ref and old is not new:  # A tensor has one plain weak reference at a time.
-                tensor = new() if type(new) is weakref.ref else None
-                replacements[id(old)] = tensor
-                if number := recorder.find(old()):  # type: ignore[arg-type]
-                    yield ev.Changed(f"{path} was replaced", number, recorder.find(tensor), 0)  # type: ignore[arg-type]
+                replacements[id(old)] = new() if type(new) is weakref.ref else None
+                if number := self._numbers[path] or self._number(old):
+                    yield ev.Changed(f"{path} was replaced", number, self._number(new), 0)
             elif differs(old, new) and path not in own and (at := self._use_of(path)):
                 became = "a tensor" if type(new) is weakref.ref else repr(new)
                 yield ev.Changed(f"{path} changed from {old!r} to {became}"[:200], 0, 0, at)
+        for path, captured in self._assigned.items():
+            if holds := self._number(now.get(path)):
+                yield ev.Unassigned(captured, holds)
         for reference, values, at in self._host.values() if host_tensors else ():
             tensor = replacements.get(id(reference), reference())
             if tensor is not None and not _same_values(tensor, values):
                 yield ev.Changed("a tensor on the host changed", 0, 0, at)
+
+    def _number(self, value: Any) -> ev.TensorId:
+        return self._recorder.find(value()) if type(value) is weakref.ref else 0
 
     def _use_of(self, path: str) -> ev.At:
         return self._names.get(path.partition("[")[0].rpartition(".")[2], 0)

@@ -1,12 +1,16 @@
 """torch's functional collectives, which reach a Gaudi's process group from C++, past any patch of it."""
 
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
-from torch._ops import OpOverload
 
 from hpu_tp import kinds
-from hpu_tp.tracing.groups import Call
+from hpu_tp.hooks import Interception
+from hpu_tp.tracing.groups import Around, Call
 
 Makes = Literal["clone", "empty", ""]
 
@@ -29,11 +33,44 @@ _OPS: dict[str, tuple[str, Makes]] = {
 OPS = {f"_c10d_functional::{name}": facts for name, facts in _OPS.items()}
 
 
-def call_of(op: OpOverload, args: Any, kwargs: Any) -> tuple[Call, Makes]:
-    kind, makes = OPS[op._schema.name]
+def call_of(name: str, args: Any, kwargs: Any) -> tuple[Call, Makes]:
+    kind, makes = OPS[name]
     inputs = list(args[0]) if isinstance(args[0], list | tuple) else [args[0]]
     outputs = [] if makes else [kwargs["out"]] if "out" in kwargs else inputs
     group = args[-1]
     if isinstance(group, str):
         group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
     return Call(kind, group, inputs, outputs, args), makes
+
+
+def intercept_calls(around: Around) -> AbstractContextManager[None]:
+    """Routes each call from Python through `around(call, issue)`, for where a dispatch mode would be in the way."""
+    return _interception.listening(around)
+
+
+def _install() -> None:
+    for name in _OPS:
+        if packet := getattr(torch.ops._c10d_functional, name, None):  # Older torch lacks some.
+            for op in (packet, packet.default):
+                _interception.patch(op, "_op", functools.partial(_Intercepted, f"_c10d_functional::{name}"))
+
+
+class _Intercepted:
+    """It hashes as the function that it replaces, since an op takes its own hash from that."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._name, self._function = name, function
+
+    def __hash__(self) -> int:
+        return hash(self._function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        issue = functools.partial(self._function, *args, **kwargs)
+        if torch._guards.TracingContext.try_get() is None:
+            for around in _interception.listeners:
+                issue = functools.partial(around, call_of(self._name, args, kwargs)[0], issue)
+        return issue()
+
+
+_interception: Interception[Around] = Interception(_install)

@@ -15,7 +15,7 @@ from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
 from hpu_tp.hooks import Interception
 from hpu_tp.tracing.forms import Forms, tensor_text
-from hpu_tp.tracing.frozen_state import Frozen, State, differs, state_of
+from hpu_tp.tracing.frozen_state import Frozen, State, state_of
 from hpu_tp.tracing.identities import Identities
 from hpu_tp.tracing.locations import Locations, user_frame
 from hpu_tp.tracing.recorder import Recorder, now
@@ -35,7 +35,7 @@ _FROZEN = "_hpu_tp_frozen"  # It lives on the graph, and so no longer than that.
 class _Call:
     state: State
     own: set[str]
-    ran_python: bool = False
+    capture: Frozen | None = None
 
 
 @dataclass
@@ -94,9 +94,8 @@ class GraphRecorder:
             return _renamed(run(), results)
         finally:
             self._calls.pop()
-            if call.ran_python:
-                after = state_of(function, objects)
-                call.own.update(path for path, value in after.items() if differs(call.state.get(path), value))
+            if call.capture:
+                call.own.update(call.capture.note_assignments(state_of(function, objects)))
             self._recorder.emit(ev.GraphReturn(self._numbers(results)))
 
     def _record_method(self, name: str, graph: Any, arguments: list[Any]) -> None:
@@ -114,11 +113,11 @@ class GraphRecorder:
 
     def _begin_capture(self, graph: Any, number: int) -> None:
         self.capture = _Capture(number)
-        frozen = Frozen(self._calls[-1].state if self._calls else {})
+        frozen = Frozen(self._calls[-1].state if self._calls else {}, self._recorder)
         setattr(graph, _FROZEN, frozen)
         self._recorder.before_op = lambda args: frozen.note_op(args, self._locations.here())
         if self._calls:
-            self._calls[-1].ran_python = True
+            self._calls[-1].capture = frozen
 
     def _end_capture(self) -> None:
         capture, self.capture, self._recorder.before_op = self.capture, None, None
@@ -136,9 +135,9 @@ class GraphRecorder:
         at, call = self._locations.here(), self._calls[-1] if self._calls else None
         if call is None:
             self._begin_step(f"graph {number}")
-        if (frozen := getattr(graph, _FROZEN, None)) and not (call and call.ran_python):
+        if (frozen := getattr(graph, _FROZEN, None)) and not (call and call.capture):
             state, own = (call.state, call.own) if call else ({}, set())
-            for change in frozen.changes(state, own, self._recorder, host_tensors=name != "replay_with_inputs"):
+            for change in frozen.changes(state, own, host_tensors=name != "replay_with_inputs"):
                 self._recorder.emit(change)
         given: tuple[ev.TensorId, ...] = ()
         if name == "replayV2":

@@ -1,9 +1,11 @@
 """Names the place in the user's program that is running: its source line and its module path."""
 
 import functools
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FrameType
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,6 +17,8 @@ _DECORATORS = ("contextlib.", "functools.", "typing_extensions.", "warnings.", "
 _PLUMBING = ("torch.", "habana_frameworks.", "hpu_tp.", *_DECORATORS)
 _OWN_PROGRAMS = ("hpu_tp.models.", "hpu_tp.checks.")
 _OWN_COLLECTIVES = ("hpu_tp.collectives.",)
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_ANNOUNCED = "hpu_tp announced this step"
 
 user_frame = stack_walker(_PLUMBING, _OWN_PROGRAMS, _OWN_COLLECTIVES)
 """The innermost frame outside torch, the bridge and hpu_tp's wrappers, and whether it calls our collectives."""
@@ -37,8 +41,10 @@ class Locations:
         ]
 
     def close(self) -> None:
+        """Removes the hooks on modules. After that, only `module_on_stack` finds modules and steps."""
         for handle in self._handles:
             handle.remove()
+        self._running.clear()
 
     def inside_module(self) -> bool:
         return bool(self._running)
@@ -55,20 +61,49 @@ class Locations:
             self._sink(ev.Location(_absolute(file), line, module, in_hpu_tp))
         return self._numbers[place]
 
+    def module_on_stack(self) -> str:
+        """The innermost running one. The outermost call of a module or a compiled function is announced as a step."""
+        calls = [frame for frame in _stack() if frame.f_code is _MODULE_CALL or _calls_compiled(frame)]
+        if calls and _ANNOUNCED not in (variables := calls[-1].f_locals):
+            variables[_ANNOUNCED] = True  # To hold the frame instead would keep its tensors alive.
+            if calls[-1].f_code is _MODULE_CALL:
+                self._announce(variables["self"])
+            else:
+                self._sink(ev.Step(f"{getattr(variables['fn'], '__name__', 'function')} compiled"))
+        module = next((frame.f_locals["self"] for frame in calls if frame.f_code is _MODULE_CALL), None)
+        return "" if module is None else self._path(module)
+
+    def _announce(self, root: torch.nn.Module) -> None:
+        if root not in self._roots:
+            name = type(getattr(root, "_orig_mod", root)).__name__
+            self._roots[root] = f"{name} {len(self._roots)}"
+            for path, child in root.named_modules():
+                self._paths[child] = ".".join(part for part in path.split(".") if part != "_orig_mod") or name
+        self._sink(ev.Step(self._roots[root]))
+
+    def _path(self, module: torch.nn.Module) -> str:
+        return self._paths.get(module) or type(module).__name__
+
     def _enter(self, module: torch.nn.Module, args: object) -> None:
-        if threading.get_ident() != self._thread:
-            return
-        name = type(module).__name__
-        if not self._running:
-            if module not in self._roots:
-                self._roots[module] = f"{name} {len(self._roots)}"
-                self._paths.update({child: path or name for path, child in module.named_modules()})
-            self._sink(ev.Step(self._roots[module]))
-        self._running.append(self._paths.get(module, name))
+        if threading.get_ident() == self._thread:
+            if not self._running:
+                self._announce(module)
+            self._running.append(self._path(module))
 
     def _leave(self, module: torch.nn.Module, args: object, output: object) -> None:
         if self._running and threading.get_ident() == self._thread:
             self._running.pop()
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _calls_compiled(frame: FrameType) -> bool:
+    return "fn" in frame.f_code.co_freevars and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
 
 
 @functools.cache

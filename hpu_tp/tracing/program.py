@@ -11,8 +11,9 @@ from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import trace_file
 
-_MAY_BLOCK = (ev.Collective, ev.Wait, ev.Mark, ev.Sync, ev.Graph, ev.Release)
-_NEEDS_NO_DEVICE = (ev.Location, ev.Form, ev.Step, ev.ReplayVerdict)
+# A server may be killed while it waits for its next step.
+_MAY_BLOCK = (ev.Collective, ev.Wait, ev.Mark, ev.Sync, ev.Graph, ev.Release, ev.Step)
+_NEEDS_NO_DEVICE = (ev.Location, ev.Form, ev.Step, ev.GuardCheck, ev.Compilation, ev.Region)
 _MOST_UNWRITTEN = 10_000
 
 _log = logging.getLogger("hpu_tp")
@@ -44,9 +45,9 @@ class _Recording:
         self._stopped = False
 
     def start(self) -> None:
-        from hpu_tp.tracing.session import Session
+        from hpu_tp.tracing.tracer import Tracer
 
-        self._session = Session(self._collect, sees_all=self.precedes_bridge)
+        self._tracer = Tracer(self._collect, sees_all=self.precedes_bridge)
         atexit.register(self._finish)
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -55,7 +56,7 @@ class _Recording:
         self._stopped = self._writer is not None
 
     def _finish(self) -> None:
-        self._session.close()
+        self._tracer.close()
         if self._writer is not None and not self._stopped:
             self._unwritten.append(ev.End())
             self._write()

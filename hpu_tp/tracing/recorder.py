@@ -84,11 +84,13 @@ class Recorder(TorchDispatchMode):
         self._inside_collective = False
         self._thread = threading.get_ident()
         self._hooks = contextlib.ExitStack()
-        self._hooks.enter_context(groups.intercept_collectives(self._record_collective))
+        self._hooks.enter_context(groups.intercept_collectives(self.record_collective))
         self._hooks.enter_context(groups.intercept_waits(self._record_wait))
-        self._hooks.enter_context(self)
+        self.sees_ops = True
+        self._modes = self._hooks.enter_context(contextlib.ExitStack())
+        self._modes.enter_context(self)
         if self._needs_function_mode():
-            self._hooks.enter_context(_Functions(self))
+            self._modes.enter_context(_Functions(self))
 
     def _needs_function_mode(self) -> bool:
         return bridge.state() in (bridge.State.LAZY, bridge.State.LAZY_COLLECTIVES)
@@ -97,6 +99,11 @@ class Recorder(TorchDispatchMode):
         self._hooks.close()
         self._tensors.clear()
         self._works.clear()
+
+    def ignore_ops(self) -> None:
+        """From now on it records only collectives, and those without their tensors."""
+        self.sees_ops = False
+        self._modes.close()
 
     def is_listening(self) -> bool:
         return not self._inside_collective and threading.get_ident() == self._thread
@@ -269,35 +276,44 @@ class Recorder(TorchDispatchMode):
     def _record_sync(self, cause: Any, tensor: Tensor) -> None:
         self.emit(ev.Sync(cause, self.identify(tensor), self._locate(), now()))
 
-    def _record_collective(self, call: groups.Call, issue: Callable[[], Any]) -> Any:
+    def record_collective(self, call: groups.Call, issue: Callable[[], Any], at: ev.At = 0) -> Any:
         if not self.is_listening():
             return issue()
-        inputs, outputs = (tuple(map(self.identify, filter(_on_device, part))) for part in (call.inputs, call.outputs))
-        event = self._emit_collective(call, inputs, outputs)
+        event = self._emit_collective(call, self._numbered(call.inputs), self._numbered(call.outputs), at)
         work = self._unrecorded(issue)
-        if work is not None and event.on_device:
+        if isinstance(work, dist.Work) and event.on_device:
             self._works.add(work, event.work)
         return work
 
+    def _numbered(self, tensors: list[Tensor]) -> _Ids:
+        return tuple(map(self.identify, filter(_on_device, tensors))) if self.sees_ops else ()
+
     def _record_functional(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """torch makes the outputs in C++, and calls the group from there. The events come first, as it may hang."""
-        call, makes = functional.call_of(op, args, kwargs)
-        inputs, outputs = (tuple(map(self.identify, filter(_on_device, part))) for part in (call.inputs, call.outputs))
+        call, makes = functional.call_of(op._schema.name, args, kwargs)
+        inputs, outputs = self._numbered(call.inputs), self._numbered(call.outputs)
+        sent = tuple(
+            self._emit_clone(tensor, number) if makes == "clone" or (makes and not tensor.is_contiguous()) else number
+            for tensor, number in zip(call.inputs, inputs, strict=False)
+        )
         if makes:
-            outputs = tuple(self._tensors.reserve() for _ in inputs)
-            for tensor, source, output in zip(call.inputs, inputs, outputs, strict=False):
-                if makes == "clone":
-                    form = self._form_of(describe(torch.ops.aten.clone.default), (tensor,), {})
-                    self.emit(ev.Compute("clone", (source,), (), (), (output,), self._locate(), form))
-                else:
-                    self.emit(ev.Allocate(output))
-        event = self._emit_collective(call, outputs if makes == "clone" else inputs, outputs)
+            outputs = sent if makes == "clone" else tuple(self._tensors.reserve() for _ in inputs)
+        for output in outputs if makes == "empty" else ():
+            self.emit(ev.Allocate(output))
+        event = self._emit_collective(call, sent, outputs)
+        for temporary in set(sent).difference(inputs, outputs):
+            self.emit(ev.Free(temporary))
         result = self._unrecorded(lambda: op(*args, **kwargs))
         for number, tensor in zip(outputs, result if isinstance(result, _SEQUENCES) else (result,), strict=False):
             if makes:
                 self._tensors.add(tensor, number)
             self._unwaited.setdefault(number, []).append(event.work)
         return result
+
+    def _emit_clone(self, tensor: Tensor, source: ev.TensorId) -> ev.TensorId:
+        copy, form = self._tensors.reserve(), self._form_of(describe(torch.ops.aten.clone.default), (tensor,), {})
+        self.emit(ev.Compute("clone", (source,), (), (), (copy,), self._locate(), form))
+        return copy
 
     def _record_functional_wait(self, op: OpOverload, tensor: Tensor) -> Any:
         unwaited = self._unwaited.pop(self.find(tensor), [])
@@ -316,9 +332,9 @@ class Recorder(TorchDispatchMode):
         finally:
             self._inside_collective = False
 
-    def _emit_collective(self, call: groups.Call, inputs: _Ids, outputs: _Ids) -> ev.Collective:
+    def _emit_collective(self, call: groups.Call, inputs: _Ids, outputs: _Ids, at: ev.At = 0) -> ev.Collective:
         self._issued += 1
-        event = describe_collective(call, self._issued, self._locate(), inputs, outputs)
+        event = describe_collective(call, self._issued, at or self._locate(), inputs, outputs)
         self.emit(event)
         return event
 

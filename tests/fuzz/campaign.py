@@ -21,7 +21,13 @@ from tests.fuzz.pair import FILE, Job, Pair
 from tests.ranks import run_on_ranks
 
 BATCH = 1000
-FAULTS = ("unsafe verdicts", "launches mispredicted", "wrong in auto", "harm with no finding")
+FAULTS = (
+    "unsafe verdicts",
+    "launches mispredicted",
+    "wrong in auto",
+    "harm with no finding",
+    "false alarms about a graph",
+)
 
 
 def is_right_in_auto(pair, program):
@@ -53,7 +59,7 @@ def examine(pair, program, thorough):
         tally["wrong as written"] += 1
         tally["harm with no finding"] += not rules
         return tally
-    tally["right, with a finding about its graph"] += not rules.isdisjoint(GRAPH_HAZARDS)
+    tally["false alarms about a graph"] += program.careful and not rules.isdisjoint(GRAPH_HAZARDS)
     tally["right with all breaks"] += 1
     predicted = [sum(simulation.launches_by_step()) for simulation in simulations]
     tally["launches mispredicted"] += predicted != [result.launches for result in recorded]

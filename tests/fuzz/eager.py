@@ -20,6 +20,11 @@ def _compiled(text):
     return compile(text, "<statement>", "exec")
 
 
+def comparable(x):
+    """An overflow in fp16 may rightly give NaN, which equals nothing."""
+    return [value if value == value else None for value in x.flatten().tolist()]
+
+
 def run_eagerly(program):
     """Each rank's final variables, and the (step, collective) pairs whose target has an alias.
 
@@ -58,7 +63,7 @@ def run_eagerly(program):
     for step in range(program.steps):  # noqa: B007
         for index in range(body.stop, len(statements)):
             run(index)
-    return [[variables[name].tolist() for name in NAMES] for variables in ranks], aliased
+    return [[comparable(variables[name]) for name in NAMES] for variables in ranks], aliased
 
 
 def _has_alias(variables, name):

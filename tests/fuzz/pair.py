@@ -16,7 +16,7 @@ import hpu_tp
 from hpu_tp import bridge
 from hpu_tp.analysis.events import Trace
 from hpu_tp.emulator.transport import Transport
-from tests.fuzz.eager import inputs
+from tests.fuzz.eager import comparable, inputs
 from tests.fuzz.programs import NAMES, SHAPE
 
 FILE = "<program>"
@@ -54,6 +54,10 @@ class Pair:
         self._pipe = listener.accept() if listener else Client(socket_path)
         self._peer_ended = False
         Transport.swap = lambda _, *arguments: self._swap(*arguments)
+        # The search of all modules for mark_step would be a fifth of each traced run, so it is made only once.
+        self._marks = bridge.intercept_marks(lambda cause: None)
+        self._marks.__enter__()
+        bridge._marks._install = lambda: None
         gc.freeze()  # Or each collection walks all of torch.
 
     def run(self, job):
@@ -125,7 +129,7 @@ class Pair:
             variables["step"] = step
             with _capture() if job.captured else contextlib.nullcontext():
                 exec(code, variables)
-        return [variables[name].cpu().tolist() for name in NAMES]
+        return [comparable(variables[name].cpu()) for name in NAMES]
 
 
 def _halves(x):

@@ -67,11 +67,12 @@ class Statement(NamedTuple):
 
 
 class Program(NamedTuple):
-    """`mode` names the context of torch that it runs in."""
+    """`mode` names the context of torch that it runs in. A `careful` one does nothing that a graph could spoil."""
 
     statements: list[Statement]
     steps: int
     mode: str
+    careful: bool = True
 
     def body(self):
         """The indices of the statements in its graph, whose "def" comes first."""
@@ -87,6 +88,9 @@ def generate(random):
         program = _with_functional_collectives(random, program)
     if random.random() < 0.3:
         program = _with_graph(random, program)
+    if program.statements != plain.statements:  # Now a variable may be read before its collective has filled it.
+        filled = [one._replace(text=one.text.replace("empty(SHAPE", "zeros(SHAPE")) for one in program.statements]
+        program = program._replace(statements=filled)
     return plain, program
 
 
@@ -140,7 +144,8 @@ def _with_graph(random, program):
         *body,
         Statement("return", source=_listed(results)),
     ]
-    return Program([*head, Statement("wrap", wrapper), *rest], random.choice([2, 2, 3]), program.mode)
+    careful = not slips and all(one.kind != "host" and one.only_in_step is None for one in body)
+    return Program([*head, Statement("wrap", wrapper), *rest], random.choice([2, 2, 3]), program.mode, careful)
 
 
 def _temporaries(statements):

@@ -1,17 +1,15 @@
-import io
 import itertools
 import json
 import shutil
 
 import msgspec
 import pytest
-from rich.console import Console
 
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis.explain import explain
 from hpu_tp.analysis.trace_file import load_traces
-from hpu_tp.reports import analysis_html, analysis_perfetto, analysis_terminal
-from tests.recording import SAVED_TRACE
+from hpu_tp.reports import analysis_html, analysis_perfetto
+from tests.recording import SAVED_TRACE, printed
 
 MARKUP = "[bold]<img src=x onerror=alert(1)>{{7*7}}[red]"
 LONG_FOLDER = "/opt/" + "a_very_long_folder_name/" * 8
@@ -32,12 +30,6 @@ def explanation(file=None, module=""):
 def awkward_report():
     report = explanation(f"{LONG_FOLDER}{'模型_' * 20}{MARKUP}.py", f".{MARKUP}\x1b[2J{'wide' * 20}").report
     return msgspec.structs.replace(report, findings=report.opportunities, diagnosis=f"rank 1 died: {MARKUP}")
-
-
-def printed(report):
-    console = Console(file=io.StringIO(), width=200)
-    analysis_terminal.show(report, console)
-    return console.file.getvalue()
 
 
 def test_the_table_folds_layers_and_a_keep_shows_both_accesses():
