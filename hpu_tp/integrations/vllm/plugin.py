@@ -4,7 +4,18 @@ import functools
 
 import msgspec
 
-from hpu_tp.integrations.vllm import attention, communicator, dispatch, metadata, moe_reduction, steps
+from hpu_tp.integrations.vllm import (
+    attention,
+    block_fp8,
+    communicator,
+    decode_inputs,
+    dispatch,
+    graph_key,
+    metadata,
+    moe_reduction,
+    sampling,
+    steps,
+)
 from hpu_tp.integrations.vllm.hook_points import find
 from hpu_tp.integrations.vllm.loading import Loading
 from hpu_tp.integrations.vllm.parts import Part
@@ -32,6 +43,10 @@ PARTS: tuple[type[Part], ...] = (
     attention.WideQkNorm,
     steps.ModelSteps,
     dispatch.GroupedDispatch,
+    block_fp8.BlockFp8Sizes,
+    graph_key.KvGraphKey,
+    sampling.ResidentSampling,
+    decode_inputs.ArrayDecodeInputs,
 )
 
 
