@@ -4,7 +4,7 @@
 
 All-reduces are numbered from 1 as they are issued, starting again after `period`. A faulty one misbehaves only when
 it shares its launch with the compute before it, so a break cures it. `flaky` is `wrong` in one execution of five,
-and `seed=N` makes those draws repeatable.
+and `seed=N` makes those draws repeatable. A wrong sum has `error`, by default 1, added to its first element.
 """
 
 import dataclasses
@@ -29,21 +29,23 @@ _KINDS = ("wrong", "hang", "flaky")
 @dataclasses.dataclass(frozen=True)
 class _FaultyExchange(Exchange):
     fault: str = ""
+    error: float = 1
     draws: random.Random = dataclasses.field(default_factory=random.Random)
 
     def start(self, source: torch.Tensor, target: torch.Tensor) -> Finish:
         if self.fault == "hang":
             threading.Event().wait()
         if source.numel() and (self.fault == "wrong" or self.draws.random() < FLAKY_CHANCE):
-            source[(0,) * source.dim()] += 1
+            source[(0,) * source.dim()] += self.error
         return super().start(source, target)
 
 
 class _Faults:
     def __init__(self, text: str) -> None:
         try:
-            pairs = (word.split("=") for word in text.split())
-            options = {name: [int(number) for number in numbers.split(",")] for name, numbers in pairs}
+            words = dict(word.split("=") for word in text.split())
+            self._error = float(words.pop("error", 1))
+            options = {name: [int(number) for number in numbers.split(",")] for name, numbers in words.items()}
         except ValueError:
             options = {}
         if not options or options.keys() - {*_KINDS, "period", "seed"}:
@@ -62,7 +64,7 @@ class _Faults:
                 on_last_rank = exchange.transport.rank == exchange.transport.size - 1
                 if on_last_rank and recipe and not _only_copies_a_view(recipe):
                     fields = {field.name: getattr(exchange, field.name) for field in dataclasses.fields(exchange)}
-                    collective.exchange = _FaultyExchange(**fields, fault=kind, draws=self._draws)
+                    collective.exchange = _FaultyExchange(**fields, fault=kind, error=self._error, draws=self._draws)
 
 
 _parsed = functools.cache(_Faults)

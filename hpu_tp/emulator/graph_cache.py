@@ -16,6 +16,7 @@ from hpu_tp.emulator.steps import get_view_hash, mark_step
 from hpu_tp.emulator.unsupported import missing_attributes
 
 __getattr__ = missing_attributes("habana_frameworks.torch.hpu.graphs")
+_HOST_SCALES = (torch.float32, torch.bfloat16)
 
 
 class CachedParams(NamedTuple):
@@ -74,10 +75,10 @@ def wrapped_hpugraph_forward(
 
 
 def _replay(captured: HPUGraph, inputs: tuple[torch.Tensor, ...], frees_tensors: bool, asynchronous: bool) -> None:
-    if any(tensor.is_cpu and tensor.is_floating_point() and not tensor.dim() for tensor in inputs):
-        captured.replay_with_inputs(inputs, asynchronous)  # As releases after 1.19 do.
-    elif frees_tensors:
+    if frees_tensors:
         captured.replayV3(inputs, asynchronous)
+    elif any(tensor.is_cpu and tensor.dtype in _HOST_SCALES and not tensor.dim() for tensor in inputs):
+        captured.replay_with_inputs(inputs, asynchronous)  # As releases after 1.19 do.
     else:
         captured.replay(asynchronous)
 
