@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 
@@ -12,6 +14,8 @@ from hpu_tp.checks.doctor.loaded_bridge import LoadedBridge
 from hpu_tp.checks.doctor.vllm import vllm_findings
 from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings
+from tests.checks.waiting import wait_for
+from tests.commands import ROOT
 
 MODE, COLLECTIVES, SFG = "PT_HPU_LAZY_MODE", "PT_HPU_ENABLE_LAZY_COLLECTIVES", "PT_HPU_ENABLE_SFG"
 
@@ -44,6 +48,27 @@ def test_a_script_that_sets_a_flag_too_late_is_a_problem(tmp_path):
     assert result.returncode == 1
     assert f"serve.py:2 sets {COLLECTIVES}, but the import of habana_frameworks.torch on line 1" in result.stdout
     assert "remedy: Move it above line 1, or export it." in result.stdout
+
+
+def test_a_killed_doctor_leaves_nothing_behind(tmp_path):
+    (scratch := tmp_path / "tmp").mkdir()
+    (tmp_path / "habana_frameworks").mkdir()
+    (tmp_path / "torch.py").write_text("import pathlib, time; pathlib.Path('loading').touch(); time.sleep(600)")
+    env = os.environ | {"TMPDIR": str(scratch), "PYTHONPATH": str(tmp_path)}
+    command = [sys.executable, "-m", "hpu_tp", "doctor"]
+    with subprocess.Popen(command, env=env, cwd=tmp_path, start_new_session=True) as process:
+        try:
+            wait_for((tmp_path / "loading").exists)
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+    assert not list(scratch.iterdir())
+
+
+def test_the_page_explains_every_rule():
+    source = "".join(path.read_text() for path in (ROOT / "hpu_tp/checks/doctor").glob("*.py"))
+    rules = set(re.findall(r'"([a-z]+(?:-[a-z0-9]+)+)"', source)) - set(examine(emulate=False, environ={}).versions)
+    assert len(rules) > 15
+    assert rules <= set(re.findall(r"`([\w-]+)`", (ROOT / "docs/doctor.md").read_text()))
 
 
 def test_no_bridge_is_only_a_note():

@@ -83,7 +83,7 @@ _COSTLY = (
         _NOT_ON,
         _ANY,
         "block-fp8",
-        "makes each block-FP8 linear layer dequantize its weight, and read sizes from the device, at each call",
+        "makes each block-FP8 linear layer dequantize its weight at each call",
         ", unless you need the block scales",
     ),
     _Costly(

@@ -92,7 +92,7 @@ def _cause_without_plugin(rig: Rig, case: Case) -> str | None:
 
 def _cause(crash: ForkFailedError) -> str:
     """A worker's own error, where there is one: the engine's only says that a worker has failed."""
-    text = str(crash).strip()
+    text = re.sub(r"\n +For further information.*", "", str(crash).strip())  # pydantic's last line.
     errors = re.findall(r"\bERROR [^\]]*\] ([\w.]*(?:Error|Exception|Unsupported)\b.*)", text)
     return errors[-1] if errors else text.splitlines()[-1]
 

@@ -61,9 +61,9 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
     return env
 
 
-def main() -> int:
+def main(argv: list[str] | None = None) -> int:
     parser = _parser()
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     try:
         env = _environment(arguments)
     except InputError as error:

@@ -114,6 +114,10 @@ class ForkedEngine:
         self.on_workers(inside.count_guard_checks)
         return CompiledCounts(*self.call(inside.count_decode_step, 12)[1:])
 
+    def pause(self) -> None:
+        for fork in self._forks:
+            fork.pause()
+
     def close(self) -> None:
         for fork in self._forks:
             fork.close()

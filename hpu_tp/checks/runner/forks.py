@@ -109,6 +109,19 @@ class Fork(_Remote):
         super().__init__(connection, log)
         self._template, self._pid = template, pid
 
+    def pause(self) -> None:
+        """Stops it and its children until the next call, since gloo's threads keep waking in an idle process."""
+        self._signal(signal.SIGSTOP)
+
+    def send(self, function: Callable[..., Any], *args: Any) -> None:
+        self._signal(signal.SIGCONT)
+        super().send(function, *args)
+
+    def _signal(self, number: int) -> None:
+        if not self.connection.closed:  # Until then the template does not reap it, so the id is still its own.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._pid, number)
+
     def close(self) -> None:
         """Ends it and its children."""
         if not self.connection.closed:

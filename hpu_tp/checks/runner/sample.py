@@ -32,7 +32,7 @@ def _family(text: str) -> str:
     return next((name for name in FAMILIES if name.lower() == letters), text)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="scripts/sample-model", description=__doc__)
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="a new or empty folder")
@@ -41,7 +41,7 @@ def main() -> None:
     add(
         "--fp8", choices=["block", "channel"], help="quantize attention and experts; above TP 2, use expert parallelism"
     )
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     folder, family, layers = arguments.folder.expanduser(), arguments.family, arguments.layers
     # vLLM refuses to start unless one whole context fits the emulated device's cache.
     context = ("max_position_embeddings", 1024 if layers <= 16 else 128)

@@ -12,7 +12,8 @@ from hpu_tp.checks.runner.engines import EMULATE_VLLM, EngineSetup, Rig
 from hpu_tp.launch.scratch import scratch_folder
 from tests.integrations.vllm.manual import ROOT
 
-MOST_ENGINES = 14
+MOST_ENGINES = 16
+running = {}
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +31,6 @@ def rig():
 @pytest.fixture(scope="session")
 def engine(rig):
     """Call it with fields of EngineSetup. Tests that ask for the same share one engine, so leave it as you found it."""
-    running = {}
 
     def shared(**fields):
         setup = EngineSetup(**fields)
@@ -41,6 +41,13 @@ def engine(rig):
         return running[key]
 
     return shared
+
+
+@pytest.fixture(autouse=True)
+def pause_shared_engines():
+    yield
+    for each in running.values():
+        each.pause()
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hpu_tp.checks.runner.checkpoints import LAYERS
+from hpu_tp.checks.runner.checkpoints import LAYERS, TinyModel
 
 BOTH_MODES = pytest.mark.parametrize("lazy", [True, False], ids=["lazy", "compile"])
 # The embedding, each layer's o_proj and MoE, and the logits.
@@ -43,3 +43,33 @@ def test_auto_equals_safe_bit_for_bit_in_bf16(engine, lazy):
 )
 def test_the_launches_of_a_whole_lazy_decode_step(engine, mode, launches, collectives):
     assert engine(mode=mode).decode_step() == (launches, collectives)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mixtral", "Qwen3Moe"])
+def test_other_models_take_as_few_launches_with_no_code_of_their_own(own_engine, family):
+    served = own_engine(mode="auto", model=TinyModel(family))
+
+    assert served.generate(new_tokens=3).error < 1e-4
+    assert served.decode_step() == (2 * LAYERS + 7, FEWEST_COLLECTIVES)
+
+
+def compiled_graphs(worker):
+    counters = torch._dynamo.utils.counters
+    return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
+
+
+def test_the_plugin_adds_no_graph_break_and_nothing_compiles_again(engine):
+    stock, served = (engine(mode=mode, lazy=False) for mode in ("off", "safe"))
+    stock.generate(), served.generate()
+    graphs = served.on_workers(compiled_graphs)
+    served.generate()
+
+    assert served.on_workers(compiled_graphs) == graphs
+    assert set(graphs[0][1]) <= set(stock.on_workers(compiled_graphs)[0][1])
+
+
+def test_the_whole_model_can_be_one_graph(own_engine):
+    env = {"VLLM_T_COMPILE_REGIONAL_COMPILATION": "false", "VLLM_T_COMPILE_FULLGRAPH": "true"}
+    served = own_engine(mode="auto", lazy=False, env=env, model=TinyModel(layers=2))
+
+    assert served.generate(new_tokens=2).error < 1e-4

@@ -1,0 +1,98 @@
+"""vLLM as a user starts it: the README's `vllm serve` on the sample model, the doctor, and a pretrained model."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import time
+
+import pytest
+import requests
+import torch
+from huggingface_hub import snapshot_download
+
+from hpu_tp.checks.runner import sample
+from hpu_tp.checks.runner.engines import EMULATE_VLLM, OPTIONS, free_port
+from tests.integrations.vllm.manual import vllm_commands
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def sample_model(tmp_path_factory):
+    """Its folder, and transformers' answer to QUESTION."""
+    folder = tmp_path_factory.mktemp("sample")
+    sample.main([str(folder)])
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        QUESTION, add_generation_prompt=True, return_tensors="pt"
+    )
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return folder, model.generate(**prompt, max_new_tokens=8, do_sample=False)[0, -8:].tolist()
+
+
+@contextlib.contextmanager
+def serving(model, env, log):
+    """The README's lines after the install, on two ranks and a free port."""
+    port = free_port()
+    *exports, serve = (line.partition(" #")[0] for line in vllm_commands()[1:])
+    serve = re.sub(r"(?<=--tensor-parallel-size )\d+", "2", serve).replace("MODEL", '"$0"')
+    command = [EMULATE_VLLM, "bash", "-c", "\n".join([*exports, f"exec {serve} --port {port}"]), model]
+    with log.open("w") as output:
+        server = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
+    try:
+        deadline = time.monotonic() + 900
+        while "Application startup complete" not in log.read_text():
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-8000:]
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(60)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait(60)
+
+
+# On a Gaudi the workers are spawned, and so inherit nothing that the first process has patched.
+@pytest.mark.parametrize(("lazy", "workers"), [("1", "spawn"), ("0", "fork")], ids=["lazy", "compile"])
+def test_the_readmes_vllm_serve_answers_as_transformers_does(rig, sample_model, tmp_path, lazy, workers):
+    (model, expected), log = sample_model, tmp_path / "server.log"
+    env = rig.env | {"PT_HPU_LAZY_MODE": lazy, "VLLM_WORKER_MULTIPROC_METHOD": workers, "HPU_EMULATOR_FP32": "1"}
+    request = {"messages": QUESTION, "max_tokens": 8, "temperature": 0, "return_token_ids": True}
+    with serving(model, env, log) as address, requests.Session() as session:
+        session.trust_env = False  # No proxy.
+        response = session.post(f"{address}/v1/chat/completions", json=request, timeout=600)
+
+    assert response.ok and response.json()["choices"][0]["token_ids"] == expected, response.text
+    (line,) = [line for line in log.read_text().splitlines() if "hpu_tp: mode" in line]
+    assert "for HpuMiniMaxM2ForCausalLM at TP=2." in line
+    assert "It leaves" not in line
+
+
+def test_the_doctor_names_the_fault_of_the_stock_model(rig, tmp_path):
+    command = [EMULATE_VLLM, "hpu-tp", "doctor", "--json", tmp_path / "report.json"]
+    done = subprocess.run(command, env=rig.env, capture_output=True, text=True, timeout=600)
+
+    assert done.returncode == 1, done.stderr
+    assert [each["rule"] for each in json.loads((tmp_path / "report.json").read_text())["findings"]] == [
+        "minimax-qk-norm"
+    ]
+
+
+def test_a_pretrained_model_makes_sense_on_three_ranks(rig):
+    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+
+    def ask():
+        from vllm import LLM, SamplingParams
+
+        llm = LLM(model, tensor_parallel_size=3, **OPTIONS | {"skip_tokenizer_init": False, "dtype": "bfloat16"})
+        return llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=7), use_tqdm=False)[0].outputs[0].text
+
+    with contextlib.closing(rig.template(lazy=True).fork({"HPU_TP_MODE": "auto"})) as fork:
+        assert fork.call(ask) == "The capital of France is Paris."
+        assert "hpu_tp: mode auto, for LlamaForCausalLM at TP=3." in fork.log
