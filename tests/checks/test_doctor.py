@@ -187,7 +187,9 @@ def test_an_unreadable_script_is_refused(tmp_path, source):
 
 @pytest.fixture
 def findings_with_vllm(tmp_path, monkeypatch):
-    def find(version, env, norm_call="MiniMaxText01RMSNormTP.forward_qk(self.q_norm, self.k_norm, q, k)"):
+    def find(
+        version, env, norm_call="MiniMaxText01RMSNormTP.forward_qk(self.q_norm, self.k_norm, q, k)", fused_moe="def"
+    ):
         files = {
             "vllm-0.dist-info/METADATA": f"Name: vllm\nVersion: {version}\n",
             "vllm_gaudi-0.dist-info/METADATA": "Name: vllm-gaudi\nVersion: 0.26.0\n",
@@ -195,6 +197,8 @@ def findings_with_vllm(tmp_path, monkeypatch):
             "[vllm.general_plugins]\n02.hpu_custom_ops = vllm_gaudi:register_ops\n",
             "vllm_gaudi/__init__.py": "raise SystemExit('the doctor imported vllm_gaudi')",
             "vllm_gaudi/models/minimax_m2.py": norm_call,
+            "vllm/__init__.py": "raise SystemExit('the doctor imported vllm')",
+            "vllm/model_executor/layers/fused_moe/layer.py": f"\n{fused_moe} FusedMoE(",
         }
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -226,6 +230,12 @@ def test_finds_the_minimax_fault(findings_with_vllm, version, env, severity):
 def test_finds_the_moe_output_that_is_reduced_twice(findings_with_vllm, partial_sums, rule):
     source = f"FusedMoE({partial_sums})\ntensor_model_parallel_all_reduce(final_hidden_states)"
     assert [finding.rule for finding in findings_with_vllm("0.21.0", {}, source)] == [rule]
+
+
+@pytest.mark.parametrize(("fused_moe", "rule"), [("def", "minimax-cannot-load"), ("class", "plugin-inactive")])
+def test_finds_the_experts_that_cannot_load(findings_with_vllm, fused_moe, rule):
+    findings = findings_with_vllm("0.26.0", {}, "FusedMoE.make_expert_params_mapping(self)", fused_moe)
+    assert [finding.rule for finding in findings] == [rule]
 
 
 def test_no_minimax_fault_on_an_older_vllm(findings_with_vllm):

@@ -24,8 +24,8 @@ def vllm_findings(env: Mapping[str, str], settings: Settings) -> Iterator[Remark
     if (version := installed_version("vllm")) is None:
         return
     faults = dict(_minimax_faults(version))
-    for rule, cause in faults.items():
-        reason = f"With vLLM {version}, vllm-gaudi's MiniMax-M2 gives wrong results at TP>1: {cause}."
+    for rule, fault in faults.items():
+        reason = f"With vLLM {version}, vllm-gaudi's MiniMax-M2 {fault}."
         if requested and "hpu_tp" in allowed:
             yield Remark("note", rule, reason, f"None: HPU_TP_MODE={settings.mode} corrects it.")
         else:
@@ -56,13 +56,19 @@ def _gaudi_plugins() -> list[str]:
 
 
 def _minimax_faults(vllm_version: str) -> Iterator[tuple[str, str]]:
-    package = importlib.util.find_spec("vllm_gaudi")
-    folders = package.submodule_search_locations or () if package else ()
-    models = [Path(folder, "models", "minimax_m2.py") for folder in folders]
-    source = b"".join(model.read_bytes() for model in models if model.is_file())
+    model = _source("vllm_gaudi", "models/minimax_m2.py")
+    experts = _source("vllm", "model_executor/layers/fused_moe/layer.py")
     release = tuple(map(int, re.findall(r"\d+", vllm_version)[:2]))
-    if b"RMSNormTP.forward_qk(" in source and release >= _FIRST_WITHOUT_THE_ALL_REDUCE:
-        cause = "its q/k norm calls a method that no longer all-reduces, so each rank normalises by its own shard"
-        yield "minimax-qk-norm", cause
-    if b"all_reduce(final_hidden_states)" in source and b"reduce_results=False" not in source:
-        yield "minimax-moe-twice", "it all-reduces the experts' output, which they have already reduced"
+    wrong = "gives wrong results at TP>1"
+    if b"FusedMoE.make_expert_params_mapping(" in model and b"\ndef FusedMoE(" in experts:
+        yield "minimax-cannot-load", "cannot load its experts: it calls a method that vLLM has removed"
+    if b"RMSNormTP.forward_qk(" in model and release >= _FIRST_WITHOUT_THE_ALL_REDUCE:
+        yield "minimax-qk-norm", f"{wrong}: its q/k norm lacks an all-reduce, so each rank normalises by its own shard"
+    if b"all_reduce(final_hidden_states)" in model and b"reduce_results=False" not in model:
+        yield "minimax-moe-twice", f"{wrong}: it all-reduces the experts' output, which they have already reduced"
+
+
+def _source(package: str, path: str) -> bytes:
+    spec = importlib.util.find_spec(package)
+    files = [Path(folder, path) for folder in (spec and spec.submodule_search_locations) or ()]
+    return b"".join(file.read_bytes() for file in files if file.is_file())

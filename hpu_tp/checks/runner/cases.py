@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
+import torch
+
+from hpu_tp.checks.runner import model_only
 from hpu_tp.checks.runner.checkpoints import PROMPTS, TinyModel
-from hpu_tp.checks.runner.engines import Answers, EngineSetup, Rig
+from hpu_tp.checks.runner.engines import Answers, EngineSetup, Rig, log_line_in
 from hpu_tp.checks.runner.forks import ForkFailedError
 
 TOLERANCE = 1e-4
@@ -47,6 +50,7 @@ CASES = {
     ),
     "warm-up": Case(replace(_AUTO, env={"VLLM_SKIP_WARMUP": "false"}, options=_FEW_BUCKETS)),
 }
+MODEL_ONLY_CASES = ["stock", "off", "safe-fused", "safe-adaptive", "auto-adaptive"]
 
 
 class CaseResult(NamedTuple):
@@ -71,9 +75,23 @@ def run_case(rig: Rig, case: Case) -> CaseResult:
         cause = _cause(crash)
         theirs = case.setup.mode is not None and _cause_without_plugin(rig, case) == cause
         return CaseResult("not run" if theirs else "CRASH", cause, str(crash))
+    detail = ", ".join([error, *(f"{count:g} {name.replace('_', ' ')}" for name, count in counts.items())])
+    return _judged(case, passed, detail, line)
+
+
+def run_model_only(rig: Rig, case: Case) -> CaseResult:
+    try:
+        ranks, log = rig.on_ranks(case.setup, model_only.logprobs_of_prompt)
+    except ForkFailedError as crash:
+        return CaseResult("CRASH", _cause(crash), str(crash))
+    expected = rig.checkpoint(case.setup.model).logprobs(PROMPTS[0][:1], [*PROMPTS[0][1:], 0])
+    error, line = (torch.stack(ranks) - expected).abs().max().item(), log_line_in(log)
+    return _judged(case, error <= TOLERANCE, f"error {error:.1e}", line)
+
+
+def _judged(case: Case, passed: bool, detail: str, line: str) -> CaseResult:
     if bool(line) != bool(case.setup.mode):
         return CaseResult("WRONG", "the plugin's log line is missing", line)
-    detail = ", ".join([error, *(f"{count:g} {name.replace('_', ' ')}" for name, count in counts.items())])
     return CaseResult("ok" if passed else "WRONG", detail, line)
 
 

@@ -7,7 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hpu_tp.checks.runner.cases import CASES, chosen, run_case
+from hpu_tp.checks.runner import inside, model_only
+from hpu_tp.checks.runner.cases import CASES, MODEL_ONLY_CASES, chosen, run_case, run_model_only
 from hpu_tp.checks.runner.checkpoints import LAYERS
 from hpu_tp.checks.runner.engines import EMULATE_VLLM, Rig
 from hpu_tp.checks.runner.packages import unpacked
@@ -17,6 +18,7 @@ from hpu_tp.launch.scratch import scratch_folder
 
 _MODES = ["lazy", "compile"]
 _FORK = {"VLLM_PLUGINS": "hpu_tp", "VLLM_USE_V1": "0", "VLLM_BUILD": "1.22.0.0"}
+_FORK |= {"VLLM_DECODE_BLOCK_BUCKET_MIN": "4", "VLLM_DECODE_BLOCK_BUCKET_STEP": "4"}  # Its own exceed our small cache.
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,9 +28,10 @@ def _parser() -> argparse.ArgumentParser:
     add("extension", type=Path, nargs="?", help="of vllm-hpu-extension, which the fork needs")
     add("--vllm", metavar="VERSION", help="the release of vLLM on PyPI that the checkout is for")
     add("--with", dest="wheels", action="append", default=[], metavar="PACKAGE==VERSION", help="another that it needs")
-    add("--only", type=_case_names, default=list(CASES), metavar="CASE,...", help=f"from {', '.join(CASES)}")
+    add("--only", type=_case_names, metavar="CASE,...", help=f"from {', '.join(CASES)}")
     add("--mode", choices=_MODES, help="both by default")
     add("--layers", type=layer_count, default=LAYERS, metavar="N")
+    add("--model-only", action="store_true", help="run vLLM's own model without an engine, for a vLLM that is too new")
     add("--verbose", action="store_true", help="also print the plugin's log lines, and the log of each crash")
     return parser
 
@@ -64,17 +67,22 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
 def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
+    if arguments.model_only and not set(arguments.only or ()) <= set(MODEL_ONLY_CASES):
+        parser.error(f"--model-only has no engine to configure: choose from {', '.join(MODEL_ONLY_CASES)}")
     try:
         env = _environment(arguments)
     except InputError as error:
         parser.error(str(error))
-    print(f"A whole decode step of {arguments.layers} layers, counted on the emulator. No Gaudi is used.", flush=True)
+    names, modes = arguments.only or list(CASES), [arguments.mode] if arguments.mode else _MODES
+    run, preload = run_case, inside.preload
+    if arguments.model_only:
+        run, preload, env = run_model_only, model_only.preload, env | model_only.VARIABLES
+        names, modes = arguments.only or MODEL_ONLY_CASES, [arguments.mode or "lazy"]
+    print(f"{arguments.layers} layers, on the emulator. Counts are for a whole decode step.", flush=True)
     verdicts = []
-    with scratch_folder("engines") as folder, contextlib.closing(Rig(folder, env)) as rig:
-        for mode, name, case in chosen(
-            arguments.only, [arguments.mode] if arguments.mode else _MODES, arguments.layers
-        ):
-            result = run_case(rig, case)
+    with scratch_folder("engines") as folder, contextlib.closing(Rig(folder, env, preload)) as rig:
+        for mode, name, case in chosen(names, modes, arguments.layers):
+            result = run(rig, case)
             print(f"{mode:8} {name:16} {result.verdict:8} {result.detail}", flush=True)
             if result.log and (arguments.verbose or result.verdict == "CRASH"):
                 print(result.log, file=sys.stderr, flush=True)

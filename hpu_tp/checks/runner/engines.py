@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import socket
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -85,9 +86,7 @@ class ForkedEngine:
 
     @property
     def log_line(self) -> str:
-        """The plugin's one line, or "" if there is none."""
-        lines = [line[line.index("hpu_tp: mode") :] for line in self.log.splitlines() if "hpu_tp: mode" in line]
-        return "\n".join(lines)
+        return log_line_in(self.log)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(llm, *args)`. Every data-parallel replica runs it, and the first one's result counts."""
@@ -177,6 +176,11 @@ class Rig:
     def close(self) -> None:
         for template in self._templates.values():
             template.close()
+
+
+def log_line_in(log: str) -> str:
+    """The plugin's one line, or "" if there is none."""
+    return "\n".join(re.findall("hpu_tp: mode.*", log))
 
 
 def _replicas(count: int) -> list[dict[str, str]]:

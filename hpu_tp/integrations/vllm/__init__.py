@@ -1,12 +1,9 @@
 """The vLLM plugin. vLLM imports this file in every process, asked for or not, so it loads nothing heavy."""
 
-import logging
 import os
 
+from hpu_tp.integrations.vllm.hook_points import logger
 from hpu_tp.settings import PREFIX, Settings, given_values
-
-# A child of vLLM's logger, so that it shares vLLM's handler and level.
-logger = logging.getLogger("vllm.hpu_tp")
 
 _SWITCHES = (f"{PREFIX}MODE", f"{PREFIX}PLAN")
 

@@ -2,11 +2,15 @@
 
 import importlib
 import inspect
+import logging
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from hpu_tp.errors import HpuTpError
+
+# A child of vLLM's logger, so that it shares vLLM's handler and level.
+logger = logging.getLogger("vllm.hpu_tp")
 
 
 class DeclinedError(HpuTpError):

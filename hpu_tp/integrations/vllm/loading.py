@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from hpu_tp.hooks import when_imported
-from hpu_tp.integrations.vllm import communicator, logger
-from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
+from hpu_tp.integrations.vllm import communicator
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger
 from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.settings import Settings
 

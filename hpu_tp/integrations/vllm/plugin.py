@@ -12,7 +12,7 @@ from hpu_tp.integrations.vllm import (
     dispatch,
     graph_key,
     metadata,
-    moe_reduction,
+    moe,
     sampling,
     steps,
 )
@@ -39,7 +39,8 @@ PARTS: tuple[type[Part], ...] = (
     _RayVariables,
     communicator.Collectives,
     metadata.PackedBroadcast,
-    moe_reduction.SingleMoeReduction,
+    moe.ExpertMapping,
+    moe.SingleMoeReduction,
     attention.WideQkNorm,
     steps.ModelSteps,
     dispatch.GroupedDispatch,

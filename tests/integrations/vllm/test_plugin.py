@@ -118,7 +118,7 @@ def test_unknown_hooks_are_left_alone_and_the_rest_is_kept(own_engine):
     assert f"The q/k norm is adaptive in {LAYERS} layers" in served.log_line
 
 
-tensor_model_parallel_all_reduce = None
+FusedMoE = tensor_model_parallel_all_reduce = None
 
 
 def forward_that_reduces(self, hidden_states):
@@ -127,17 +127,22 @@ def forward_that_reduces(self, hidden_states):
     return (tensor_model_parallel_all_reduce(mixed) if self.tp_size > 1 else mixed).view(hidden_states.shape)
 
 
-def reduce_twice():
-    """As the MoE block of vllm-gaudi 0.21.0 does."""
-    global tensor_model_parallel_all_reduce
+def mapping_from_a_removed_method(self):
+    return FusedMoE.make_expert_params_mapping(self, "w1", "w2", "w3", self.config.num_local_experts)
+
+
+def add_the_faults_of_releases():
+    global FusedMoE, tensor_model_parallel_all_reduce
     from vllm.distributed import tensor_model_parallel_all_reduce
-    from vllm_gaudi.models.minimax_m2 import HpuMiniMaxM2MoE
+    from vllm_gaudi.models.minimax_m2 import FusedMoE, HpuMiniMaxM2Model, HpuMiniMaxM2MoE
 
-    HpuMiniMaxM2MoE.forward = forward_that_reduces
+    HpuMiniMaxM2MoE.forward = forward_that_reduces  # As in 0.21.0.
+    HpuMiniMaxM2Model.get_expert_mapping = mapping_from_a_removed_method  # As in 0.26.0.
 
 
-def test_even_off_corrects_an_moe_output_that_is_reduced_twice(own_engine):
-    served = own_engine(reduce_twice, mode="off")
+def test_even_off_corrects_the_moe_blocks(own_engine):
+    served = own_engine(add_the_faults_of_releases, mode="off")
 
     assert served.generate().error < 1e-4
     assert f"all-reduces the output of {LAYERS} MoE blocks twice" in served.log_line
+    assert "cannot load its experts" in served.log_line
