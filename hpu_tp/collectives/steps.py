@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_compiling
 
-from hpu_tp import bridge
+from hpu_tp import bridge, replay
 from hpu_tp.analysis.rules import Judgement
 from hpu_tp.collectives import sites
+from hpu_tp.settings import Settings
 from hpu_tp.tracing import notes
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -59,8 +60,14 @@ def step() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if is_compiling() else _Step()
 
 
-def optimize(model: Model) -> Model:
-    """Makes each call of `model.forward` a step, and returns the same module."""
+def optimize(model: Model, settings: Settings | None = None) -> Model:
+    """Makes each call of `model.forward` a step, and returns the same module.
+
+    In `auto`, those steps replay the compiled modules inside it. The settings default to the environment's.
+    """
+    settings = settings or Settings.from_env()
+    if settings.mode == "auto":
+        replay.attach(model, settings)
     return mark_steps(model)
 
 

@@ -13,6 +13,7 @@ from hpu_tp.integrations.vllm import (
     graph_key,
     metadata,
     moe,
+    replay,
     sampling,
     steps,
 )
@@ -43,6 +44,7 @@ PARTS: tuple[type[Part], ...] = (
     moe.SingleMoeReduction,
     attention.WideQkNorm,
     steps.ModelSteps,
+    replay.DecodeReplay,
     dispatch.GroupedDispatch,
     block_fp8.BlockFp8Sizes,
     graph_key.KvGraphKey,

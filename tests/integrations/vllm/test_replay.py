@@ -1,0 +1,144 @@
+"""Replay on the whole of vllm-gaudi. replay_features.py has the slower cases."""
+
+import gc
+import weakref
+
+import torch
+
+from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS, VOCABULARY
+
+# The step at which each request joins, and how many tokens it asks for. The batch grows to 4, and shrinks to 1.
+ARRIVALS = [(0, 12), (0, 60), (16, 10), (16, 30), (17, 14), (28, 8), (40, 6)]
+
+
+def replay_state(served):
+    """For each worker: its replayed steps, its audits, and the layers that it replays."""
+
+    def read(worker):
+        from hpu_tp.replay import replayer_of
+
+        replayer = replayer_of(worker.model_runner.model.model)
+        assert replayer.stopped is None
+        layers = [name for name, verdict in replayer.verdicts.items() if verdict.replayed and ".layers." in name]
+        return replayer.replayed_steps, replayer.audits, len(layers)
+
+    return served.on_workers(read)
+
+
+def generate_with_replay(served, layers=LAYERS):
+    before = replay_state(served)
+    answers = served.generate(new_tokens=12)
+    for (earlier, _, _), (steps, _, replayed_layers) in zip(before, replay_state(served), strict=True):
+        assert steps >= earlier + 4
+        assert replayed_layers == layers
+    return answers
+
+
+def test_auto_equals_safe_while_requests_come_and_go(engine):
+    def serve(llm):
+        from vllm import SamplingParams
+
+        core, finished, sizes, step = llm.llm_engine, {}, [], 0
+        while step == 0 or core.has_unfinished_requests():
+            for index, (arrival, tokens) in enumerate(ARRIVALS):
+                if arrival == step:
+                    options = {"max_tokens": tokens, "logprobs": VOCABULARY, "detokenize": False, "ignore_eos": True}
+                    # The second request grows into another block of the cache.
+                    prompt = [(token * (index + 1)) % VOCABULARY for token in PROMPTS[0]] * (9 if index == 1 else 1)
+                    core.add_request(str(index), {"prompt_token_ids": prompt}, SamplingParams(temperature=0, **options))
+            outputs = core.step()
+            finished |= {output.request_id: output.outputs[0].logprobs for output in outputs if output.finished}
+            sizes.append(len(outputs))
+            step += 1
+        rows = [row for _, answer in sorted(finished.items()) for row in answer]
+        return torch.tensor([[row[token].logprob for token in range(VOCABULARY)] for row in rows]), sizes
+
+    safe, auto = (engine(mode=mode, lazy=False, fp32=False) for mode in ("safe", "auto"))
+    before = replay_state(auto)
+    (expected, _), (actual, sizes) = safe.call(serve), auto.call(serve)
+
+    assert {1, 2, 3, 4} <= set(sizes)
+    assert len(actual) == sum(tokens for _, tokens in ARRIVALS)
+    assert torch.equal(actual, expected)
+    for (earlier, _, _), (steps, _, layers) in zip(before, replay_state(auto), strict=True):
+        assert steps - earlier >= 25
+        assert layers == LAYERS
+    assert "It replays the compiled layers of decode steps" in auto.log_line
+    assert "keeps the guards" not in auto.log
+
+
+def test_a_replayed_step_checks_no_guard_of_a_layer(engine):
+    safe, auto = (engine(mode=mode, lazy=False).compiled_decode_step() for mode in ("safe", "auto"))
+
+    assert (auto.recipes, auto.collectives) == (safe.recipes, safe.collectives)
+    # The embedding and the last norm are replayed too. One check is replay's own, of torch's global state.
+    assert auto.guard_checks == safe.guard_checks - (LAYERS + 2) + 1
+
+
+def test_one_rank_that_fails_an_audit_stays_in_step_with_the_other(engine):
+    def spoil_a_recording(worker):
+        from hpu_tp.replay import replayer_of
+
+        replayer = replayer_of(worker.model_runner.model.model)
+        if worker.rank == 1:
+            for bucket in replayer._buckets.values():
+                for recording in bucket.values():
+                    recording.numbers += ((0, 0),)
+        replayer._epoch += 1
+
+    def restart(worker):
+        from hpu_tp.replay import replayer_of
+
+        replayer = replayer_of(worker.model_runner.model.model)
+        stopped = replayer.stopped
+        replayer.restart()
+        return stopped
+
+    served = engine(mode="auto", lazy=False)
+    expected = generate_with_replay(served)
+    served.on_workers(spoil_a_recording)
+    answers = served.generate(new_tokens=12)
+
+    assert served.on_workers(restart) == [
+        None,
+        "an audit found that model.embed_tokens no longer does what was recorded",
+    ]
+    assert torch.equal(answers.logprobs, expected.logprobs)
+    assert served.log.count("replay is now off") == 1
+
+
+def test_sleep_frees_the_caches_and_waking_replays_again(engine):
+    def note_caches(worker):
+        worker.old_caches = [weakref.ref(layer[0]) for layer in worker.model_runner.kv_caches]
+
+    def living_caches(worker):
+        gc.collect()
+        return [cache() is not None for cache in vars(worker).pop("old_caches")]
+
+    served = engine(mode="auto", lazy=False)
+    expected = generate_with_replay(served)
+    served.on_workers(note_caches)
+    served.call(lambda llm: llm.sleep())
+    living = served.on_workers(living_caches)
+    served.call(lambda llm: llm.wake_up())
+
+    assert living == [[False] * LAYERS] * 2
+    assert torch.equal(generate_with_replay(served).logprobs, expected.logprobs)
+
+
+def test_a_weight_that_is_replaced_behind_vllms_back(engine):
+    def scale_a_norm(worker, factor):
+        norm = worker.model_runner.model.model.model.layers[1].post_attention_layernorm
+        norm.weight = torch.nn.Parameter(norm.weight.data * factor, requires_grad=False)
+
+    safe, auto = (engine(mode=mode, lazy=False) for mode in ("safe", "auto"))
+    assert generate_with_replay(auto).error < 1e-4
+    try:
+        for served in (safe, auto):
+            served.on_workers(scale_a_norm, 2)
+        answers = generate_with_replay(auto)
+        assert answers.error > 0.01
+        assert torch.equal(answers.logprobs, safe.generate(new_tokens=12).logprobs)
+    finally:
+        for served in (safe, auto):
+            served.on_workers(scale_a_norm, 0.5)

@@ -1,0 +1,9 @@
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
+        yield
