@@ -3,22 +3,29 @@
 A line runs many times and on every rank, and gets the most careful verdict that any of those runs needs.
 """
 
-from collections.abc import Collection, Iterable
+import functools
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from hpu_tp import kinds
 from hpu_tp.analysis import events as ev
-from hpu_tp.analysis import wire
-from hpu_tp.analysis.isolation import Isolation
+from hpu_tp.analysis import ops, wire
+from hpu_tp.analysis.lazy_graph import LazyGraph
 from hpu_tp.analysis.memory import Access, Tensor, Toucher, access
-from hpu_tp.analysis.rules import CAUTION, Judgement, Verdict, judge_break, judge_operands
-from hpu_tp.analysis.simulation import Observation, Simulation
+from hpu_tp.analysis.rules import Judgement, judge_break, judge_operands
+from hpu_tp.analysis.simulation import RecordedRun, Simulation
+from hpu_tp.analysis.verdicts import CAUTION, Verdict
 from hpu_tp.kinds import KINDS
 
 Line = tuple[str, int]
 
 _WORK = (ev.Compute, ev.Collective, ev.Mark, ev.Sync, ev.Wait, ev.Graph, ev.Gap, ev.End)
 _LONGEST_OVERLAP = 512  # Events between an isolated collective and its wait. It keeps the analysis linear.
+_MOST_ANCESTORS = 16  # Any further one counts as an alias in use, for the same reason.
 
 
 class Ruling(NamedTuple):
@@ -32,7 +39,7 @@ class Advice(NamedTuple):
 
 
 def advise(
-    traces: list[ev.Trace], recorded: list[Observation], isolate_bytes: int, distrusted: Collection[str] = ()
+    traces: list[ev.Trace], recorded: list[RecordedRun], isolate_bytes: int, distrusted: Collection[str] = ()
 ) -> Advice:
     rulings: dict[Line, Ruling] = {}
     while True:
@@ -51,7 +58,7 @@ class _Rehearsal:
         self,
         index: int,
         trace: ev.Trace,
-        recorded: Observation,
+        recorded: RecordedRun,
         rulings: dict[Line, Ruling],
         isolate_bytes: int,
         distrusted: Collection[str],
@@ -66,7 +73,7 @@ class _Rehearsal:
         self._isolate_bytes = isolate_bytes
         self._distrusted = distrusted
         self._graph = self.simulation.graph
-        self._isolation = Isolation(self._graph, trace.events)
+        self._isolation = _Isolation(self._graph, trace.events)
         self._applied: set[tuple[Line, Verdict]] = set()
         self._guard: ev.Mark | None = None  # A mark that is judged when its collective comes.
         self._last_removed: ev.Mark | None = None
@@ -232,3 +239,72 @@ class _Rehearsal:
             is_new = known is None or known.launches_between != found[key].launches_between
             if is_new and self._last_removed is not None:
                 self._rule(self._last_removed, Judgement("exposes-hazard", found[key].conflict))
+
+
+class _Isolation:
+    """The events that an isolated collective gives, in place of the recorded ones."""
+
+    def __init__(self, graph: LazyGraph, events: list[ev.Event]) -> None:
+        self._graph = graph
+        self._events = events
+        self._unused_ids = itertools.count(-1, -1)  # Recorded ids are positive.
+        self._owed: dict[ev.WorkId, tuple[ev.Collective, dict[ev.TensorId, ev.TensorId]]] = {}
+
+    def issue(self, event: ev.Collective) -> Iterator[ev.Event]:
+        copies = {tensor: next(self._unused_ids) for tensor in event.inputs}
+        for tensor, copy in copies.items():
+            yield ev.Compute("isolate", (tensor,), (), (), (copy,), event.at)
+        results = (
+            {}
+            if event.kind == kinds.ALL_GATHER_LIST
+            else {tensor: copies.get(tensor) or next(self._unused_ids) for tensor in event.outputs}
+        )
+        for tensor, result in results.items():
+            if tensor not in copies:
+                yield ev.Allocate(result)
+        count = math.prod(event.shape)
+        cast = wire.is_cast(event, self._graph.stack)
+        yield replace(
+            event,
+            inputs=tuple(copies.values()),
+            outputs=tuple(results.get(tensor, tensor) for tensor in event.outputs),
+            shape=(count,),
+            dtype="float32" if cast else event.dtype,
+            nbytes=wire.wire_bytes(event, self._graph.stack),
+        )
+        yield from (ev.Free(copy) for tensor, copy in copies.items() if tensor not in results)
+        self._owed[event.work] = (event, results)
+
+    def after_wait(self, work: ev.WorkId, position: int) -> Iterator[ev.Event]:
+        """The program goes on with the result. It is copied back only where an alias must see it too."""
+        if work not in self._owed:
+            return
+        event, results = self._owed.pop(work)
+        converted = wire.is_cast(event, self._graph.stack)
+        for tensor, result in results.items():
+            if tensor not in self._graph.tensors:
+                pass  # The program dropped it before the wait.
+            elif event.kind == kinds.BROADCAST or self._has_alias_in_use(tensor, position):
+                yield ev.Compute("copy_", (result,), (), (tensor,), (), event.at)
+            else:
+                # The verdicts must hold for a program that copies back anyway, into memory that may be permuted.
+                self._graph.tensors[result].buffer.permuted_by = self._graph.tensors[tensor].buffer.permuted_by
+                yield ev.Free(tensor)
+                cast_back = ev.Compute(ops.CAST, (result,), (), (), (tensor,), event.at)
+                yield cast_back if converted else ev.View(tensor, result, True, event.at, contiguous=True)
+            yield ev.Free(result)
+
+    def _has_alias_in_use(self, number: ev.TensorId, position: int) -> bool:
+        """torch keeps a view's base alive, which makes it no alias to care about unless the program uses it again."""
+        tensor = self._graph.tensors[number]
+        others, ancestor = tensor.buffer.holders - 1, tensor.parent
+        for _ in range(_MOST_ANCESTORS):
+            if not others or ancestor is None:
+                break
+            others -= ancestor.number in self._graph.tensors and self._last_use.get(ancestor.number, 0) < position
+            ancestor = ancestor.parent
+        return others > 0
+
+    @functools.cached_property
+    def _last_use(self) -> dict[ev.TensorId, int]:
+        return {tensor: position for position, event in enumerate(self._events) for tensor in ev.tensors_used(event)}

@@ -11,7 +11,8 @@ from hpu_tp.kinds import KINDS, Kind
 
 def signature(kind: str, dtype: str, shape: tuple[int, ...]) -> Hashable:
     """What must be equal on all ranks of a collective. Only the number of elements travels, not the shape."""
-    return kind, dtype, KINDS.get(kind, Kind()).sizes_may_differ or math.prod(shape)
+    count = math.prod(shape)
+    return kind, dtype, KINDS.get(kind, Kind()).sizes_may_differ or count
 
 
 def sides(by_rank: Mapping[int, Hashable]) -> list[list[int]]:

@@ -18,7 +18,7 @@ from hpu_tp.analysis.opportunities import OPPORTUNITIES, unshared_launches
 from hpu_tp.analysis.rules import RULES
 from hpu_tp.analysis.simulation import Simulation, observe
 from hpu_tp.analysis.steps import group_steps
-from hpu_tp.analysis.tables import Rank
+from hpu_tp.analysis.tables import AnalyzedRank
 from hpu_tp.errors import InputError
 
 _CHANGES = {
@@ -44,7 +44,7 @@ PUBLISHED_COST = LaunchCost(10, 155, "10 to 155 us per launch (HabanaAI/vllm-for
 
 class Explanation(NamedTuple):
     report: report.Report
-    ranks: list[Rank]
+    ranks: list[AnalyzedRank]
 
 
 def explain(
@@ -72,17 +72,17 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _replayed(trace: ev.Trace) -> Rank:
+def _replayed(trace: ev.Trace) -> AnalyzedRank:
     try:
         recorded = observe(trace)
-        return Rank(trace, trace.locations(), recorded, group_steps(recorded.steps))
+        return AnalyzedRank(trace, trace.locations(), recorded, group_steps(recorded.steps))
     except (KeyError, IndexError) as error:
         raise InputError(
             f"the trace of rank {trace.rank} is damaged, as its events don't fit: record it again"
         ) from error
 
 
-def _report(ranks: list[Rank], advice: Advice, cost: LaunchCost) -> report.Report:
+def _report(ranks: list[AnalyzedRank], advice: Advice, cost: LaunchCost) -> report.Report:
     index = max(range(len(ranks)), key=lambda index: ranks[index].typical.work())
     busiest, rehearsal = ranks[index], advice.rehearsals[index]
     launches = _launches(busiest, rehearsal)
@@ -112,13 +112,13 @@ def _report(ranks: list[Rank], advice: Advice, cost: LaunchCost) -> report.Repor
     )
 
 
-def _launches(rank: Rank, rehearsal: Simulation) -> report.Launches:
+def _launches(rank: AnalyzedRank, rehearsal: Simulation) -> report.Launches:
     now, advised = rank.typical.launches, rehearsal.steps[rank.grouping.typical].launches
     chain = sum(len({one.depth for done in breaks for one in done.collectives}) for breaks in rank.typical.stretches())
     return report.Launches(now, advised, min(advised, now, chain + 1), sum(rank.recorded.launches_by_step()))
 
 
-def _rank_groups(ranks: list[Rank], advice: Advice) -> list[report.RankGroup]:
+def _rank_groups(ranks: list[AnalyzedRank], advice: Advice) -> list[report.RankGroup]:
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for index, rank in enumerate(ranks):
         launched = [(done.cause, rank.locations[done.at]) for done in rank.typical.breaks() if done.launched]
@@ -135,7 +135,7 @@ def _rank_groups(ranks: list[Rank], advice: Advice) -> list[report.RankGroup]:
     ]
 
 
-def _sites(ranks: list[Rank], advice: Advice) -> list[report.Site]:
+def _sites(ranks: list[AnalyzedRank], advice: Advice) -> list[report.SiteRow]:
     sites = []
     own_marks = {(where.file, where.line) for rank in ranks for where in rank.locations if where.in_hpu_tp}
     for (file, line), (judgement, index) in sorted(advice.rulings.items()):
@@ -145,11 +145,11 @@ def _sites(ranks: list[Rank], advice: Advice) -> list[report.Site]:
             rule, verdict, grade = "contradicted-by-probe", "keep", "inferred"
         conflict = ranks[index].places(judgement.conflict)
         change = _OWN_MARK_CHANGES[verdict] if (file, line) in own_marks else _CHANGES[verdict]
-        sites.append(report.Site(file, line, verdict, rule, reason, grade, change, conflict))
+        sites.append(report.SiteRow(file, line, verdict, rule, reason, grade, change, conflict))
     return sites
 
 
-def _opportunities(rank: Rank) -> Iterator[Hazard]:
+def _opportunities(rank: AnalyzedRank) -> Iterator[Hazard]:
     yield from rank.recorded.costly_operands.values()
     if not rank.typical.gaps:
         for breaks in rank.typical.stretches():
@@ -163,7 +163,9 @@ def _opportunities(rank: Rank) -> Iterator[Hazard]:
                 yield Hazard("recompilation", event.at, (Access(f"the guard {event.detail}", event.at),))
 
 
-def _findings(ranks: list[Rank], hazards: Iterable[Iterable[Hazard]], reasons: dict[str, str]) -> list[report.Finding]:
+def _findings(
+    ranks: list[AnalyzedRank], hazards: Iterable[Iterable[Hazard]], reasons: dict[str, str]
+) -> list[report.Finding]:
     findings: dict[tuple[str, int, str], report.Finding] = {}
     for rank, found in zip(ranks, hazards, strict=True):
         for rule, at, conflict, _ in found:
@@ -175,7 +177,7 @@ def _findings(ranks: list[Rank], hazards: Iterable[Iterable[Hazard]], reasons: d
     return [findings[key] for key in sorted(findings)]
 
 
-def _disagreements(ranks: list[Rank]) -> Iterator[report.Finding]:
+def _disagreements(ranks: list[AnalyzedRank]) -> Iterator[report.Finding]:
     by_number = {rank.trace.rank: rank for rank in ranks}
     for out_of_step, sides in disagreements([rank.trace for rank in ranks]):
         places: list[report.Place] = []

@@ -173,7 +173,7 @@ class GraphHazards:
         if event.action == "capture_begin":
             began = Access("capture", event.at)
             inputs = self._given(call.event.arguments) if call else ()
-            graph = HpuGraph(began, event.dry_run, call and call.event, inputs, began)
+            graph = HpuGraph(began, event.dry_run, call.event if call else None, inputs, began)
             self.capturing = self.graphs[event.graph] = graph
         elif event.graph not in self.graphs:
             return ()
@@ -287,7 +287,8 @@ class GraphHazards:
                 continue
             old, new = captured.buffer, self._tensors[number].buffer
             if old in graph.reads or old in graph.returned:
-                self._use(number, replay)
+                if graph.runs or old is not new:  # Otherwise the capture has just used it.
+                    self._use(number, replay)
                 pairs.add((old, new, captured.geometry if not captured.whole else 0))
             patched = index < len(event.tensors) and event.tensors[index] != 0
             if old in graph.updates:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from hpu_tp.analysis.events import Stack
-from hpu_tp.analysis.rules import Grade, Verdict
+from hpu_tp.analysis.verdicts import Grade, Verdict
 
 
 class Place(Struct, frozen=True):
@@ -15,7 +15,7 @@ class Place(Struct, frozen=True):
     module: str
 
 
-class Site(Struct, frozen=True):
+class SiteRow(Struct, frozen=True):
     """One explicit mark_step line. `conflict` holds the accesses on either side that decide the verdict."""
 
     file: str
@@ -73,7 +73,7 @@ class Launch(Struct, frozen=True):
     collectives: tuple[str, ...]
 
 
-class Layer(Struct, frozen=True):
+class LayerLaunches(Struct, frozen=True):
     """The launches of one repeated module, or of the start of a step if there is none. The lists may be cut short."""
 
     module: str
@@ -93,7 +93,7 @@ class Launches(Struct, frozen=True):
     source: str = "predicted from the trace"
 
 
-class Counts(Struct, frozen=True):
+class CountsPerStep(Struct, frozen=True):
     """Of one step. None means that the trace does not say. `regions` include those that hpu_tp replayed."""
 
     launches: int
@@ -112,7 +112,7 @@ class StepKind(Struct, frozen=True):
     name: str
     steps: int
     is_headline: bool
-    per_step: Counts | None
+    per_step: CountsPerStep | None
     captures: int
     new_recipes: int | None
     recompilations: int
@@ -138,7 +138,7 @@ class LineCount(Struct):
     detail: str = ""
 
 
-class LayerVerdict(Struct, frozen=True):
+class ReplayRow(Struct, frozen=True):
     """Whether hpu_tp calls these compiled layers without their guards, and if not, why."""
 
     layers: list[str]
@@ -151,7 +151,7 @@ class Compiled(Struct, frozen=True):
 
     regions: list[LineCount]
     graph_breaks: list[LineCount]
-    replay: list[LayerVerdict]
+    replay: list[ReplayRow]
 
 
 class TimeSaved(Struct, frozen=True):
@@ -175,12 +175,12 @@ class Report(Struct, frozen=True, kw_only=True):
     unfinished_ranks: list[int]
     launches: Launches
     time_saved: TimeSaved
-    sites: list[Site]
+    sites: list[SiteRow]
     breaks: list[BreakRow]
     findings: list[Finding]
     opportunities: list[Finding]
     collectives: list[CollectiveRow]
-    layer: Layer
+    layer: LayerLaunches
     kinds: list[StepKind]
     warms_up: bool
     after_warm_up: list[LineCount]

@@ -4,16 +4,13 @@ A new rule about an operand is one function here, under `_operand_rule`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from hpu_tp.analysis.events import Compute
 from hpu_tp.analysis.lazy_graph import LazyGraph
 from hpu_tp.analysis.memory import Access, Tensor, access
 from hpu_tp.analysis.ops import OpKind, kind_of
-
-Verdict = Literal["drop", "isolate", "keep"]
-Grade = Literal["read", "inferred", "verified"]
-CAUTION: dict[Verdict, int] = {"drop": 0, "isolate": 1, "keep": 2}
+from hpu_tp.analysis.verdicts import Grade, Verdict
 
 
 class Rule(NamedTuple):

@@ -11,13 +11,13 @@ from hpu_tp.analysis.lazy_graph import Break, LazyGraph
 from hpu_tp.analysis.memory import Access, Op, ops_that_run
 from hpu_tp.analysis.opportunities import costly_operands
 from hpu_tp.analysis.recipes import Caches, Miss
-from hpu_tp.analysis.steps import Capture, Replay, StepRecord, step_labels
+from hpu_tp.analysis.steps import Capture, GraphReplay, StepRecord, step_labels
 
 _TOKEN_IDS = re.compile(r"int\d+\[\d+, (\d+)\]")
 
 
 class Simulation:
-    """Enough to rehearse the advice. `Observation` adds what a report needs."""
+    """Enough to rehearse the advice. `RecordedRun` adds what a report needs."""
 
     def __init__(self, trace: ev.Trace, labels: Collection[str]) -> None:
         self.graph = LazyGraph(trace.stack, trace.from_start, self._at_break)
@@ -108,7 +108,7 @@ class Simulation:
             breaks, self._being_captured = self._being_captured or [], None
             self._captures[event.graph] = Capture.of(breaks, step)
         elif event.graph in self._captures:
-            step.add_replay(Replay(self._captures[event.graph], event.time))
+            step.add_replay(GraphReplay(self._captures[event.graph], event.time))
         else:
             step.gaps.append(Access("a replay of a graph that was captured before the recording", event.at))
 
@@ -118,7 +118,7 @@ class Simulation:
             self.graph.start_new_chain()
 
 
-class Observation(Simulation):
+class RecordedRun(Simulation):
     """The run as it was recorded."""
 
     def __init__(self, trace: ev.Trace) -> None:
@@ -203,8 +203,8 @@ class Observation(Simulation):
         self.steps[-1].guard_checks += 1
 
 
-def observe(trace: ev.Trace) -> Observation:
-    observation = Observation(trace)
+def observe(trace: ev.Trace) -> RecordedRun:
+    observation = RecordedRun(trace)
     hazards, apply = observation.hazards, observation.apply
     for hazards.position, event in enumerate(trace.events):
         apply(event)

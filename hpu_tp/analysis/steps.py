@@ -33,7 +33,7 @@ class Capture(NamedTuple):
         return cls(breaks, len(launched), collectives, outline, step.tokens, step.gaps[-1:])
 
 
-class Replay(NamedTuple):
+class GraphReplay(NamedTuple):
     capture: Capture
     time: ev.Microseconds
 
@@ -50,7 +50,7 @@ class StepRecord:
     replays: int = 0
     guard_checks: int = 0
     replayed_regions: int = 0
-    entries: list[Break | Replay] = field(default_factory=list)
+    entries: list[Break | GraphReplay] = field(default_factory=list)
     captures: list[Miss] = field(default_factory=list)
     new_recipes: list[Miss] = field(default_factory=list)
     blocking_uploads: list[ev.At] = field(default_factory=list)
@@ -58,7 +58,7 @@ class StepRecord:
     compilations: list[ev.Compilation] = field(default_factory=list)
     gaps: list[Access] = field(default_factory=list)
 
-    def add_replay(self, replay: Replay) -> None:
+    def add_replay(self, replay: GraphReplay) -> None:
         self.entries.append(replay)
         self.replays += 1
         self.launches += replay.capture.launches
@@ -73,7 +73,7 @@ class StepRecord:
         """Its breaks, cut where a replay begins or ends: no launch can be shared across that."""
         own: list[Break] = []
         for entry in self.entries:
-            if isinstance(entry, Replay):
+            if isinstance(entry, GraphReplay):
                 yield from (own, entry.capture.breaks)
                 own = []
             else:
@@ -89,9 +89,9 @@ class StepRecord:
 
     def outline(self) -> Hashable:
         launches = (
-            entry.capture.outline if isinstance(entry, Replay) else (entry.cause, entry.at)
+            entry.capture.outline if isinstance(entry, GraphReplay) else (entry.cause, entry.at)
             for entry in self.entries
-            if isinstance(entry, Replay) or entry.launched
+            if isinstance(entry, GraphReplay) or entry.launched
         )
         compiled = len(self.regions), self.replayed_regions, self.guard_checks
         return hash(tuple(launches)), self.collectives, len(self.blocking_uploads), compiled

@@ -9,7 +9,7 @@ from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import report, wire
 from hpu_tp.analysis.lazy_graph import Break
 from hpu_tp.analysis.memory import Access
-from hpu_tp.analysis.simulation import Observation
+from hpu_tp.analysis.simulation import RecordedRun
 from hpu_tp.analysis.steps import Grouping, StepRecord
 
 _LAYER = re.compile(r"(?:^|.*?\.)\d+(?=\.|$)")
@@ -17,10 +17,10 @@ _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _LAUNCHES_SHOWN = 24
 
 
-class Rank(NamedTuple):
+class AnalyzedRank(NamedTuple):
     trace: ev.Trace
     locations: list[ev.Location]
-    recorded: Observation
+    recorded: RecordedRun
     grouping: Grouping
 
     @property
@@ -36,10 +36,10 @@ class Rank(NamedTuple):
         return tuple(report.Place(what, where.file, where.line, where.module) for what, where in located)
 
 
-def counts(rank: Rank, step: StepRecord) -> report.Counts:
+def counts(rank: AnalyzedRank, step: StepRecord) -> report.CountsPerStep:
     sees_ops = rank.trace.version > 1 and not rank.recorded.is_compiled
     has_guard_hook = step.guard_checks or len(step.regions) == step.replayed_regions or step.compilations
-    return report.Counts(
+    return report.CountsPerStep(
         launches=step.launches,
         collectives=step.collectives,
         replays=step.replays,
@@ -51,7 +51,7 @@ def counts(rank: Rank, step: StepRecord) -> report.Counts:
     )
 
 
-def kinds(rank: Rank) -> list[report.StepKind]:
+def kinds(rank: AnalyzedRank) -> list[report.StepKind]:
     steps, (first_serving, groups, typical, _) = rank.recorded.steps, rank.grouping
     predicts_recipes = rank.trace.version > 1 and rank.trace.stack.group in ("lazy", "direct")
 
@@ -76,7 +76,7 @@ def kinds(rank: Rank) -> list[report.StepKind]:
     ]
 
 
-def after_warm_up(rank: Rank) -> list[report.LineCount]:
+def after_warm_up(rank: AnalyzedRank) -> list[report.LineCount]:
     def costs() -> Iterator[tuple[str, ev.At, str]]:
         for step in rank.serving:
             yield from (("capture", later.at, later.what if earlier else "") for later, earlier in step.captures)
@@ -89,7 +89,7 @@ def after_warm_up(rank: Rank) -> list[report.LineCount]:
     return sorted(_by_line(rank, costs()), key=lambda row: (row.what == "blocking upload", row.what, -row.count))
 
 
-def gaps(ranks: list[Rank]) -> list[report.LineCount]:
+def gaps(ranks: list[AnalyzedRank]) -> list[report.LineCount]:
     rows = {}
     for rank in ranks:
         found = ((what, at, "") for step in rank.recorded.steps for what, at in step.gaps)
@@ -97,7 +97,7 @@ def gaps(ranks: list[Rank]) -> list[report.LineCount]:
     return list(rows.values())
 
 
-def compiled(rank: Rank) -> report.Compiled | None:
+def compiled(rank: AnalyzedRank) -> report.Compiled | None:
     if not rank.recorded.is_compiled:
         return None
     regions = (("region" + ", then a graph break" * one.ends_in_break, one.at, "") for one in rank.typical.regions)
@@ -108,15 +108,15 @@ def compiled(rank: Rank) -> report.Compiled | None:
     return report.Compiled(
         regions=_by_line(rank, regions),
         graph_breaks=_by_line(rank, ((event.cause, event.at, event.detail) for event in events)),
-        replay=[report.LayerVerdict(names, *verdict) for verdict, names in layers.items()],
+        replay=[report.ReplayRow(names, *verdict) for verdict, names in layers.items()],
     )
 
 
-def _folded(rank: Rank) -> list[tuple[str, int, str]]:
+def _folded(rank: AnalyzedRank) -> list[tuple[str, int, str]]:
     return [(where.file, where.line, _LAYER_NUMBER.sub("*", where.module)) for where in rank.locations]
 
 
-def _by_line(rank: Rank, happenings: Iterable[tuple[str, ev.At, str]]) -> list[report.LineCount]:
+def _by_line(rank: AnalyzedRank, happenings: Iterable[tuple[str, ev.At, str]]) -> list[report.LineCount]:
     folded = _folded(rank)
     rows: dict[object, report.LineCount] = {}
     for what, at, detail in happenings:
@@ -125,7 +125,7 @@ def _by_line(rank: Rank, happenings: Iterable[tuple[str, ev.At, str]]) -> list[r
     return list(rows.values())
 
 
-def break_rows(rank: Rank) -> list[report.BreakRow]:
+def break_rows(rank: AnalyzedRank) -> list[report.BreakRow]:
     folded = _folded(rank)
     rows: dict[tuple[str, tuple[str, int, str]], report.BreakRow] = {}
 
@@ -146,7 +146,7 @@ def break_rows(rank: Rank) -> list[report.BreakRow]:
     return list(rows.values())
 
 
-def collective_rows(rank: Rank) -> list[report.CollectiveRow]:
+def collective_rows(rank: AnalyzedRank) -> list[report.CollectiveRow]:
     folded, stack = _folded(rank), rank.trace.stack
     rows: dict[object, report.CollectiveRow] = {}
     for event in rank.trace.events:
@@ -159,7 +159,7 @@ def collective_rows(rank: Rank) -> list[report.CollectiveRow]:
     return list(rows.values())
 
 
-def layer(rank: Rank, advised_step: StepRecord) -> report.Layer:
+def layer(rank: AnalyzedRank, advised_step: StepRecord) -> report.LayerLaunches:
     layer_of = [match.group() if (match := _LAYER.match(where.module)) else "" for where in rank.locations]
 
     def by_layer(breaks: Iterable[Break]) -> dict[str, list[report.Launch]]:
@@ -175,4 +175,4 @@ def layer(rank: Rank, advised_step: StepRecord) -> report.Layer:
     layers = [name for name in launches_before if name]
     middle = layers[len(layers) // 2] if layers else ""
     now, advised = launches_before[middle], launches_after[middle]
-    return report.Layer(middle, len(now), len(advised), now[:_LAUNCHES_SHOWN], advised[:_LAUNCHES_SHOWN])
+    return report.LayerLaunches(middle, len(now), len(advised), now[:_LAUNCHES_SHOWN], advised[:_LAUNCHES_SHOWN])

@@ -20,7 +20,7 @@ EMULATED_TIMEOUT_SECONDS = 15.0
 _CAUSES_OF_HANGS = {"dropped-collective", "unflushed-collective", "ranks-disagree"}
 
 
-class Recording(NamedTuple):
+class TracedRun(NamedTuple):
     """`diagnosis` says how the program failed, if it did."""
 
     traces: list[ev.Trace]
@@ -44,7 +44,7 @@ def is_script(path: Path) -> bool:
 
 def record_script(
     command: Sequence[str], *, nproc: int, emulate: bool, timeout: float | None, keep_in: Path | None
-) -> Recording:
+) -> TracedRun:
     if not emulate and not bridge.installed():
         raise InputError("Intel's habana_frameworks is not installed: use Intel's Gaudi container, or pass --emulate")
     allow_idle = timeout is None
@@ -68,7 +68,7 @@ def record_script(
     if keep_in is not None:
         for trace in traces:
             trace_file.save_trace(trace, keep_in, started)
-    return Recording(traces, outcome.diagnosis)
+    return TracedRun(traces, outcome.diagnosis)
 
 
 def note_endings(traces: list[ev.Trace], outcome: Outcome) -> None:

@@ -47,7 +47,7 @@ def analyze(
     """Explain every graph break of a script or a saved trace, and find the hazards in it."""
     from hpu_tp.analysis.explain import explain
     from hpu_tp.analysis.trace_file import load_traces, trace_files
-    from hpu_tp.checks.analyze import Recording, failures, is_script, record_script
+    from hpu_tp.checks.analyze import TracedRun, failures, is_script, record_script
     from hpu_tp.checks.probe.advice import caveats, explain_with_probe
     from hpu_tp.plans.probe_file import load_probe
     from hpu_tp.reports import analysis_html, analysis_perfetto, analysis_terminal
@@ -78,7 +78,7 @@ def analyze(
         command = [str(script), *(args or [])]
         recording = record_script(command, nproc=nproc, emulate=emulate, timeout=timeout, keep_in=keep_in)
     else:
-        recording = Recording(load_traces(script))
+        recording = TracedRun(load_traces(script))
     if probed:
         explanation = explain_with_probe(recording.traces, settings.isolate_bytes, probed)
     else:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hpu_tp import bridge
-from hpu_tp.analysis.rules import Verdict
+from hpu_tp.analysis.verdicts import Verdict
 from hpu_tp.collectives import steps
 from hpu_tp.collectives.sites import current_call
 from hpu_tp.kinds import KINDS

@@ -5,7 +5,7 @@ import os
 
 import msgspec
 
-from hpu_tp.analysis.rules import CAUTION, Verdict
+from hpu_tp.analysis.verdicts import CAUTION, Verdict
 from hpu_tp.plans import fit
 from hpu_tp.plans import trial as trials
 from hpu_tp.plans.plan_file import Plan, digest, load_plan

@@ -5,7 +5,7 @@ import hashlib
 import msgspec
 from msgspec import Struct
 
-from hpu_tp.analysis.rules import Grade, Verdict
+from hpu_tp.analysis.verdicts import Grade, Verdict
 from hpu_tp.plans.documents import Document
 
 FORMAT = "hpu_tp plan"

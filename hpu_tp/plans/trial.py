@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from hpu_tp.analysis.rules import Verdict
+from hpu_tp.analysis.verdicts import Verdict
 from hpu_tp.plans.fit import ModelIdentity, SiteCall
 from hpu_tp.plans.plan_file import PlanStack
 from hpu_tp.settings import Mode, QkNorm

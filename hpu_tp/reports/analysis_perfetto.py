@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 
 from hpu_tp.analysis.lazy_graph import Break
-from hpu_tp.analysis.steps import Replay
-from hpu_tp.analysis.tables import Rank
+from hpu_tp.analysis.steps import GraphReplay
+from hpu_tp.analysis.tables import AnalyzedRank
 
 _PROCESS = 1
 
 
-def render(ranks: list[Rank]) -> bytes:
+def render(ranks: list[AnalyzedRank]) -> bytes:
     timelines = [[entry for step in rank.recorded.steps for entry in step.entries] for rank in ranks]
     origin = min((entry.time for timeline in timelines for entry in timeline if entry.time), default=0)
     events = [{"ph": "M", "pid": _PROCESS, "name": "process_name", "args": {"name": "Predicted launches, host time"}}]
@@ -24,14 +24,14 @@ def render(ranks: list[Rank]) -> bytes:
     return msgspec.json.encode({"traceEvents": events, "displayTimeUnit": "ms"})
 
 
-def _slices(rank: Rank, timeline: list[Break | Replay], origin: int) -> Iterator[dict[str, Any]]:
+def _slices(rank: AnalyzedRank, timeline: list[Break | GraphReplay], origin: int) -> Iterator[dict[str, Any]]:
     """A launch lasts until the host's next break. The bridge's own breaks carry the time of the event before them."""
     clock = 0
     for entry, following in zip_longest(timeline, timeline[1:]):
         start = max(clock, entry.time - origin)
         clock = max(start + 1, following.time - origin if following else 0)
         span = {"ph": "X", "ts": start, "dur": clock - start}
-        if isinstance(entry, Replay):
+        if isinstance(entry, GraphReplay):
             yield {**span, "cat": "replay", "name": "graph replay", "args": {"launches": entry.capture.launches}}
             continue
         where = rank.locations[entry.at]

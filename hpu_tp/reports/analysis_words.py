@@ -4,9 +4,20 @@ import itertools
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from hpu_tp.analysis.report import BreakRow, Counts, Finding, Launch, Launches, LineCount, Place, Report, Site, StepKind
+from hpu_tp.analysis.report import (
+    BreakRow,
+    CountsPerStep,
+    Finding,
+    Launch,
+    Launches,
+    LineCount,
+    Place,
+    Report,
+    SiteRow,
+    StepKind,
+)
 
-Located = Place | Site | Finding | BreakRow | Launch | LineCount
+Located = Place | SiteRow | Finding | BreakRow | Launch | LineCount
 
 _GROUPS = {
     "lazy": "lazy mode with lazy collectives",
@@ -84,7 +95,7 @@ def launch_counts(launches: Launches) -> str:
     return f"{launches.now:,} now, {launches.advised:,} with the advice, floor {launches.floor:,}"
 
 
-def compiled_counts(counts: Counts) -> str:
+def compiled_counts(counts: CountsPerStep) -> str:
     regions = counted(counts.regions, "region") + f" ({counts.replayed_regions:,} replayed)" * bool(
         counts.replayed_regions
     )

@@ -17,19 +17,19 @@ _NEEDS_NO_DEVICE = (ev.Location, ev.Form, ev.Step, ev.GuardCheck, ev.Compilation
 _MOST_UNWRITTEN = 10_000
 
 _log = logging.getLogger("hpu_tp")
-_recording: "_Recording | None" = None
+_recording: "_ProgramTrace | None" = None
 
 
 def record_program(folder: str | Path) -> None:
     """Records from when the bridge is loaded until the process ends. Later calls do nothing."""
     global _recording
     if _recording is None:
-        _recording = _Recording(Path(folder).absolute())
+        _recording = _ProgramTrace(Path(folder).absolute())
         bridge.when_loaded(_recording.start)
         _recording.precedes_bridge = True  # Only a start that is still to come reads this.
 
 
-class _Recording:
+class _ProgramTrace:
     """It writes before anything that may block, so that a rank that is killed leaves what led to its hang."""
 
     def __init__(self, folder: Path) -> None:

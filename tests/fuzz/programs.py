@@ -137,6 +137,8 @@ def _with_graph(random, program):
     rest = [*statements[:start], call(), *statements[end:]]
     if random.random() < 0.3:
         rest.insert(random.randint(0, len(rest)), call())
+    if not slips and "disable_tensor_cache" in wrapper:  # It would return its first call's argument for ever.
+        results = [f"{name}.clone()" for name in results]
     shared = "".join(f"global {name}; " for name in NAMES if name not in parameters)
     head = [
         Statement("def", source=_listed(parameters)),

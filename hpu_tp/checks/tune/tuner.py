@@ -8,7 +8,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from hpu_tp.analysis.rules import CAUTION, RULES
+from hpu_tp.analysis.rules import RULES
+from hpu_tp.analysis.verdicts import CAUTION
 from hpu_tp.bridge import State
 from hpu_tp.checks.verify.verifier import NOTHING_TO_REMOVE, Verifier
 from hpu_tp.errors import HpuTpError, InputError
