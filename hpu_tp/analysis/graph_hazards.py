@@ -6,6 +6,7 @@ A value is first only marked as spoiled. It becomes a finding when the program, 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
 from hpu_tp.analysis import events as ev
@@ -272,7 +273,7 @@ class GraphHazards:
         if graph.fault is not None and graph.runs > graph.dry_run:
             self._report("graph-host-value", graph.fault[0].at, *graph.fault)
         if call is None or graph.call is not call.event:  # A dry run's own replay is the call that Python ran.
-            self._check_reads(graph, replay)
+            self._check_reads(graph, self._given(call.event.arguments if call else event.tensors), replay)
         if call is not None and graph.call is not None and graph.call.form != call.event.form:
             what = difference(self._forms[graph.call.form], self._forms[call.event.form])
             self._report("graph-key-too-loose", event.at, graph.began, Access(f"replay with {what}", event.at))
@@ -307,12 +308,12 @@ class GraphHazards:
             self._report("graph-key-too-loose", event.at, graph.began, Access(what, event.at))
         return updated
 
-    def _check_reads(self, graph: HpuGraph, replay: Access) -> None:
+    def _check_reads(self, graph: HpuGraph, arguments: list[Tensor | None], replay: Access) -> None:
         """Of what the graph reads without being given it."""
         changes, self._changes = self._changes, []
         suspects, graph.suspects = graph.suspects, set()
-        given = {tensor.buffer for tensor in graph.inputs if tensor} if suspects or changes else set()
-        for buffer in suspects - given:
+        given = {old.buffer: new for old, new in zip_longest(graph.inputs, arguments) if old}
+        for buffer in suspects - given.keys():
             replacement, read = self._replacements.get(buffer), graph.reads[buffer]
             if not buffer.holders and self._knows_inputs and (graph.call or replacement):
                 later = replacement or Access("replay after the program dropped that tensor", replay.at)
@@ -327,7 +328,7 @@ class GraphHazards:
             old, new = graph.touched.get(change.old) or self._tensors.get(change.old), self._tensors.get(change.new)
             if not change.old:
                 self._report("graph-host-value", change.at, Access("the captured use", change.at), later)
-            elif old and old.buffer in graph.reads and old.buffer not in given and not (new and new.is_same(old)):
+            elif old and old.buffer in graph.reads and not (new and new.is_same(given.get(old.buffer) or old)):
                 self._report("graph-input-replaced", replay.at, graph.reads[old.buffer], later)
 
     def _note_assignment(self, graph: HpuGraph, event: ev.Unassigned, replay: Access) -> None:

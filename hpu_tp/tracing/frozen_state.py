@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from hpu_tp.tracing.recorder import Recorder
 State = dict[str, Any]
 """By path, such as `self.layer.scale`: a plain value, or a weak reference to a tensor."""
 
+WRAPPER = "wrapped_hpugraph_forward"  # The bridge's function that captures and replays.
 _PLAIN = (int, float, str, type(None))
 _MOST_ITEMS, _MOST_DEPTH, _LARGEST_HOST_TENSOR = 1024, 16, 2**16
 
@@ -81,11 +82,16 @@ class Frozen:
         self._names: dict[str, ev.At] = {}  # Those that the captured code uses.
         self._host: dict[int, tuple[weakref.ref[Tensor], Tensor, ev.At]] = {}
 
-    def note_op(self, args: Any, at: ev.At) -> None:
-        code = user_frame()[0].f_code
-        if code not in self._codes:
+    def note_code(self, code: CodeType | None, at: ev.At) -> None:
+        if code is not None and code not in self._codes:
             self._codes.add(code)
             self._names = dict.fromkeys(code.co_names + code.co_freevars, at) | self._names
+
+    def note_op(self, args: Any, at: ev.At) -> None:
+        frame: FrameType | None = user_frame()[0]
+        while self.state and frame is not None and frame.f_code.co_name != WRAPPER:
+            self.note_code(frame.f_code, at)
+            frame = frame.f_back
         for value in args:
             for one in value if isinstance(value, list | tuple) else (value,):
                 is_watched = type(one) is Tensor and one.is_cpu and one.numel() <= _LARGEST_HOST_TENSOR

@@ -15,7 +15,7 @@ from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
 from hpu_tp.hooks import Interception
 from hpu_tp.tracing.forms import Forms, tensor_text
-from hpu_tp.tracing.frozen_state import Frozen, State, state_of
+from hpu_tp.tracing.frozen_state import WRAPPER, Frozen, State, state_of
 from hpu_tp.tracing.identities import Identities
 from hpu_tp.tracing.locations import Locations, user_frame
 from hpu_tp.tracing.recorder import Recorder, now
@@ -85,8 +85,8 @@ class GraphRecorder:
         objects = [(path, value) for path, value in leaves if hasattr(value, "__dict__") and not torch.is_tensor(value)]
         arguments = self._numbers(value for _, value in leaves if isinstance(value, Tensor))
         form = self._forms.number(tuple(f"{path} = {_key_text(value)}" for path, value in leaves))
-        warmup_mode = bool(kwargs.get("warmup_mode"))
-        self._recorder.emit(ev.GraphCall(number, form, arguments, warmup_mode, self._locations.here()))
+        warmup_mode, at = bool(kwargs.get("warmup_mode")), self._locations.here()
+        self._recorder.emit(ev.GraphCall(number, form, arguments, warmup_mode, at))
         call = _Call(state_of(function, objects), self._own_paths.setdefault(number, set()))
         self._calls.append(call)
         results: list[Tensor] = []
@@ -95,6 +95,7 @@ class GraphRecorder:
         finally:
             self._calls.pop()
             if call.capture:
+                call.capture.note_code(getattr(function, "__code__", None), at)  # It may have run no op.
                 call.own.update(call.capture.note_assignments(state_of(function, objects)))
             self._recorder.emit(ev.GraphReturn(self._numbers(results)))
 
@@ -211,7 +212,7 @@ def _install() -> None:
     graphs = torch.hpu.graphs  # type: ignore[attr-defined]
     for name in vars(graphs.HPUGraph).keys() & _METHODS:
         _interception.patch(graphs.HPUGraph, name, functools.partial(_intercepted_method, name))
-    _interception.patch(graphs, "wrapped_hpugraph_forward", _intercepted_call)
+    _interception.patch(graphs, WRAPPER, _intercepted_call)
 
 
 def _intercepted_method(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
