@@ -23,6 +23,7 @@ def prepare() -> None:
     when_imported("vllm.entrypoints.openai.cli_args", _listen_on_loopback)
     when_imported("vllm.model_executor.models.registry", _inspect_models_in_process)
     when_imported("vllm_gaudi.platform", _allow_fp32)
+    when_imported("vllm_gaudi.platform", _name_our_dispatch_key)
     when_imported("vllm.v1.attention.selector", _accept_fp32_cache)
 
 
@@ -82,6 +83,11 @@ def _allow_fp32() -> None:
             config.model_config.dtype = sys.modules["torch"].float32
 
     platform.check_and_update_config = staticmethod(update_then_widen)
+
+
+def _name_our_dispatch_key() -> None:
+    """vLLM registers its custom ops under it, such as the MoE layer of data parallelism."""
+    sys.modules["vllm_gaudi.platform"].HpuPlatform.dispatch_key = "PrivateUse1"
 
 
 def _accept_fp32_cache() -> None:
