@@ -93,7 +93,8 @@ class Engine:
 
 
 @contextlib.contextmanager
-def started(choice: EngineChoice, least_ranks: int = 1) -> Iterator[Engine]:
+def started(choice: EngineChoice, check: Callable[[Any], None] = lambda config: None) -> Iterator[Engine]:
+    """`check` gets the `VllmConfig` before the long start, and may refuse it."""
     own_ranks.restore_variables()
     os.environ.update({**_ON_ONE_HOST, **os.environ, **_REQUIRED})
     from vllm.usage.usage_lib import UsageContext
@@ -109,8 +110,7 @@ def started(choice: EngineChoice, least_ranks: int = 1) -> Iterator[Engine]:
             arguments.skip_tokenizer_init = True  # The prompts are token ids.
         # The server's context, since the defaults for the size of a batch depend on it.
         config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-        if config.parallel_config.tensor_parallel_size < least_ranks:
-            raise InputError(f"nothing to check: after --, give a --tensor-parallel-size of {least_ranks} or more")
+        check(config)
         engine = LLMEngine(config, Executor.get_class(config), log_stats=False)
     except InputError:
         raise

@@ -22,7 +22,7 @@ def tune(
     **options: Any,
 ) -> None:
     """Find the breaks or guards that can go on this machine, and write a plan. Run it again to resume."""
-    from hpu_tp.checks.tune import tuner as tuning
+    from hpu_tp.checks import tune as tuning
     from hpu_tp.reports.verify import render_checks, render_tuned
 
     shared.check_count("--repeats", repeats)

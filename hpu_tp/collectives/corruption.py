@@ -3,10 +3,13 @@
 Only a rank in a trial imports this. The errors are plain ops, which an HPU graph captures and Dynamo compiles.
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.utils._pytree import tree_map_only
 
 from hpu_tp import bridge
 from hpu_tp.collectives.transport import Transport
@@ -18,7 +21,7 @@ class CorruptingTransport(Transport):
 
     def __init__(self, group: dist.ProcessGroup, gate: Gate) -> None:
         super().__init__(group)
-        self._gate = gate
+        self._gate, gate.corrupt = gate, _corrupted_floats
 
     def all_reduce(self, x: Tensor) -> None:
         super().all_reduce(self._operand(x, in_place=True) if is_compiling() else x)
@@ -63,6 +66,10 @@ class CorruptingTransport(Transport):
         if not is_compiling():
             bridge.mark_step()  # So that no fault of a missing break can pass for this error.
         return wrong
+
+
+def _corrupted_floats(value: Any, size: float) -> Any:
+    return tree_map_only(Tensor, lambda x: corrupted(x, size) if x.is_floating_point() else x, value)
 
 
 def corrupted(x: Tensor, size: float) -> Tensor:

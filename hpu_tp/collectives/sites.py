@@ -11,11 +11,11 @@ from types import CodeType, FrameType
 import torch
 
 from hpu_tp.plans import gate
-from hpu_tp.plans.fit import ModelIdentity, SiteCall
+from hpu_tp.plans.fit import NO_GRAPH, ModelIdentity, SiteCall
 
-# Saved plans hold the names and digests that this list leads to.
+# Saved plans hold the names and digests that this leads to.
 _PLUMBING = (
-    *("torch.", "habana_frameworks.", "contextlib.", "hpu_tp."),
+    *("torch.", "habana_frameworks.", "hpu_tp.", "abc.", "contextlib.", "functools.", "typing."),
     *("vllm.distributed.", "vllm_gaudi.distributed.", "sglang.srt.distributed."),
 )
 _OWN_PROGRAMS = ("hpu_tp.models.", "hpu_tp.checks.")
@@ -53,7 +53,8 @@ def current_call(x: torch.Tensor, producer: str = "") -> SiteCall:
     if _step.opener is not None:
         turn = _step.turns[site] = _step.turns.get(site, 0) + 1
         site = f"{site}#{turn}"
-    return SiteCall(site, callers, sources, str(x.dtype).removeprefix("torch."), tuple(x.shape), producer)
+    dtype = str(x.dtype).removeprefix("torch.")
+    return SiteCall(site, callers, sources, dtype, tuple(x.shape), producer or NO_GRAPH)
 
 
 def note_model(model: torch.nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Whether a plan applies: to this stack and model, and at each site to this code and this operand."""
 
+import contextlib
 import functools
 import re
 from collections import defaultdict
@@ -9,7 +10,8 @@ from typing import get_args
 import msgspec
 from msgspec import Struct
 
-from hpu_tp.plans.plan_file import Plan, PlanStack, Site
+import hpu_tp
+from hpu_tp.plans.plan_file import Plan, PlannedSite, PlanStack
 from hpu_tp.settings import PREFIX, PathText, Settings
 
 # The flags that change where the bridge breaks, what it compiles or how it orders collectives, with their defaults.
@@ -39,13 +41,17 @@ _FLAG_DEFAULTS = {
     "PT_HPU_WEIGHT_SHARING": "",
 }
 _AS_DIGITS = {"true": "1", "false": "0"}
+# Their code makes the operands and runs the steps, mostly in files that are not among a site's callers.
+_PACKAGES = ("torch", "vllm", "vllm-gaudi", "vllm-hpu-extension", "sglang")
+NO_GRAPH = "a step outside an HPU graph"
+"""The producer of any operand in a step that is not traced."""
 
 
 class SiteCall(Struct, frozen=True):
     """One collective, as the program issued it.
 
     `callers` is a digest of the lines that led to it, and `sources` names their files, each with a digest of its text.
-    `producer` is the op that last wrote the operand. It is empty in a step that is not traced.
+    `producer` is the op that last wrote the operand.
     """
 
     site: str
@@ -53,7 +59,7 @@ class SiteCall(Struct, frozen=True):
     sources: tuple[str, ...]
     dtype: str
     shape: tuple[int, ...]
-    producer: str = ""
+    producer: str = NO_GRAPH
 
 
 class ModelIdentity(Struct, frozen=True, tag=True):
@@ -83,7 +89,19 @@ def plan_stack(
         world_size=world_size,
         qk_norm=settings.qk_norm,
         settings={name: value for name, value in shared_settings(settings).items() if value != usual[name]},
+        packages=installed_packages(),
     )
+
+
+@functools.cache
+def installed_packages() -> dict[str, str]:
+    from importlib import metadata
+
+    versions = {"hpu_tp": hpu_tp.__version__}
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def relevant_flags(environ: Mapping[str, str]) -> dict[str, str]:
@@ -108,6 +126,7 @@ def stack_misfit(planned: PlanStack, actual: PlanStack) -> str | None:
     for name in sorted(planned.settings.keys() | actual.settings.keys()):
         pairs.append((f"{name}=", planned.settings.get(name, "(unset)"), actual.settings.get(name, "(unset)")))
     pairs += [(f"{name}=", then, now) for name, then, now in changed_flags(planned.flags, actual.flags)]
+    pairs += [(f"{name} ", then, actual.packages.get(name, "(absent)")) for name, then in planned.packages.items()]
     for label, then_value, now_value in pairs:
         if then_value != now_value:
             return f"it was verified with {label}{then_value}, and this run has {label}{now_value}"
@@ -150,18 +169,18 @@ def call_misfit(plan: Plan, call: SiteCall) -> str | None:
         return _source_misfit(plan, call.sources) or "it was verified with other callers"
     if not _is_covered(site.shapes, call.dtype, call.shape):
         return f"it was verified on {' and '.join(site.shapes)}, and its operand is {call.dtype}{list(call.shape)}"
-    if call.producer and site.producers and call.producer not in site.producers:
-        return f"it was verified on a result of {' or '.join(site.producers)}, and its operand is from {call.producer}"
+    if call.producer not in site.producers:
+        return f"it was verified on operands from {' or '.join(site.producers)}, and this one is from {call.producer}"
     return None
 
 
-def bound(site: Site, calls: Collection[SiteCall]) -> Site:
+def bound(site: PlannedSite, calls: Collection[SiteCall]) -> PlannedSite:
     """The site's verdict, for these calls only."""
     return msgspec.structs.replace(
         site,
         callers=tuple(sorted({call.callers for call in calls})),
         shapes=tuple(sorted(_shape_patterns(calls))),
-        producers=tuple(sorted({call.producer for call in calls} - {""})),
+        producers=tuple(sorted({call.producer for call in calls})),
     )
 
 

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -29,6 +31,8 @@ class Gate:
     def __init__(self, plan: Plan | None, path: str | None, rank: int) -> None:
         self._rank = rank
         self._groups: dict[str, trials.Joined] = {}
+        self.corrupt: Callable[[Any, float], Any] | None = None
+        """Gives all tensors in a value an error. Whoever starts a trial's collectives sets it, since it needs torch."""
         self._follow(plan, path, os.environ.get(trials.FOLDER_VARIABLE, ""))
 
     def _follow(self, plan: Plan | None, path: str | None, folder: str) -> None:
@@ -163,6 +167,15 @@ def replay_refusal(settings: Settings) -> str | None:
 def note_replayed_step() -> None:
     for gate in _gates.values():
         gate.report(trials.Replayed())
+
+
+def replayed_output(output: Any) -> Any:
+    """What a replayed step returns: `output`, unless a trial tests whether an error there would be noticed."""
+    for gate in _gates.values():
+        corruption = gate.trial and gate.trial.corruption
+        if corruption and corruption.site == trials.REPLAY and gate.corrupt:
+            return gate.corrupt(output, corruption.size)
+    return output
 
 
 def note_replay_failure(reason: str) -> None:

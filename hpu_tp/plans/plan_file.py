@@ -22,13 +22,14 @@ class PlanStack(Struct, frozen=True, kw_only=True):
     world_size: int
     qk_norm: str
     settings: dict[str, str]
+    packages: dict[str, str] = {}
 
     @property
     def emulated(self) -> bool:
         return (self.bridge or "").endswith("+emulated")
 
 
-class Site(Struct, frozen=True, omit_defaults=True):
+class PlannedSite(Struct, frozen=True, omit_defaults=True):
     """`verdict` is the boldest treatment allowed. `evidence` says why `tune` kept the break.
 
     The verdict holds for these `callers`, and for operands of these `shapes` from these `producers`.
@@ -43,7 +44,7 @@ class Site(Struct, frozen=True, omit_defaults=True):
     producers: tuple[str, ...] = ()
 
 
-class ReplayVerdict(Struct, frozen=True):
+class ReplayApproval(Struct, frozen=True):
     passed: bool
     evidence: str
 
@@ -58,7 +59,7 @@ class Verification(Struct, frozen=True, kw_only=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    """Version 1 is version 2 without `sources`, `replay` and the last three fields of a site."""
+    """Version 1 is version 2 without `packages`, `sources`, `replay` and the last three fields of a site."""
 
     format: str = FORMAT
     version: int = VERSION
@@ -67,8 +68,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     models: list[str]
     sources: list[str] = []
     verification: Verification | None = None
-    replay: ReplayVerdict | None = None
-    sites: dict[str, Site]
+    replay: ReplayApproval | None = None
+    sites: dict[str, PlannedSite]
 
     @property
     def relaxed(self) -> list[str]:

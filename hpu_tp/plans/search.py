@@ -41,7 +41,7 @@ def miss_chance(clean_runs: int, rate: float) -> float:
 
 
 @dataclass
-class Tally:
+class _Outcomes:
     clean: int = 0
     failures: list[str] = field(default_factory=list)
 
@@ -59,7 +59,7 @@ class Search:
     def __init__(self, sites: Sequence[str], run: RunCandidate, repeats: int) -> None:
         self._sites, self._run, self._repeats = sites, run, repeats
         self._rate = fault_rate(repeats)
-        self._tallies: dict[Relaxed, Tally] = defaultdict(Tally)
+        self._tallies: dict[Relaxed, _Outcomes] = defaultdict(_Outcomes)
         self._history: list[tuple[Relaxed, bool]] = []
         self.pinned: list[str] = []
 

@@ -18,9 +18,12 @@ FOLDER_VARIABLE = "_HPU_TP_TRIAL"
 UNTRACED = "untraced-step"
 """The rule of a site in a step that no HPU graph captures, where any operand is isolated."""
 
+REPLAY = "replay"
+"""In compile mode there is this one safeguard to remove, in place of the sites' breaks, and it counts as a site."""
+
 
 class Corruption(Struct, frozen=True):
-    """A deliberate error, of relative `size`, in the operand at `site`.
+    """A deliberate error, of relative `size`, in the operand at `site`, or in the result of a replayed step.
 
     Without a site it is in every floating-point operand, or with `integers` in every other one.
     """

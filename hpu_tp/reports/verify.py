@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 from rich.console import Group
 from rich.text import Text
 
-from hpu_tp.checks.tune.tuner import Tuned
+from hpu_tp.checks.tune import Tuned
 from hpu_tp.checks.verify.verifier import Check, Verifier, describe_runs
 from hpu_tp.plans.plan_file import PlanStack
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from hpu_tp.checks.tune.tuner import FAILED, tune
+from hpu_tp.checks.tune import FAILED, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.plans.search import NoPlanError
 from tests.checks.chain import Chain
@@ -54,7 +54,7 @@ def main():
     parser.add_argument("--kind", choices=KINDS, action="append")
     options = parser.parse_args()
     _context.set_forkserver_preload(
-        ["torch._dynamo", "hpu_tp.collectives.communicator", "hpu_tp.emulator.backend", "hpu_tp.checks.tune.tuner"]
+        ["torch._dynamo", "hpu_tp.collectives.communicator", "hpu_tp.emulator.backend", "hpu_tp.checks.tune"]
     )
     passed = True
     for kind in options.kind or KINDS:

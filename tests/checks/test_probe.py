@@ -25,7 +25,7 @@ from hpu_tp.checks.probe import tools as probe_tools
 from hpu_tp.checks.probe.cases import SETUPS, ProbeRequest, Seen
 from hpu_tp.checks.probe.isolation import changes, samples
 from hpu_tp.checks.probe.rank import run_experiments
-from hpu_tp.checks.tune.tuner import read_doubts, tune
+from hpu_tp.checks.tune import read_doubts, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.cli.app import main
 from hpu_tp.plans.plan_file import load_plan

@@ -25,6 +25,7 @@ from hpu_tp.plans import fit, plan_file, trial as t
 folder, mode = os.environ[t.FOLDER_VARIABLE], os.environ["HPU_TP_MODE"]
 trial = t.read_trial(folder)
 error = trial.corruption.size if trial.corruption else 0
+early_error = 0 if error and trial.corruption.site == t.REPLAY else error
 bold = mode == "auto" and not trial.dry_run and (not trial.plan or plan_file.load_plan(trial.plan).replays)
 def join(mode, replayed=(t.Replayed(), t.Replayed()), sites=()):
     stack = plan_file.PlanStack(bridge=None, bridge_mode="eager", flags={}, world_size=2, qk_norm="split", settings={})
@@ -89,6 +90,7 @@ def test_a_faulty_site_in_the_users_script_fails_verify(run, monkeypatch):
         ("join(mode); print(1 + error); sys.exit(bold and '\\x1b boom')", [], 1, "status 1: ? boom"),
         ("join(mode); print(1 + error); bold and subprocess.run(['sleep', '99'])", ["--timeout", 8], 1, "it hung"),
         ("join(mode); bold or open('o', 'w').write(str(error))", ["--output", "o"], 1, "it did not write o"),
+        ("join(mode); print(1 + early_error)", [], 1, "FAILED  the output can show a fault in replay"),
         ("join(mode); print('done')", [], 1, "FAILED  the output can show a fault: it did not change"),
         ("join(mode); print(float('nan') + error)", [], 1, "FAILED  the output can show a fault"),
         ("join(mode); print(round(7.2 + error))", [], 1, "such as log-probabilities in place of tokens"),
@@ -116,7 +118,11 @@ def test_auto_is_skipped_where_it_changes_nothing_and_was_not_asked_for(run):
     status, out, _ = run(
         "verify", "--no-stock", "--repeats", 1, "--junit", "j.xml", "--", sys.executable, "-c", program
     )
-    assert (status, "ok      mode safe matches" in out, "skipped mode auto matches" in out) == (0, True, True)
+    assert (status, "ok      mode safe matches its earlier runs" in out, "skipped mode auto matches" in out) == (
+        0,
+        True,
+        True,
+    )
     assert len(list(ElementTree.parse("j.xml").iter("skipped"))) == 1
 
 
@@ -125,6 +131,7 @@ def test_auto_is_skipped_where_it_changes_nothing_and_was_not_asked_for(run):
     [
         ("join(mode); print(1 + error)", 0, "Replay is approved", True),
         ("join(mode); print(1 + error + bold)", 0, "Replay stays off: with replay, line 1 ('1') has 2", False),
+        ("join(mode); print(1 + early_error)", 0, "Replay stays off: the output did not change when each", False),
         ("join(mode, [None]); print(1 + error)", 2, "no breaks to remove and replays no step", None),
         ("join(mode); print('done')", 1, "no plan was written", None),
         ("join(mode, sites=['a.py:1'] * trial.dry_run); print(1 + error)", 1, "a.py:1 kept its break or was not", None),
@@ -203,7 +210,7 @@ def test_without_the_bridge_a_script_uses_the_emulator_and_passes_on_the_status(
 @pytest.mark.parametrize(
     ("wire", "error", "status", "told"),
     [
-        ("bf16", 2**-8, 0, "with bf16 on the wire agrees with stock: relative error 3.9e-03 (limit 0.03)"),
+        ("bf16", 2**-8, 0, "with bf16 on the wire, agrees with stock: relative error 3.9e-03 (limit 0.03)"),
         ("bf16", 2**-4, 1, "beyond the tolerance of 0.03"),
         ("native", 2**-8, 1, "FAILED  mode auto matches mode off"),
     ],

@@ -21,7 +21,7 @@ from hpu_tp.collectives.corruption import corrupted
 from hpu_tp.collectives.sites import current_call
 from hpu_tp.plans import gate
 from hpu_tp.plans.fit import bound
-from hpu_tp.plans.plan_file import Plan, ReplayVerdict, Site, save_plan
+from hpu_tp.plans.plan_file import Plan, PlannedSite, ReplayApproval, save_plan
 from hpu_tp.plans.trial import FOLDER_VARIABLE, Corruption, Sightings, Trial
 from hpu_tp.settings import Settings
 from tests.ranks import run_on_ranks
@@ -89,7 +89,7 @@ def follow_plans(folder):
 
     def outcome(verdicts=("drop",) * 4, stack=(), fields=(), **options):
         sites = {
-            name: bound(Site(verdict, "clean-operand", "inferred"), [each.call for each in calls])
+            name: bound(PlannedSite(verdict, "clean-operand", "inferred"), [each.call for each in calls])
             for verdict, (name, calls) in zip(verdicts, seen.sites.items(), strict=False)
         }
         plan = Plan(
@@ -102,7 +102,7 @@ def follow_plans(folder):
         save_plan(msgspec.structs.replace(plan, **dict(fields)), path := Path(folder, f"{dist.get_rank()}.json"))
         return run_layers(folder, Settings(mode="auto", plan=str(path)), **options)
 
-    approved = {"replay": ReplayVerdict(True, "")}
+    approved = {"replay": ReplayApproval(True, "")}
     outcomes = {
         "dry run": dry_run,
         "no plan": run_layers(folder, Settings(mode="auto")),
@@ -120,12 +120,13 @@ def follow_plans(folder):
         "shape": outcome(rows=[3]),
         "version 1": outcome(fields={"version": 1}),
         "bridge": outcome(stack={"bridge": "1.19.0"}),
+        "upgrade": outcome(stack={"packages": {"hpu_tp": "0.0.1"}}),
         "layout": outcome(fields={"groups": ["4 ranks"]}),
         "model before": outcome(width=8),
         "model after": outcome(width=8, model="after"),
         "no model": outcome(model=None, fields=approved),
         "replay passed": outcome(fields=approved),
-        "replay failed": outcome(fields={"replay": ReplayVerdict(False, "it hung")}),
+        "replay failed": outcome(fields={"replay": ReplayApproval(False, "it hung")}),
     }
     if dist.get_rank() == 1:
         os.environ["PT_HPU_MAX_ACCUM_SIZE"] = "9999"
@@ -154,10 +155,11 @@ def followed(tmp_path_factory):
         ("comment", "safe", 4, 0, "model.py has changed since it was verified"),
         ("edited", "auto", 4, 0, "model.py has changed since it was verified"),
         ("caller", "auto", 1, 0, "it was verified with other callers"),
-        ("producer", "auto", 1, 0, "and its operand is from add"),
+        ("producer", "auto", 1, 0, "and this one is from add"),
         ("shape", "auto", 4, 0, "verified on float32[4], and its operand is float32[3, 4]"),
         ("version 1", "safe", 4, 0, "it has format 1"),
         ("bridge", "safe", 4, 0, "verified with bridge 1.19.0, and this run has bridge 1.19.0+emulated"),
+        ("upgrade", "safe", 4, 0, f"verified with hpu_tp 0.0.1, and this run has hpu_tp {hpu_tp.__version__}"),
         ("layout", "safe", 4, 0, "groups of 4 ranks"),
         ("model before", "safe", 4, 0, "this run has Layers"),
         ("model after", "safe", 4, 0, "falls back to mode safe"),

@@ -3,8 +3,17 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from hpu_tp.plans.fit import SiteCall, bound, call_misfit, describe_group, plan_misfit, relevant_flags, stack_misfit
-from hpu_tp.plans.plan_file import Site, load_plan
+from hpu_tp.plans.fit import (
+    NO_GRAPH,
+    SiteCall,
+    bound,
+    call_misfit,
+    describe_group,
+    plan_misfit,
+    relevant_flags,
+    stack_misfit,
+)
+from hpu_tp.plans.plan_file import PlannedSite, load_plan
 
 FIXTURE = Path(__file__).parent / "stored" / "plan-1.json"
 CALL = SiteCall("model.py:7#1", "path", ("model.py aaaa",), "bfloat16", (4, 1, 64), "mm")
@@ -19,8 +28,8 @@ def test_a_version_1_plan_fits_nothing():
     ("shapes", "change", "reason"),
     [
         ([], {}, None),
-        ([], {"producer": ""}, None),
-        ([], {"producer": "relu"}, "it was verified on a result of mm, and its operand is from relu"),
+        ([], {"producer": NO_GRAPH}, "this one is from a step outside an HPU graph"),
+        ([], {"producer": "relu"}, "it was verified on operands from mm, and this one is from relu"),
         ([], {"dtype": "float32"}, "it was verified on bfloat16[4, 1, 64], and its operand is float32[4, 1, 64]"),
         ([], {"shape": (8, 1, 64)}, "its operand is bfloat16[8, 1, 64]"),
         ([(2, 1, 64)], {"shape": (8, 128, 64)}, None),
@@ -36,7 +45,7 @@ def test_a_version_1_plan_fits_nothing():
 )
 def test_a_verdict_holds_only_for_its_code_and_its_operand(shapes, change, reason):
     verified = [CALL, *(msgspec.structs.replace(CALL, shape=shape) for shape in shapes)]
-    site = bound(Site("drop", "clean-operand", "inferred"), verified)
+    site = bound(PlannedSite("drop", "clean-operand", "inferred"), verified)
     plan = msgspec.structs.replace(load_plan(FIXTURE), sources=list(CALL.sources), sites={CALL.site: site})
     found = call_misfit(plan, msgspec.structs.replace(CALL, **change))
     assert found is None if reason is None else reason in found
@@ -56,6 +65,13 @@ def test_a_verdict_holds_only_for_its_code_and_its_operand(shapes, change, reaso
 def test_a_misfit_names_both_sides(change, reason):
     stack = load_plan(FIXTURE).stack
     assert reason in stack_misfit(stack, msgspec.structs.replace(stack, **change))
+
+
+def test_a_plan_does_not_outlive_an_upgrade():
+    before, after = (
+        msgspec.structs.replace(load_plan(FIXTURE).stack, packages={"vllm": version}) for version in ("0.21", "0.26")
+    )
+    assert stack_misfit(before, after) == "it was verified with vllm 0.21, and this run has vllm 0.26"
 
 
 def test_flags_count_by_their_meaning():

@@ -17,7 +17,8 @@ TEXT = FIXTURE.read_text()
 def test_a_stored_plan_opens_whole(name):
     """The first has the format of release 0.1.0."""
     fields, opened = json.loads((STORED / name).read_text()), json.loads(msgspec.json.encode(load_plan(STORED / name)))
-    assert {key: opened[key] for key in fields} == fields
+    assert fields.pop("stack").items() <= opened["stack"].items()
+    assert fields.items() <= opened.items()
 
 
 def test_the_manuals_plan_opens_whole(tmp_path):

@@ -85,7 +85,6 @@ class ResidentWorkload(Workload):
     def __init__(self) -> None:
         self.memory: list[np.ndarray] = []
         self.steps_per_run = 0
-        self.starts = 0
         self._ranks: _Residents | None = None
         self._slowest: float | None = None
 
@@ -102,10 +101,9 @@ class ResidentWorkload(Workload):
     def run(self, trial: Trial, folder: Path, times: int, accept: Accept) -> str | None:
         trial.begin(folder)
         try:
-            ranks = self._ranks_for(self.starting_trial(trial))
+            ranks = self._ranks_for(trial)
             for index in range(times):
-                limit = self.run_timeout or time_limit(self._slowest)
-                if not accept(self._run_once(ranks, None if index else folder, trial.brief, limit)):
+                if not accept(self._run_once(ranks, None if index else folder, trial.brief)):
                     break
         except _EndedError as ended:
             self.close()
@@ -121,18 +119,19 @@ class ResidentWorkload(Workload):
             ranks, self._ranks = self._ranks, None
             ranks.close()
 
-    def _ranks_for(self, start: Trial) -> "_Residents":
+    def _ranks_for(self, trial: Trial) -> "_Residents":
+        start = self.starting_trial(trial)
         if self._ranks is None or self._ranks.start != start:
             self.close()
-            self.starts += 1
             self._ranks = _Residents(self.job, start)
             self._ranks.receive(FIRST_RUN_SECONDS)
-            if self.starts_slowly:  # The first run compiles the buckets that it uses.
-                self._run_once(self._ranks, None, False, FIRST_RUN_SECONDS)
+            if self.starts_slowly and (trial.mode == "auto" or trial.corruption):
+                self._run_once(self._ranks, None, brief=False)  # Such a trial may hang, so it needs a deadline.
         return self._ranks
 
-    def _run_once(self, ranks: "_Residents", switch_to: Path | None, brief: bool, limit: float) -> Output:
-        began = time.monotonic()
+    def _run_once(self, ranks: "_Residents", switch_to: Path | None, brief: bool) -> Output:
+        is_cold = self.starts_slowly and not ranks.orders  # The first run compiles the buckets that it uses.
+        began, limit = time.monotonic(), FIRST_RUN_SECONDS if is_cold else self.run_timeout or time_limit(self._slowest)
         ranks.order(switch_to, brief)
         by_rank = ranks.receive(limit)
         if not brief:
@@ -165,7 +164,7 @@ class _Residents:
             self._folder = cleanup.enter_context(scratch_folder("orders"))
             self._job = make_job(str(self._folder), start.begin(self._folder))
             self._cleanup = cleanup.pop_all()
-        self._orders = itertools.count()
+        self.orders = 0
         self._events: queue.SimpleQueue[tuple[int, Results] | Exception] = queue.SimpleQueue()
         self._idle = self._abandoned = False
         self._thread = threading.Thread(target=self._supervise, name="hpu_tp ranks", daemon=True)
@@ -173,7 +172,8 @@ class _Residents:
 
     def order(self, switch_to: Path | None, brief: bool) -> None:
         self._idle = False
-        order, draft = Order(next(self._orders), switch_to and str(switch_to), brief), self._folder / "draft"
+        order, draft = Order(self.orders, switch_to and str(switch_to), brief), self._folder / "draft"
+        self.orders += 1
         draft.write_bytes(msgspec.json.encode(order))
         draft.rename(self._folder / f"{order.number}.order")
 

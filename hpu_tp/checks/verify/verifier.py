@@ -17,7 +17,7 @@ from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.plans.plan_file import Plan, PlanStack, load_plan
 from hpu_tp.plans.search import Note, fault_rate, miss_chance
-from hpu_tp.plans.trial import Corruption, Sightings, Trial
+from hpu_tp.plans.trial import REPLAY, Corruption, Sightings, Trial
 from hpu_tp.settings import Mode, QkNorm, Settings
 
 MOST_GROWTH = 16 * 2**20
@@ -44,8 +44,8 @@ class Check(Struct, frozen=True):
 class Verifier:
     """Making one runs the baselines. `checks` grows with each comparison.
 
-    Safeguards and arithmetic are judged apart. The baseline has stock's safeguards and the candidate's arithmetic, so
-    candidates must equal it, and it must be close to stock.
+    Safeguards and arithmetic are judged apart. The baseline has every safeguard and the candidate's arithmetic, so
+    candidates must equal it, and it must be close to stock, which is mode off.
     """
 
     def __init__(
@@ -56,10 +56,10 @@ class Verifier:
         self.stack: PlanStack | None = None
         self._clock = time.monotonic()
 
-        stock = self._output_of(Trial("off", "split"), "Running stock") if use_stock else None
+        stock = self._output_of(Trial("off", "split"), "Running stock (mode off)") if use_stock else None
         wire = Settings.from_env().wire
         self._arithmetic = f"the {qk_norm} norm" + ("" if wire == "native" else f" with {wire} on the wire")
-        # Mode off compresses nothing, and vLLM's plugin, which makes no Communicator there, keeps to one norm.
+        # Mode off compresses nothing, and under vLLM it keeps to one norm.
         off_will_do = self.stack is not None and wire == "native" and not workload.starts_slowly
         self._baseline_trial = trial = Trial("off" if off_will_do else "safe", qk_norm)
         reuses_stock = trial == Trial("off", "split")
@@ -104,13 +104,15 @@ class Verifier:
         if ending:
             note(ending)
         elif failure:
-            self.workload.recover(lambda: not any(self._differences(self._baseline_trial)))
+            self.workload.recover(
+                lambda: not (sightings.replay_failure or any(self._differences(self._baseline_trial)))
+            )
         return sightings
 
     def notice(self, site: str) -> str | None:
         """What changes in the output when only this site is corrupted, if anything."""
         corruption = Corruption(self._baseline.corruption_size, site)
-        return self._notice(Trial("auto", self.qk_norm, dry_run=True, corruption=corruption))
+        return self._notice(Trial("auto", self.qk_norm, dry_run=site != REPLAY, corruption=corruption))
 
     def check_mode(self, mode: Mode, plan: Path | None, repeats: int, *, demanded: bool = True) -> bool:
         """Whether every run was clean. Mode auto fails where it changes nothing, unless it was not `demanded`."""
@@ -123,7 +125,8 @@ class Verifier:
 
         self.on_progress(f"Running {doing}", 0, repeats)
         sightings = self.attempt(Trial(mode, self.qk_norm, plan and str(plan.absolute())), repeats, note)
-        name = f"{doing} matches mode {self._baseline_trial.mode}"
+        baseline = self._baseline_trial.mode
+        name = f"{doing} matches {'its earlier runs' if mode == baseline else f'mode {baseline}'}"
         failure = results[-1]
         if failure:
             self._add(name, False, f"run {min(len(results), repeats)} of {repeats}: {failure}")
@@ -137,8 +140,10 @@ class Verifier:
             self._add(name, True, "; ".join([told, *self._baseline.take_unjudged()]))
         if plan:
             self._check_plan_was_used(load_plan(plan), sightings)
-        elif sightings.relaxed and not failure:
+        if sightings.relaxed and not failure:
             self._check_sight_of_sites(sightings.relaxed)
+        if sightings.replayed_steps and not failure:
+            self._check_sight_of_replay()
         return not failure
 
     def check_soak(self, mode: Mode, plan: Path | None, steps: int, *, demanded: bool = True) -> None:
@@ -228,8 +233,14 @@ class Verifier:
             told = f"it changed with an error at each of {count} sites, of the {len(sites)} that lose their breaks"
         self._add("the output can show a fault at one site", not blind, told)
 
+    def _check_sight_of_replay(self) -> None:
+        self.on_progress("Corrupting replay", 0, 1)
+        noticed = bool(self.notice(REPLAY))
+        told = f"it {'changed' if noticed else 'did not change'} when each replayed step was given {self.corruption}"
+        self._add("the output can show a fault in replay", noticed, told)
+
     def _compare_arithmetic(self, stock: Output) -> None:
-        name = f"{self._arithmetic} agrees with stock"
+        name = f"mode {self._baseline_trial.mode}, with {self._arithmetic}, agrees with stock"
         if self._baseline.difference(stock) is None:
             self._add(name, True, "within the baseline's noise" if self._baseline.noise else "bit for bit")
         else:

@@ -28,7 +28,7 @@ DEFAULT_TOLERANCE = 0.1
 _TOP_K = 20
 _LONGEST_PROMPT = 16384
 _LEAST_LENGTH = 64
-_TOKENS, _LOGPROBS = "the tokens of ", "the log-probabilities of "
+_TOKENS, _LOGPROBS, _RANKING = "the tokens of ", "the log-probabilities of ", "the likeliest tokens of "
 _WORKERS_ERROR = re.compile(r"\bERROR\b.*?\] (\S*(?:Error|Exception): .*)")
 
 
@@ -76,14 +76,25 @@ class VllmWorkload(ResidentWorkload):
         for request in [key.removeprefix(_LOGPROBS) for key in expected if key.startswith(_LOGPROBS)]:
             agrees = expected[_TOKENS + request].values == actual[_TOKENS + request].values
             shared = 1 + int(np.cumprod(agrees).sum())
-            first, second = (output[_LOGPROBS + request].values[:shared] for output in (expected, actual))
-            errors.append(np.abs(np.subtract(first, second, where=first != second, out=np.zeros_like(first))))
+            ours, theirs = (
+                [output[part + request].values[:shared] for part in (_RANKING, _LOGPROBS)]
+                for output in (expected, actual)
+            )
+            errors.append(_distances(*ours, *theirs))
             total += len(agrees)
         error = np.concatenate(errors)
         return bool(error.mean() <= self.tolerance), (
             f"log-probabilities differ by {error.mean():.1e} on average (limit {self.tolerance:g}), "
             f"in the {len(error)} of {total} steps that follow the same tokens"
         )
+
+
+def _distances(tokens: np.ndarray, logprobs: np.ndarray, other_tokens: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Token by token, for arrays of [step, rank]. One that the other side lacks is no likelier than its last."""
+    is_same = tokens[:, :, None] == other_tokens[:, None, :]
+    found = np.take_along_axis(others, is_same.argmax(axis=2), axis=1)
+    matched = np.where(is_same.any(axis=2), found, np.minimum(others[:, -1:], logprobs))
+    return np.abs(np.subtract(logprobs, matched, where=logprobs != matched, out=np.zeros_like(logprobs)))
 
 
 def _without_secrets(options: tuple[str, ...]) -> Iterator[str]:
@@ -109,9 +120,7 @@ def scenes(max_length: int, max_batch: int, max_batched_tokens: int, settings: S
 
 
 def work(task: _VllmTask) -> Iterator[Results]:
-    with started(task.engine, least_ranks=2) as engine:
-        if engine.max_length < _LEAST_LENGTH or not engine.config.model_config.max_logprobs:
-            raise InputError(f"--vllm needs a --max-model-len of {_LEAST_LENGTH} or more, and --max-logprobs above 0")
+    with started(task.engine, _check_config) as engine:
         engine.on_workers(_skew_steps)
         yield Results()
         for order in orders_in(task.orders):
@@ -119,6 +128,15 @@ def work(task: _VllmTask) -> Iterator[Results]:
                 engine.on_workers(_switch, order.switch_to)
             arrays, steps = _play(engine, order.brief)
             yield Results.of(arrays, steps, engine.on_workers(_memory))
+
+
+def _check_config(config: Any) -> None:
+    if config.parallel_config.tensor_parallel_size < 2:
+        raise InputError("one rank has no collectives to check: after --, give a --tensor-parallel-size of 2 or more")
+    if config.parallel_config.distributed_executor_backend != "mp" or getattr(config.parallel_config, "nnodes", 1) > 1:
+        raise InputError("--vllm needs all ranks on this host, started with --distributed-executor-backend mp")
+    if config.model_config.max_model_len < _LEAST_LENGTH or not config.model_config.max_logprobs:
+        raise InputError(f"--vllm needs a --max-model-len of {_LEAST_LENGTH} or more, and --max-logprobs above 0")
 
 
 def _play(engine: Engine, brief: bool) -> tuple[dict[str, np.ndarray], int]:
@@ -139,10 +157,15 @@ def _play(engine: Engine, brief: bool) -> tuple[dict[str, np.ndarray], int]:
             step += 1
         steps += step
     arrays = {_TOKENS + name: np.array(answer.token_ids) for name, answer in answers.items()}
-    for name, answer in answers.items():
-        rows = [sorted((entry.logprob for entry in row.values()), reverse=True)[:top_k] for row in answer.logprobs]
-        arrays[_LOGPROBS + name] = np.array([row + [np.nan] * (top_k - len(row)) for row in rows])
+    ranked = {name: [_ranked(row, top_k) for row in answer.logprobs] for name, answer in answers.items()}
+    arrays |= {_LOGPROBS + name: np.array(rows)[..., 0] for name, rows in ranked.items()}
+    arrays |= {_RANKING + name: np.array(rows)[..., 1].astype(int) for name, rows in ranked.items()}
     return arrays, steps
+
+
+def _ranked(logprobs: Mapping[int, Any], top_k: int) -> list[tuple[float, int]]:
+    pairs = sorted(((entry.logprob, token) for token, entry in logprobs.items()), reverse=True)
+    return (pairs + [(np.nan, -1)] * top_k)[:top_k]  # A step that has gone wrong may have fewer.
 
 
 def _switch(worker: Any, folder: str) -> None:

@@ -15,16 +15,14 @@ from hpu_tp.checks.verify.verifier import NOTHING_TO_REMOVE, Verifier
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.plans.fit import bound, changed_flags, stack_misfit
-from hpu_tp.plans.plan_file import Plan, PlanStack, ReplayVerdict, Site, Verification, digest, save_plan
+from hpu_tp.plans.plan_file import Plan, PlannedSite, PlanStack, ReplayApproval, Verification, digest, save_plan
 from hpu_tp.plans.probe_file import load_probe
 from hpu_tp.plans.search import Found, NoPlanError, Note, Relaxed, Search, fault_rate, miss_chance
-from hpu_tp.plans.trial import UNTRACED, Judged, Sightings, Trial
+from hpu_tp.plans.trial import REPLAY, UNTRACED, Judged, Sightings, Trial
 
 FAILED = "failed-verification"
 CONTRADICTED = "contradicted-by-probe"
 UNOBSERVED = "unobserved"
-_REPLAY = "replay"
-"""In compile mode the search has this one safeguard to remove, in place of the sites' breaks."""
 _LONGEST_EVIDENCE = 400
 
 
@@ -57,7 +55,7 @@ def read_doubts(probe: str | Path | None) -> Doubts:
 def tune(verifier: Verifier, path: Path, repeats: int, doubts: Doubts | None = None) -> Tuned:
     """Writes `path` only at the end. Until then each run goes into a journal beside it, for the next call to resume."""
     draft = _keep_unobserved(verifier, _record(verifier, doubts or Doubts()), path)
-    order = draft.relaxed if draft.sites else [_REPLAY]
+    order = _removable(draft)
     journal = _Journal(path, [verifier.workload.fingerprint, draft], order)
 
     def run_candidate(relaxed: Relaxed, times: int, note: Note) -> None:
@@ -88,6 +86,10 @@ def tune(verifier: Verifier, path: Path, repeats: int, doubts: Doubts | None = N
     return Tuned(plan, found.runs, len(journal.earlier))
 
 
+def _removable(plan: Plan) -> list[str]:
+    return [REPLAY] if plan.replays else plan.relaxed
+
+
 def _record(verifier: Verifier, doubts: Doubts) -> Plan:
     """The analyzer's verdicts, from a run that keeps every break and so cannot be cut short by a faulty site."""
     verifier.on_progress("Recording the sites", 0, 1)
@@ -98,8 +100,12 @@ def _record(verifier: Verifier, doubts: Doubts) -> Plan:
     stack, *others = sightings.stacks
     if others:
         raise InputError(f"the ranks do not share one stack, so no plan fits all: {stack_misfit(stack, others[0])}")
-    if not sightings.sites and stack.bridge_mode not in (State.EAGER.value, State.ABSENT.value):
-        raise _nothing_to_remove(stack)
+    may_replay = stack.bridge_mode in (State.EAGER.value, State.ABSENT.value)
+    if not (sightings.sites or (may_replay and _replays(verifier))):
+        raise InputError(
+            f"the workload has no breaks to remove and replays no step ({stack.bridge_mode}, "
+            f"world size {stack.world_size}). {NOTHING_TO_REMOVE}"
+        )
     if doubts.bridge and sightings.sites:
         _refuse_foreign_probe(doubts, stack)
     return Plan(
@@ -107,16 +113,16 @@ def _record(verifier: Verifier, doubts: Doubts) -> Plan:
         groups=sorted(sightings.groups),
         models=sorted(sightings.models),
         sources=sorted(sightings.sources),
-        replay=None if sightings.sites else ReplayVerdict(True, "replayed steps gave the results of guarded ones"),
+        replay=None if sightings.sites else ReplayApproval(True, "replayed steps gave the results of guarded ones"),
         sites={name: _judge(calls, doubts) for name, calls in sightings.sites.items()},
     )
 
 
-def _nothing_to_remove(stack: PlanStack) -> InputError:
-    return InputError(
-        f"the workload has no breaks to remove and replays no step ({stack.bridge_mode}, "
-        f"world size {stack.world_size}). {NOTHING_TO_REMOVE}"
-    )
+def _replays(verifier: Verifier) -> bool:
+    """A run that fails counts as one that does, so that the search gets to blame replay."""
+    verifier.on_progress("Looking for steps to replay", 0, 1)
+    failures: list[str | None] = []
+    return bool(verifier.attempt(Trial("auto", verifier.qk_norm), 1, failures.append).replayed_steps or failures[-1])
 
 
 def _refuse_foreign_probe(doubts: Doubts, stack: PlanStack) -> None:
@@ -128,16 +134,16 @@ def _refuse_foreign_probe(doubts: Doubts, stack: PlanStack) -> None:
         )
 
 
-def _judge(calls: set[Judged], doubts: Doubts) -> Site:
+def _judge(calls: set[Judged], doubts: Doubts) -> PlannedSite:
     boldest = min(calls, key=lambda each: (CAUTION[each.verdict], each.rule == UNTRACED, each.rule))
     verdict, rule = boldest.verdict, boldest.rule
     if verdict != "keep":
         # Even a site that drops its break is isolated in a step that is not traced.
         if doubts.isolation:
-            return Site("keep", CONTRADICTED, "inferred", "the isolating op did not hold in the probe")
+            return PlannedSite("keep", CONTRADICTED, "inferred", "the isolating op did not hold in the probe")
         if untrue := sorted({each.rule for each in calls}.intersection(doubts.rules)):
-            return Site("keep", CONTRADICTED, "inferred", f"the probe contradicts the rule {untrue[0]}")
-    site = Site(verdict, rule, RULES[rule].grade if rule in RULES else "inferred")
+            return PlannedSite("keep", CONTRADICTED, "inferred", f"the probe contradicts the rule {untrue[0]}")
+    site = PlannedSite(verdict, rule, RULES[rule].grade if rule in RULES else "inferred")
     return bound(site, [each.call for each in calls])
 
 
@@ -146,18 +152,18 @@ def _keep_unobserved(verifier: Verifier, draft: Plan, path: Path) -> Plan:
 
     Each site takes a run of its own, since noticing a group of errors shows only that one of them can be seen.
     """
-    order, sites = draft.relaxed, dict(draft.sites)
+    order, unobserved = _removable(draft), {}
     journal = _Journal(path, [verifier.workload.fingerprint, draft, UNOBSERVED], order)
     noticed = {name: change for corrupted, change in journal.earlier for name in corrupted}
     for done, name in enumerate(order):
-        verifier.on_progress("Corrupting one site at a time", done, len(order))
+        verifier.on_progress("Corrupting one site at a time" if draft.sites else "Corrupting replay", done, len(order))
         if name not in noticed:
             noticed[name] = verifier.notice(name)
             journal.append(frozenset([name]), noticed[name])
         if not noticed[name]:
-            evidence = f"the output did not change when this site was given {verifier.corruption}"
-            sites[name] = Site("keep", UNOBSERVED, "inferred", evidence)
-    return replace(draft, sites=sites)
+            what = "each replayed step" if name == REPLAY else "this site"
+            unobserved[name] = f"the output did not change when {what} was given {verifier.corruption}"
+    return _pin(draft, unobserved, UNOBSERVED)
 
 
 def _try(verifier: Verifier, candidate: Plan, times: int, note: Note) -> None:
@@ -174,13 +180,13 @@ def _require_followed(candidate: Plan, sightings: Sightings) -> None:
         reason = sightings.fallback or sightings.uncovered or min(unreached)
         raise NoPlanError(f"the workload changes between runs, so its plan does not fit: {reason}")
     if candidate.replays and not sightings.replayed_steps:
-        raise _nothing_to_remove(candidate.stack)
+        raise NoPlanError("the workload changes between runs: it replayed steps before, and now replays none")
 
 
-def _pin(plan: Plan, evidence: Mapping[str, str]) -> Plan:
-    if _REPLAY in evidence:
-        return replace(plan, replay=ReplayVerdict(False, evidence[_REPLAY]))
-    pins = {name: Site("keep", FAILED, "inferred", text) for name, text in evidence.items()}
+def _pin(plan: Plan, evidence: Mapping[str, str], rule: str = FAILED) -> Plan:
+    if REPLAY in evidence:
+        return replace(plan, replay=ReplayApproval(False, evidence[REPLAY]))
+    pins = {name: PlannedSite("keep", rule, "inferred", text) for name, text in evidence.items()}
     return replace(plan, sites={**plan.sites, **pins})
 
 
