@@ -60,9 +60,10 @@ def announce_exchange(kind: str, group: Any, run: Callable[[], Result]) -> Resul
 
 def stack_walker(
     plumbing: tuple[str, ...], programs: tuple[str, ...] = (), noted: tuple[str, ...] = ()
-) -> Callable[[], tuple[FrameType, bool]]:
+) -> Callable[..., tuple[FrameType, bool]]:
     """A function that finds the innermost frame outside `plumbing`, and says whether it passed a `noted` one.
 
+    It starts at the frame that it is given, or else at its caller's.
     Each argument lists packages and modules, as in "torch.". `programs` are exceptions within `plumbing`.
     """
 
@@ -71,8 +72,8 @@ def stack_walker(
         name = f"{module}."
         return _NOTED if name.startswith(noted) else name.startswith(plumbing) and not name.startswith(programs)
 
-    def walk() -> tuple[FrameType, bool]:
-        frame, passed_noted = sys._getframe(1), False
+    def walk(frame: FrameType | None = None) -> tuple[FrameType, bool]:
+        frame, passed_noted = frame or sys._getframe(1), False
         while frame.f_back is not None and (found := role(frame.f_globals.get("__name__"))):
             passed_noted = passed_noted or found == _NOTED
             frame = frame.f_back
