@@ -117,7 +117,7 @@ class Choice:
         qk_norm = given_values().get("qk_norm", usual_norm or ("adaptive" if self.is_built_in else Settings().qk_norm))
         with scratch_folder("model") as scratch, contextlib.closing(self._workload(scratch, boldest)) as workload:
             if self.vllm:
-                starts = "once" if self.no_stock else "2 times, as stock and with hpu_tp"
+                starts = "once" if self.no_stock else "twice, in mode off and with hpu_tp at work"
                 print(f"This starts vLLM {starts}, and again after any hang, crash or lasting fault.", file=sys.stderr)
             with progress_bar() as show:
                 yield Verifier(workload, qk_norm, use_stock=not self.no_stock, on_progress=show)

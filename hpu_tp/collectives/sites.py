@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 
 import torch
 
+from hpu_tp.hooks import stack_walker
 from hpu_tp.plans import gate
 from hpu_tp.plans.fit import NO_GRAPH, ModelIdentity, SiteCall
 
@@ -19,6 +20,7 @@ _PLUMBING = (
     *("vllm.distributed.", "vllm_gaudi.distributed.", "sglang.srt.distributed."),
 )
 _OWN_PROGRAMS = ("hpu_tp.models.", "hpu_tp.checks.")
+_program_frame = stack_walker(_PLUMBING, _OWN_PROGRAMS)
 
 
 class _OpenStep(threading.local):
@@ -40,15 +42,13 @@ def leave_step() -> None:
 
 def current_call(x: torch.Tensor, producer: str = "") -> SiteCall:
     """`model.py:57#3` is the step's third collective from that line. Outside a step, the line is one site."""
-    lines: list[tuple[str, int]] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if not _is_plumbing(frame.f_globals.get("__name__")):
-            lines.append((_file_source(code.co_filename) or _code_source(code), frame.f_lineno))
-        if lines and (frame is _step.opener or code.co_name == "<module>"):
+    frames = [_program_frame(sys._getframe(1))[0]]
+    outside = _step.opener and _step.opener.f_back and _program_frame(_step.opener.f_back)[0]
+    while frames[-1] is not outside and frames[-1].f_code.co_name != "<module>" and frames[-1].f_back:
+        if (caller := _program_frame(frames[-1].f_back)[0]) is outside:
             break
-        frame = frame.f_back
+        frames.append(caller)
+    lines = [(_file_source(each.f_code.co_filename) or _code_source(each.f_code), each.f_lineno) for each in frames]
     site, callers, sources = _described(tuple(lines))
     if _step.opener is not None:
         turn = _step.turns[site] = _step.turns.get(site, 0) + 1
@@ -68,7 +68,8 @@ def note_model(model: torch.nn.Module) -> None:
         shapes = [(tuple(x.shape), x.dtype) for x in weights if not torch.nn.parameter.is_lazy(x)]
         parts.append((name, type(module).__name__, shapes))
     homes = {base.__module__ for module in model.modules() for base in type(module).__mro__}
-    files = [getattr(sys.modules.get(home), "__file__", None) for home in homes if not _is_plumbing(home)]
+    homes = {home for home in homes if home.startswith(_OWN_PROGRAMS) or not f"{home}.".startswith(_PLUMBING)}
+    files = [getattr(sys.modules.get(home), "__file__", None) for home in homes]
     sources = sorted({source for file in files if file and (source := _file_source(file))})
     identity = ModelIdentity(f"{type(model).__name__} {_digest(parts)}", tuple(sources))
     if identity not in gate.models:
@@ -77,14 +78,9 @@ def note_model(model: torch.nn.Module) -> None:
 
 @functools.cache
 def _described(lines: tuple[tuple[str, int], ...]) -> tuple[str, str, tuple[str, ...]]:
-    source, number = lines[0] if lines else ("unknown ", 0)
+    source, number = lines[0]
     sources = tuple(dict.fromkeys(each for each, _ in lines))
     return f"{source.rpartition(' ')[0]}:{number}", _digest(lines), sources
-
-
-@functools.cache
-def _is_plumbing(module: str | None) -> bool:
-    return f"{module}.".startswith(_PLUMBING) and not f"{module}.".startswith(_OWN_PROGRAMS)
 
 
 @functools.cache

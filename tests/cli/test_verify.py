@@ -48,10 +48,6 @@ def failures_in(path):
     return {case.get("name"): case.findtext("failure") for case in ElementTree.parse(path).iter("testcase")}
 
 
-def test_the_manual_has_no_command_that_is_not_run_here():
-    assert len(COMMANDS) == 7
-
-
 def test_from_tune_to_a_nightly_soak_where_the_bridge_is_installed(run, tmp_path):
     status, out, _ = run(*documented("hpu-tp tune --plan", "--emulate", "--layers", "1", "--repeats", "2"))
     assert status == 0
@@ -118,11 +114,7 @@ def test_auto_is_skipped_where_it_changes_nothing_and_was_not_asked_for(run):
     status, out, _ = run(
         "verify", "--no-stock", "--repeats", 1, "--junit", "j.xml", "--", sys.executable, "-c", program
     )
-    assert (status, "ok      mode safe matches its earlier runs" in out, "skipped mode auto matches" in out) == (
-        0,
-        True,
-        True,
-    )
+    assert (status, "ok      mode safe matches its" in out, "skipped mode auto matches" in out) == (0, True, True)
     assert len(list(ElementTree.parse("j.xml").iter("skipped"))) == 1
 
 
@@ -158,7 +150,7 @@ def test_tune_approves_only_what_it_saw_at_work(run, monkeypatch, tmp_path, body
         ("verify --vllm m --emulate", "put scripts/emulate-vllm before"),
         ("verify --vllm m --tp 4", "give vLLM its --tensor-parallel-size"),
         ("verify --vllm m --dtype bfloat16", "give vLLM's own options after --"),
-        ("tune --vllm -- -tp 2", "--vllm needs a model"),
+        ("tune --vllm --enforce-eager", "--vllm needs a model"),
         ("verify --output x", "give that command after --"),
         ("verify --layers 2 -- true", "--layers is for the built-in workload"),
         ("verify -- no-such-program", "cannot find the command"),

@@ -104,9 +104,7 @@ class Verifier:
         if ending:
             note(ending)
         elif failure:
-            self.workload.recover(
-                lambda: not (sightings.replay_failure or any(self._differences(self._baseline_trial)))
-            )
+            self.workload.recover(lambda: not any(self._differences(self._baseline_trial)))
         return sightings
 
     def notice(self, site: str) -> str | None:

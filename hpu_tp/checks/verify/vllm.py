@@ -3,6 +3,7 @@
 import functools
 import random
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -60,6 +61,7 @@ class VllmWorkload(ResidentWorkload):
         self.fingerprint = repr([engine, [stamp(file) for file in sorted(Path(engine.model).glob("*"))], timeout])
 
     def job(self, orders: str, env: Mapping[str, str]) -> Job[Any, Results]:
+        print(f"Starting vLLM in mode {env['HPU_TP_MODE']}.", file=sys.stderr)
         return engine_job(work, _VllmTask(self._engine, orders), env)
 
     def starting_trial(self, trial: Trial) -> Trial:
@@ -169,10 +171,14 @@ def _ranked(logprobs: Mapping[int, Any], top_k: int) -> list[tuple[float, int]]:
 
 
 def _switch(worker: Any, folder: str) -> None:
+    from hpu_tp.replay import replayer_of
+
     bridge.synchronize()
     gate.switch_trial(folder)
     if clear_graphs := getattr(worker.model_runner.model, "clear_cache", None):
         clear_graphs()
+    if replayer := replayer_of(worker.model_runner.get_model()):
+        replayer.restart()
 
 
 def _skew_steps(worker: Any) -> None:
