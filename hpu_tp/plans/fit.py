@@ -10,7 +10,6 @@ from typing import get_args
 import msgspec
 from msgspec import Struct
 
-import hpu_tp
 from hpu_tp.plans.plan_file import Plan, PlannedSite, PlanStack
 from hpu_tp.settings import PREFIX, PathText, Settings
 
@@ -42,7 +41,7 @@ _FLAG_DEFAULTS = {
 }
 _AS_DIGITS = {"true": "1", "false": "0"}
 # Their code makes the operands and runs the steps, mostly in files that are not among a site's callers.
-_PACKAGES = ("torch", "vllm", "vllm-gaudi", "vllm-hpu-extension", "sglang")
+_PACKAGES = ("hpu_tp", "torch", "vllm", "vllm-gaudi", "vllm-hpu-extension", "sglang")
 NO_GRAPH = "a step outside an HPU graph"
 """The producer of any operand in a step that is not traced."""
 
@@ -97,7 +96,7 @@ def plan_stack(
 def installed_packages() -> dict[str, str]:
     from importlib import metadata
 
-    versions = {"hpu_tp": hpu_tp.__version__}
+    versions = {}
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)

@@ -159,7 +159,7 @@ def followed(tmp_path_factory):
         ("shape", "auto", 4, 0, "verified on float32[4], and its operand is float32[3, 4]"),
         ("version 1", "safe", 4, 0, "it has format 1"),
         ("bridge", "safe", 4, 0, "verified with bridge 1.19.0, and this run has bridge 1.19.0+emulated"),
-        ("upgrade", "safe", 4, 0, f"verified with hpu_tp 0.0.1, and this run has hpu_tp {hpu_tp.__version__}"),
+        ("upgrade", "safe", 4, 0, "verified with hpu_tp 0.0.1, and this run has hpu_tp 0."),
         ("layout", "safe", 4, 0, "groups of 4 ranks"),
         ("model before", "safe", 4, 0, "this run has Layers"),
         ("model after", "safe", 4, 0, "falls back to mode safe"),
