@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hpu_tp.analysis.disagreements import minority, sides, signature
 from hpu_tp.watchdog.journal import Entry, Group, Stage
-from hpu_tp.watchdog.ranks import Rank
+from hpu_tp.watchdog.ranks import Rank, program_frames
 
 _SHOWN_ENTRIES = 4
 _SHOWN_FRAMES = 12
@@ -60,9 +60,10 @@ def _describe_rank(rank: Rank) -> list[str]:
     if rank.record.entries:
         lines.append("  last collectives:")
         lines += [f"    {_describe_entry(rank, entry)}" for entry in rank.record.entries[-_SHOWN_ENTRIES:]]
-    if frames := rank.program_stack[-_SHOWN_FRAMES:]:
-        lines.append("  stack, innermost last:")
-        lines += [f"    {f.file}:{f.line} in {f.function}: {f.source}".removesuffix(": ") for f in frames]
+    for title, stack in (("stack, innermost last", rank.stack), ("another thread waits for the device", rank.reader)):
+        if frames := program_frames(stack)[-_SHOWN_FRAMES:]:
+            lines.append(f"  {title}:")
+            lines += [f"    {f.file}:{f.line} in {f.function}: {f.source}".removesuffix(": ") for f in frames]
     return lines
 
 

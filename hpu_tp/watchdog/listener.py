@@ -117,8 +117,14 @@ class JournalListener:
             self._capturing = None
         else:
             for group in self._graphs.get(graph, ()):
-                order = self._journal.add(group, "graph replay", "", (), _site(), in_sequence=True)
-                self._journal.advance(order, Stage.WAITED)
+                self._stand_in(group, "graph replay")
+
+    def on_step(self, group: dist.ProcessGroup) -> None:
+        if (index := self._identify(group)[0]) is not None:
+            self._stand_in(index, "engine step")
+
+    def _stand_in(self, group: int, name: str) -> None:
+        self._journal.advance(self._journal.add(group, name, "", (), _site(), in_sequence=True), Stage.WAITED)
 
 
 def _operand(call: Call) -> tuple[str, tuple[int, ...]]:

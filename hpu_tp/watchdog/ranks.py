@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -55,6 +55,8 @@ class Rank:
     error: str = ""
     """The exception that ended its script."""
     stack: Frames = ()
+    reader: Frames = ()
+    """The stack of another thread that waits for the device, as vLLM's does for a step's tokens."""
     holds_gil: bool = False
 
     def count(self, group: Group) -> int:
@@ -64,10 +66,6 @@ class Rank:
         return self.record.groups[entry.group]
 
     @property
-    def program_stack(self) -> Frames:
-        return tuple(frame for frame in self.stack if not _OWN_FRAME.search(frame.file))
-
-    @property
     def in_collective(self) -> bool:
         return any(entry.stage in (Stage.CALLED, Stage.WAITING) for entry in self.record.entries)
 
@@ -75,8 +73,16 @@ class Rank:
     def waits_for_device(self) -> bool:
         """A lazy wait() never blocks: the rank sticks later, where it next needs a value."""
         inside = any(_INSIDE_DEVICE_CALL.search(f"{frame.file} {frame.function}") for frame in self.stack)
-        callers = [frame for frame in self.program_stack if "/torch/" not in frame.file]
-        return inside or any(_READS_DEVICE.search(frame.source) for frame in callers[-1:])
+        return inside or _reads_device(self.stack)
+
+
+def program_frames(stack: Frames) -> Frames:
+    return tuple(frame for frame in stack if not _OWN_FRAME.search(frame.file))
+
+
+def _reads_device(stack: Frames) -> bool:
+    callers = [frame for frame in program_frames(stack) if "/torch/" not in frame.file]
+    return any(_READS_DEVICE.search(frame.source) for frame in callers[-1:])
 
 
 def process_state(process: psutil.Process | None) -> str:
@@ -95,18 +101,23 @@ def cpu_seconds(process: psutil.Process) -> float:
     return total
 
 
-def ask_for_stacks(folder: Path, ranks: Collection[Rank]) -> None:
+def ask_for_stacks(folder: Path, ranks: Collection[Rank], processes: Mapping[int, psutil.Process]) -> None:
     """Asks a thread in each rank, which disturbs nothing, but cannot answer while another holds the GIL."""
+
+    def owes_an_answer(rank: Rank) -> bool:
+        runs = process_state(processes[rank.rank]) not in (psutil.STATUS_DEAD, psutil.STATUS_STOPPED)
+        return runs and END_OF_STACKS not in _stack_file(folder, rank).read_bytes()
+
     for rank in ranks:
         os.truncate(_stack_file(folder, rank), 0)
         with contextlib.suppress(OSError):  # It has just died, or has many requests unread.
             pipe = os.open(folder / f"{rank.rank}.ask", os.O_WRONLY | os.O_NONBLOCK)
             with os.fdopen(pipe, "wb", buffering=0) as file:
                 file.write(b"?")
-    _wait_until(lambda: all(END_OF_STACKS in _stack_file(folder, rank).read_bytes() for rank in ranks), ANSWER_SECONDS)
+    _wait_until(lambda: not any(map(owes_an_answer, ranks)), ANSWER_SECONDS)
     for rank in ranks:
-        rank.stack = _read_stack(folder, rank)
-        rank.holds_gil = END_OF_STACKS not in _stack_file(folder, rank).read_bytes()
+        rank.holds_gil = owes_an_answer(rank)
+        rank.stack, rank.reader = _read_stacks(folder, rank)
 
 
 def force_stack(folder: Path, rank: Rank, process: psutil.Process) -> None:
@@ -120,10 +131,10 @@ def force_stack(folder: Path, rank: Rank, process: psutil.Process) -> None:
             process.send_signal(signal.SIGCONT)
         # The handler writes frame by frame, and has finished for certain once its thread sleeps again.
         writer = psutil.Process(thread) if sys.platform == "linux" else process
-        _wait_until(lambda: bool(_read_stack(folder, rank)) and process_state(writer) in _AT_REST, _SIGNAL_SECONDS)
+        _wait_until(lambda: any(_read_stacks(folder, rank)) and process_state(writer) in _AT_REST, _SIGNAL_SECONDS)
         if rank.stopped:
             process.send_signal(signal.SIGSTOP)
-    rank.stack = _read_stack(folder, rank)
+    rank.stack, rank.reader = _read_stacks(folder, rank)
 
 
 def _signal_thread(process: psutil.Process, thread: int) -> None:
@@ -143,9 +154,12 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
         time.sleep(0.005)
 
 
-def _read_stack(folder: Path, rank: Rank) -> Frames:
-    """The stack of the thread that issued the latest collective, or else of the main thread, which is listed last."""
+def _read_stacks(folder: Path, rank: Rank) -> tuple[Frames, Frames]:
+    """Of the thread that issued the latest collective (or else the main one, listed last), and of a reader."""
     text = _stack_file(folder, rank).read_bytes().decode("unicode_escape", errors="replace")
-    threads = {int(ident, 16): frames for ident, frames in _THREAD.findall(text)}
-    frames = threads.get(rank.record.thread) or next(reversed(threads.values()), "")
-    return tuple(Frame(file, int(line), function) for file, line, function in reversed(_FRAME.findall(frames)))
+    threads = {
+        int(ident, 16): tuple(Frame(file, int(line), name) for file, line, name in reversed(_FRAME.findall(frames)))
+        for ident, frames in _THREAD.findall(text)
+    }
+    own = threads.get(rank.record.thread) or next(reversed(threads.values()), ())
+    return own, next((stack for stack in threads.values() if stack is not own and _reads_device(stack)), ())

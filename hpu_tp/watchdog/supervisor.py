@@ -70,8 +70,9 @@ class Supervisor:
         self._next_look = now + max(min(self._seconds / 4, _PAUSE_SECONDS), (now - self._quiet_since) / 20)
         busy = self._is_busy()
         running = [rank for rank in ranks if rank.alive]
-        unmoved = {rank.rank for rank in running if self._last_stacks.get(rank.rank) == rank.stack}
-        self._last_stacks = {rank.rank: rank.stack for rank in running}
+        stacks = {rank.rank: rank.stack + rank.reader for rank in running}
+        unmoved = {rank for rank, frames in stacks.items() if self._last_stacks.get(rank) == frames}
+        self._last_stacks = stacks
         for rank in running:
             self._seen_stacks[rank.rank].add(rank.stack)
         # Compiled code issues its collectives unseen. If every rank's Python moves on, then none is stuck in one.
@@ -115,7 +116,8 @@ class Supervisor:
             if (error := self._folder / f"{number}.error").exists():
                 rank.error = error.read_text(encoding="utf-8")
             ranks.append(rank)
-        ask_for_stacks(self._folder, [rank for rank in ranks if rank.alive and not rank.stopped and not rank.error])
+        running = [rank for rank in ranks if rank.alive and not rank.stopped and not rank.error]
+        ask_for_stacks(self._folder, running, self._processes)
         return ranks
 
     def _is_busy(self) -> bool | None:
@@ -153,7 +155,7 @@ def _someone_waits(ranks: Sequence[Rank], unmoved: set[int]) -> bool:
         and (
             rank.in_collective
             or (_are_comparable(ranks) and unmatched(rank, ranks))
-            or (rank.rank in unmoved and (rank.waits_for_device or rank.holds_gil))
+            or (rank.rank in unmoved and (rank.waits_for_device or rank.reader or rank.holds_gil))
         )
     ]
     a_leader_is_free = len(waiting) < len(ranks) and all(rank.alive for rank in ranks)

@@ -3,6 +3,7 @@
 The judging is done in another process, because a rank that is stuck in the bridge may hold the GIL.
 """
 
+import contextlib
 import faulthandler
 import functools
 import os
@@ -13,13 +14,17 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpu_tp.hooks import when_imported
 from hpu_tp.watchdog.journal import Journal
 
+if TYPE_CHECKING:
+    from hpu_tp.watchdog.listener import JournalListener
+
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it harms no process that lacks the handler.
 END_OF_STACKS = b"End of stacks\n"
+_SPAWN_SECONDS = 600
 
 
 class _Watched:
@@ -28,8 +33,7 @@ class _Watched:
     def __init__(self, folder: Path, rank: int, *, launched: bool) -> None:
         self._folder = folder
         self._launched = launched
-        self._listener: object = None
-        self._supervisor: subprocess.Popen[bytes] | None = None
+        self.listener: JournalListener | None = None
         _offer_stacks(folder, rank)
         self.journal = Journal(folder, rank)
         self.records = True
@@ -37,22 +41,23 @@ class _Watched:
     def record_collectives(self) -> None:
         from hpu_tp.watchdog.listener import JournalListener
 
-        if self.records and self._listener is None:
+        if self.records and self.listener is None:
             # A server's mark_step is left as it is.
-            self._listener = JournalListener(self.journal, watch_marks=self._launched)
+            self.listener = JournalListener(self.journal, watch_marks=self._launched)
         self.journal.beat()
 
     def start_supervisor(self, seconds: float) -> None:
-        try:
-            (self._folder / "supervised").touch(exist_ok=False)
-        except FileExistsError:
-            return
-        self._supervisor = subprocess.Popen(
-            [sys.executable, "-m", "hpu_tp.watchdog.supervisor", self._folder, str(seconds), str(not self._launched)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        """It is no descendant of this rank: vLLM kills a hung rank's whole tree, and someone must remove the folder."""
+        command = [sys.executable, "-m", "hpu_tp.watchdog.supervisor", str(self._folder), str(seconds)]
+        with contextlib.suppress(FileExistsError), (self._folder / "supervisor.pid").open("x") as pid_file:
+            subprocess.run(
+                ["/bin/sh", "-c", '"$@" >/dev/null & echo $!', "sh", *command, str(not self._launched)],
+                stdin=subprocess.DEVNULL,
+                stdout=pid_file,
+                start_new_session=True,
+                check=True,
+                timeout=_SPAWN_SECONDS,
+            )
 
 
 _watched: _Watched | None = None
@@ -67,11 +72,10 @@ def start(seconds: float) -> None:
 
     global _watched
     if _watched is None:
-        _watched = _Watched(
-            _agree_on_folder(dist.distributed_c10d._get_default_store()), dist.get_rank(), launched=False
-        )
-        _watched.record_collectives()
+        folder = _agree_on_folder(dist.distributed_c10d._get_default_store())
+        _watched = _Watched(folder, dist.get_rank(), launched=False)
     _watched.start_supervisor(seconds)
+    _watched.record_collectives()
 
 
 def report_to(folder: Path, rank: int) -> None:
@@ -102,6 +106,12 @@ def record_nothing() -> None:
 def show_progress() -> None:
     if _watched is not None:
         _watched.journal.beat()
+
+
+def record_step(group: Any) -> None:
+    """For a server whose ranks all call this in each step. Compiled code shows no other progress."""
+    if _watched is not None and _watched.listener is not None:
+        _watched.listener.on_step(group)
 
 
 def _agree_on_folder(store: Any) -> Path:

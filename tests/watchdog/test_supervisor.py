@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -37,6 +38,8 @@ def stand(device, state):
         (dist.barrier if follows else lambda: dist.all_reduce(torch.ones(2)))()
     elif state == "reading a value":  # As on a Gaudi: every wait has returned, and the device never finishes.
         Unfinished.item(600)
+    elif state == "another thread reads a value":
+        threading.Thread(target=lambda: Unfinished.item(600), daemon=True).start()
     elif state == "parked in a broadcast" and follows:
         dist.broadcast(torch.ones(2), src=0)
     elif state == "parked for a dict" and follows:
@@ -55,6 +58,7 @@ RESTS, WAITS = "in rest: time.sleep", "(in wait())"
         ("one is behind", [RESTS, WAITS], 1, 10, 1),
         ("they disagree", [WAITS, WAITS], 1, 1, 1),
         ("reading a value", ["Unfinished.item(600)"] * 2, 1, 10, 1),
+        ("another thread reads a value", [RESTS, "another thread waits for the device"] * 2, 1, 10, 1),
         ("parked in a broadcast", [RESTS, WAITS], 1, 10, None),
         ("parked for a dict", [RESTS, "(in the call)"], 1, 10, None),
     ],

@@ -2,8 +2,10 @@
 
 import os
 import socket
+import sys
 import threading
 import weakref
+from subprocess import PIPE
 
 import psutil
 import pytest
@@ -21,7 +23,7 @@ from tests.ranks import run_on_ranks
 
 
 def serve(log, hosts, awaited):
-    """Hangs in a watched server until the log has the awaited phrases. Returns the watchdog's processes and folder."""
+    """Hangs in a watched server until the log has the awaited phrases. Returns the watchdog's process and folder."""
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
     dist.barrier()
     socket.gethostname = lambda: f"host-{dist.get_rank() % hosts}"
@@ -29,7 +31,10 @@ def serve(log, hosts, awaited):
     hpu_tp.Communicator()
     threading.Thread(target=sync_between_crossed_collectives, daemon=True).start()
     wait_for(lambda: all(phrase in log.read_text() for phrase in awaited))
-    return [child.pid for child in psutil.Process().children()], watchdog._watched._folder
+    folder = watchdog._watched._folder
+    wait_for(lambda: (folder / "supervisor.pid").read_text())
+    assert not psutil.Process().children()  # It would die with the rank's tree.
+    return int((folder / "supervisor.pid").read_text()), folder
 
 
 def sync_between_crossed_collectives():
@@ -58,10 +63,25 @@ DUMP = (
 @pytest.mark.parametrize(("hosts", "awaited"), [(1, DUMP), (2, ())])
 def test_one_supervisor_for_each_host_dumps_a_hang_and_leaves_nothing_behind(tmp_path, hosts, awaited):
     results = run_on_ranks(serve, 3, tmp_path / "log", hosts, awaited, env={"HPU_TP_WATCHDOG": "0.6"})
-    supervisors, folders = [pid for pids, _ in results for pid in pids], {folder for _, folder in results}
+    supervisors, folders = map(set, zip(*results, strict=True))
     assert len(supervisors) == len(folders) == hosts
     wait_for(lambda: all(map(is_gone, supervisors)))
     assert not any(folder.exists() for folder in folders)
+
+
+def test_killing_a_watched_server_and_all_its_children_leaves_no_folder(tmp_path):
+    program = (
+        "import sys, torch.distributed as dist; from hpu_tp.watchdog import watch\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "watch.start(1); print(flush=True); sys.stdin.read()"
+    )
+    env = os.environ | {"TMPDIR": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
+    with psutil.Popen([sys.executable, "-c", program], env=env, stdin=PIPE, stdout=PIPE) as server:
+        server.stdout.readline()
+        (folder,) = tmp_path.glob("hpu-tp-*")
+        for process in [*server.children(recursive=True), server]:
+            process.kill()
+    wait_for(lambda: not folder.exists())
 
 
 def steps_that_show_no_progress():

@@ -13,6 +13,7 @@ from hpu_tp.integrations.vllm import (
     graph_key,
     metadata,
     moe,
+    progress,
     replay,
     sampling,
     steps,
@@ -50,6 +51,7 @@ PARTS: tuple[type[Part], ...] = (
     graph_key.KvGraphKey,
     sampling.ResidentSampling,
     decode_inputs.ArrayDecodeInputs,
+    progress.WatchedSteps,
 )
 
 
