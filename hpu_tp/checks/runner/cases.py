@@ -9,15 +9,15 @@ from typing import Literal, NamedTuple
 import torch
 
 from hpu_tp.checks.runner import model_only
-from hpu_tp.checks.runner.checkpoints import PROMPTS, TinyModel
+from hpu_tp.checks.runner.checkpoints import PROMPTS, ROPE_THETA, TinyModel
 from hpu_tp.checks.runner.engines import Answers, EngineSetup, Rig, log_line_in
 from hpu_tp.checks.runner.forks import ForkFailedError
 
 TOLERANCE = 1e-4
 ROUNDED_TOLERANCE = 1.25
 """Where the runner rounds its activations: the typical error, as a multiple of that of the mode `off`."""
-ROUNDED_LIMIT = 0.1
-"""And by itself, since `off` could be as wrong."""
+ROUNDED_LIMIT = 0.2
+"""And by itself, since `off` could be as wrong. Rounding the activations to FP8 alone gives about 0.1."""
 
 _AUTO = EngineSetup(mode="auto")
 _EXPERT_PARALLEL = {"enable_expert_parallel": True}
@@ -37,7 +37,7 @@ CASES = {
     "safe-fused": Case(replace(_AUTO, mode="safe", qk_norm="fused")),
     "safe-adaptive": Case(replace(_AUTO, mode="safe")),
     "auto-adaptive": Case(_AUTO),
-    "llama": Case(replace(_AUTO, model=TinyModel("Llama"))),
+    "llama": Case(replace(_AUTO, fp32=False, model=TinyModel("Llama"))),
     "tp4-ep": Case(replace(_AUTO, tp=4, options=_EXPERT_PARALLEL)),
     "tp8": Case(replace(_AUTO, tp=8, model=TinyModel(kv_heads=8))),
     "dp2": Case(replace(_AUTO, dp=2, options=_EXPERT_PARALLEL)),
@@ -50,7 +50,7 @@ CASES = {
     ),
     "warm-up": Case(replace(_AUTO, env={"VLLM_SKIP_WARMUP": "false"}, options=_FEW_BUCKETS)),
 }
-MODEL_ONLY_CASES = ["stock", "off", "safe-fused", "safe-adaptive", "auto-adaptive"]
+MODEL_ONLY_CASES = ["stock", "off", "safe-fused", "safe-adaptive", "auto-adaptive", "pp2"]
 
 
 class CaseResult(NamedTuple):
@@ -75,6 +75,8 @@ def run_case(rig: Rig, case: Case) -> CaseResult:
         cause = _cause(crash)
         theirs = case.setup.mode is not None and _cause_without_plugin(rig, case) == cause
         return CaseResult("not run" if theirs else "CRASH", cause, str(crash))
+    if not answers.logprobs.numel():
+        error += " in the choice of tokens"
     detail = ", ".join([error, *(f"{count:g} {name.replace('_', ' ')}" for name, count in counts.items())])
     return _judged(case, passed, detail, line)
 
@@ -85,7 +87,7 @@ def run_model_only(rig: Rig, case: Case) -> CaseResult:
     except ForkFailedError as crash:
         return CaseResult("CRASH", _cause(crash), str(crash))
     expected = rig.checkpoint(case.setup.model).logprobs(PROMPTS[0][:1], [*PROMPTS[0][1:], 0])
-    error, line = (torch.stack(ranks) - expected).abs().max().item(), log_line_in(log)
+    error, line = (torch.stack(ranks[-case.setup.tp :]) - expected).abs().max().item(), log_line_in(log)
     return _judged(case, error <= TOLERANCE, f"error {error:.1e}", line)
 
 
@@ -115,9 +117,11 @@ def _cause(crash: ForkFailedError) -> str:
     return errors[-1] if errors else text.splitlines()[-1]
 
 
-def chosen(names: list[str], modes: list[str], layers: int) -> Iterator[tuple[str, str, Case]]:
+def chosen(names: list[str], modes: list[str], layers: int, fork: bool) -> Iterator[tuple[str, str, Case]]:
     for mode in modes:
         for name in names:
             setup = CASES[name].setup
             setup = replace(setup, lazy=mode == "lazy", model=replace(setup.model, layers=layers))
+            if fork and setup.model.family == "MiniMaxM2":  # It reads a field that transformers 5 has moved.
+                setup = replace(setup, options={**setup.options, "hf_overrides": {"rope_theta": ROPE_THETA}})
             yield mode, name, CASES[name]._replace(setup=setup)

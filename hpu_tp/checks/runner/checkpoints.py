@@ -10,23 +10,26 @@ from typing import Any, Literal
 
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
 LAYERS = 3
 VOCABULARY = 256
 NEW_TOKENS = 8
+ROPE_THETA = 5e6
 PROMPTS = [[5, 17, 200, 31, 99, 4, 150, 8, 77, 23, 61], [42, 7, 130, 250, 18, 90, 3, 211, 66, 12, 101]]
 
+_CHAT = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
 _BLOCK = 128
 _QUANTIZED = re.compile(r"_proj\.weight|\.experts\.")
-_ROPE = {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5}
+_ROPE = {"rope_type": "default", "rope_theta": ROPE_THETA, "partial_rotary_factor": 0.5}
 FAMILIES: dict[str, dict[str, Any]] = {
     "MiniMaxM2": {"num_local_experts": 8, "num_experts_per_tok": 2, "rope_parameters": _ROPE},
     "Mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "Qwen3Moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True},
     "Llama": {},
 }
-_ONLY_FOR_VLLM = {"rotary_dim": 64, "rope_theta": 5e6, "scoring_func": "sigmoid", "use_routing_bias": True}
+_ONLY_FOR_VLLM = {"rotary_dim": 64, "rope_theta": ROPE_THETA, "scoring_func": "sigmoid", "use_routing_bias": True}
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _INPUT_SCALE = 1 / 16
 
@@ -49,6 +52,7 @@ class TinyCheckpoint:
         self.path = str(folder)
         self.reference = _random_model(model)
         self.reference.save_pretrained(folder)
+        _write_tokenizer(folder)
         extra: dict[str, Any] = dict(_ONLY_FOR_VLLM) if model.family == "MiniMaxM2" else {}
         if model.fp8:
             extra["quantization_config"] = _quantization_config(model.fp8)
@@ -106,6 +110,16 @@ def _random_model(model: TinyModel) -> Any:
             stored, scale = _quantized(tensor, model.fp8)
             tensor.copy_((stored.float() * scale).view(tensor.shape))
     return network
+
+
+def _write_tokenizer(folder: Path) -> None:
+    """One token for each byte."""
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, merges=[]))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_CHAT).save_pretrained(folder)
 
 
 def _quantization_config(scheme: str) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from hpu_tp.errors import InputError
 from hpu_tp.launch.scratch import scratch_folder
 
 _MODES = ["lazy", "compile"]
-_FORK = {"VLLM_PLUGINS": "hpu_tp", "VLLM_USE_V1": "0", "VLLM_BUILD": "1.22.0.0"}
-_FORK |= {"VLLM_DECODE_BLOCK_BUCKET_MIN": "4", "VLLM_DECODE_BLOCK_BUCKET_STEP": "4"}  # Its own exceed our small cache.
+# Its contiguous attention needs a larger cache than ours.
+_FORK = {"VLLM_PLUGINS": "hpu_tp", "VLLM_USE_V1": "0", "VLLM_BUILD": "1.22.0.0", "VLLM_CONTIGUOUS_PA": "false"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -68,7 +68,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
     if arguments.model_only and not set(arguments.only or ()) <= set(MODEL_ONLY_CASES):
-        parser.error(f"--model-only has no engine to configure: choose from {', '.join(MODEL_ONLY_CASES)}")
+        parser.error(f"--model-only has only these cases: {', '.join(MODEL_ONLY_CASES)}")
     try:
         env = _environment(arguments)
     except InputError as error:
@@ -81,7 +81,7 @@ def main(argv: list[str] | None = None) -> int:
     print(f"{arguments.layers} layers, on the emulator. Counts are for a whole decode step.", flush=True)
     verdicts = []
     with scratch_folder("engines") as folder, contextlib.closing(Rig(folder, env, preload)) as rig:
-        for mode, name, case in chosen(names, modes, arguments.layers):
+        for mode, name, case in chosen(names, modes, arguments.layers, fork=_FORK.items() <= env.items()):
             result = run(rig, case)
             print(f"{mode:8} {name:16} {result.verdict:8} {result.detail}", flush=True)
             if result.log and (arguments.verbose or result.verdict == "CRASH"):

@@ -57,7 +57,10 @@ class Answers(NamedTuple):
     logprobs: Tensor
     """Of the whole vocabulary: [prompt, new token, vocabulary]."""
     error: float
-    """The largest distance of those from transformers', for the same tokens."""
+    """The largest distance of those from transformers', for the same tokens.
+
+    Where the runner gives none, it is how far a chosen token falls short of transformers' choice.
+    """
     typical_error: float
     """The median, which a rounding that changes a choice of expert hardly moves."""
 
@@ -101,7 +104,10 @@ class ForkedEngine:
         """Greedily."""
         tokens, logprobs = self.call(inside.generate, prompts, new_tokens)
         expected = torch.stack([self.checkpoint.logprobs(*pair) for pair in zip(prompts, tokens, strict=True)])
-        errors = (logprobs - expected).abs().nan_to_num(torch.inf)
+        if logprobs.numel():
+            errors = (logprobs - expected).abs().nan_to_num(torch.inf)
+        else:
+            errors = expected.amax(-1) - expected.gather(-1, torch.tensor(tokens)[..., None])[..., 0]
         return Answers(tokens, logprobs, errors.max().item(), errors.median().item())
 
     def decode_step(self) -> StepCounts:
@@ -164,7 +170,8 @@ class Rig:
     def on_ranks(self, setup: EngineSetup, function: Callable[[Any], Any]) -> tuple[list[Any], str]:
         """Each rank's `function(vllm_config)`, and their log. They have vLLM's plugins and groups, and no engine."""
         template, checkpoint = self.template(setup.lazy), self.checkpoint(setup.model)
-        forks = [template.fork(setup.variables() | {"RANK": str(rank)}) for rank in range(setup.tp)]
+        ranks = range(setup.tp * setup.options.get("pipeline_parallel_size", 1))
+        forks = [template.fork(setup.variables() | {"RANK": str(rank)}) for rank in ranks]
         store = str(self._folder / f"store-{uuid.uuid4().hex}")
         join = functools.partial(inside.as_rank, checkpoint.path, setup.arguments(), store)
         try:

@@ -61,6 +61,7 @@ def on_workers(llm: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
 
 
 def generate(llm: Any, prompts: Sequence[list[int]], new_tokens: int) -> tuple[list[list[int]], Tensor]:
+    """Some releases of vllm-gaudi give no log-probabilities, and the tensor is then empty."""
     outputs = _greedy(llm, prompts, new_tokens, logprobs=VOCABULARY)
     logprobs = [[[step[token].logprob for token in range(VOCABULARY)] for step in out.logprobs] for out in outputs]
     return [list(output.token_ids) for output in outputs], torch.tensor(logprobs)
@@ -101,9 +102,9 @@ def as_rank(path: str, arguments: dict[str, Any], store: str, function: Callable
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
     from vllm.engine.arg_utils import EngineArgs
 
-    rank, size = int(os.environ["RANK"]), arguments["tensor_parallel_size"]
-    config = EngineArgs(path, **arguments).create_engine_config()
+    rank, config = int(os.environ["RANK"]), EngineArgs(path, **arguments).create_engine_config()
+    sizes = config.parallel_config
     with set_current_vllm_config(config), torch.no_grad():
-        init_distributed_environment(size, rank, f"file://{store}", rank, "hccl")
-        ensure_model_parallel_initialized(size, 1)
+        init_distributed_environment(sizes.world_size, rank, f"file://{store}", rank, "hccl")
+        ensure_model_parallel_initialized(sizes.tensor_parallel_size, sizes.pipeline_parallel_size)
         return function(config)

@@ -1,4 +1,4 @@
-"""vLLM's own MiniMax-M2 under the plugin, with no engine, for a vLLM that no model runner supports yet.
+"""vLLM's own MiniMax-M2 under the plugin, with no engine, for a vLLM or a pipeline that no runner supports.
 
 The groups, loader and layers are vLLM's, and the platform and communicator vllm-gaudi's. Attention and the experts are
 plain torch.
@@ -25,20 +25,29 @@ def preload() -> None:
     importlib.import_module("vllm.engine.arg_utils")
 
 
-def logprobs_of_prompt(config: Any) -> Tensor:
-    """After each token of the first of PROMPTS."""
+def logprobs_of_prompt(config: Any) -> Tensor | None:
+    """After each token of the first of PROMPTS. Only the last stage of a pipeline has them."""
+    from vllm.distributed import get_pp_group
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.model_loader import get_model
     from vllm.model_executor.models import minimax_m2
+    from vllm.sequence import IntermediateTensors
 
+    torch.accelerator.empty_cache = lambda: None  # As one of the skipped patches has it.
     minimax_m2.Attention = _Attention
     model = get_model(vllm_config=config).to("hpu")
-    for layer in model.model.layers:
+    for layer in model.model.layers[model.model.start_layer : model.model.end_layer]:
         layer.block_sparse_moe = _Experts(layer.block_sparse_moe, model.config.num_experts_per_tok)
-    tokens = torch.tensor(PROMPTS[0])
+    tokens, stages, received = torch.tensor(PROMPTS[0]), get_pp_group(), None
+    if not stages.is_first_rank:
+        sent = stages.recv_object(stages.rank_in_group - 1)
+        received = IntermediateTensors({name: x.to("hpu") for name, x in sent.items()})
     with set_forward_context(None, config):
-        hidden = model(tokens.to("hpu"), torch.arange(len(tokens)).to("hpu"))
+        hidden = model(tokens.to("hpu"), torch.arange(len(tokens)).to("hpu"), received)
+    if stages.is_last_rank:
         return model.compute_logits(hidden).cpu().log_softmax(-1)
+    stages.send_object({name: x.cpu() for name, x in hidden.items()}, stages.rank_in_group + 1)
+    return None
 
 
 class _Attention(nn.Module):

@@ -4,21 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
 from hpu_tp.checks.runner.checkpoints import FAMILIES, LAYERS, TinyCheckpoint, TinyModel
-
-_CHAT = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
-
-
-def write_tokenizer(folder: Path) -> None:
-    """One token for each byte."""
-    from transformers import PreTrainedTokenizerFast
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, merges=[]))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_CHAT).save_pretrained(folder)
 
 
 def layer_count(text: str) -> int:
@@ -51,7 +37,6 @@ def main(argv: list[str] | None = None) -> None:
             parser.error(f"{folder} is not empty: name a new folder")
         tempfile.TemporaryFile(dir=folder).close()
         TinyCheckpoint(TinyModel(family, layers, kv_heads=8, fp8=arguments.fp8, config=(context,)), folder)
-        write_tokenizer(folder)
     except OSError as error:
         parser.error(f"cannot write into {folder} ({error.strerror}): name another folder")
     print(f"Wrote a random {family} with {layers} layers to {folder}. Its text is noise.")

@@ -1,11 +1,14 @@
-"""Corrects two faults in the MoE blocks of vllm-gaudi's MiniMax-M2."""
+"""Corrects faults in the MoE blocks of vllm-gaudi's MiniMax-M2."""
 
+import functools
 import sys
 from typing import Any
 
-from hpu_tp.integrations.vllm.hook_points import find
+from hpu_tp import bridge
+from hpu_tp.integrations.vllm.hook_points import find, require_parameters
 from hpu_tp.integrations.vllm.parts import Part
 
+_SPLITS = "use_sequence_parallel_moe"
 _MAPPING = "make_expert_params_mapping"
 _REDUCTION = {"experts", "tp_size", "tensor_model_parallel_all_reduce"}
 # A forward pass that uses no other name has nothing to reduce but the experts' output.
@@ -48,6 +51,42 @@ class SingleMoeReduction(Part):
         if not self._corrected:
             return ""
         return f"It corrects the stock model, which all-reduces the output of {self._corrected} MoE blocks twice."
+
+
+class DispatchBuffers(Part):
+    """With tensor, data and expert parallelism, lazy mode sizes them as if every model split its tokens among ranks."""
+
+    subject = "the buffers of the expert dispatch"
+    corrects_stock = True
+    _corrected = False
+
+    def before_weights(self) -> None:
+        parallel = self.vllm_config.parallel_config
+        buffers: Any = getattr(sys.modules.get("vllm_gaudi.v1.worker.hpu_dp_utils"), "HPUDPMetadata", None)
+        make: Any = getattr(buffers, "make", None)
+        if bridge.state() is bridge.State.EAGER or _SPLITS not in _names_in(make) or not getattr(parallel, _SPLITS):
+            return
+        experts = [module.moe_config for module in self.model.modules() if hasattr(module, "moe_config")]
+        if parallel.data_parallel_size > 1 and experts and not any(each.is_sequence_parallel for each in experts):
+            require_parameters(make, "vllm_config", "num_tokens")
+            buffers.make = staticmethod(functools.partial(_for_whole_batches, make))
+            self._corrected = True
+
+    def describe(self) -> str:
+        return "It corrects the runner, whose buffers for the experts' output are too small." * self._corrected
+
+
+def _for_whole_batches(make: Any, vllm_config: Any, num_tokens: int) -> Any:
+    parallel = _Amended(vllm_config.parallel_config, {_SPLITS: False})
+    return make(_Amended(vllm_config, {"parallel_config": parallel}), num_tokens)
+
+
+class _Amended:
+    def __init__(self, original: Any, changes: dict[str, Any]) -> None:
+        vars(self).update(changes, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
 
 
 def _names_in(function: Any) -> set[str]:

@@ -43,6 +43,7 @@ PARTS: tuple[type[Part], ...] = (
     metadata.PackedBroadcast,
     moe.ExpertMapping,
     moe.SingleMoeReduction,
+    moe.DispatchBuffers,
     attention.WideQkNorm,
     steps.ModelSteps,
     replay.DecodeReplay,

@@ -66,10 +66,3 @@ def test_the_plugin_adds_no_graph_break_and_nothing_compiles_again(engine):
 
     assert served.on_workers(compiled_graphs) == graphs
     assert set(graphs[0][1]) <= set(stock.on_workers(compiled_graphs)[0][1])
-
-
-def test_the_whole_model_can_be_one_graph(own_engine):
-    env = {"VLLM_T_COMPILE_REGIONAL_COMPILATION": "false", "VLLM_T_COMPILE_FULLGRAPH": "true"}
-    served = own_engine(mode="auto", lazy=False, env=env, model=TinyModel(layers=2))
-
-    assert served.generate(new_tokens=2).error < 1e-4

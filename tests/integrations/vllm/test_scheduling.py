@@ -45,6 +45,13 @@ def test_the_gathers_of_a_dispatch_share_a_launch(own_engine):
     assert served.decode_step() == (2 * LAYERS + 5, 4 * LAYERS)
 
 
+def test_even_off_corrects_the_dispatch_buffers_of_tensor_and_data_parallelism(own_engine):
+    served = own_engine(mode="off", **DATA_PARALLEL | {"tp": 2})
+
+    assert served.generate(new_tokens=3).error < 1e-4
+    assert "buffers for the experts' output are too small" in served.log_line
+
+
 def forget_dispatch_tensor():
     """vllm-gaudi 0.11.2 has none."""
     from vllm_gaudi.v1.worker import hpu_dp_utils
