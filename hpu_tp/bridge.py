@@ -209,19 +209,19 @@ class _Capture:
     def __init__(self) -> None:
         self.is_dry_run = False
         # Weak, because the bridge's wrapper never ends a capture that raised: only freeing its graph does.
-        self._graph: weakref.ref[Any] | None = None
+        self.begun: weakref.ref[Any] | None = None
         self._postponed: list[Callable[[], None]] = []
 
     def graph(self) -> Any:
-        return self._graph and self._graph()
+        return self.begun and self.begun()
 
     def begin(self, begin: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
-        before = self._graph, self.is_dry_run
-        self._graph, self.is_dry_run = weakref.ref(graph), bool(args[0] if args else kwargs.get("dry_run"))
+        before = self.begun, self.is_dry_run
+        self.begun, self.is_dry_run = weakref.ref(graph), bool(args[0] if args else kwargs.get("dry_run"))
         try:
             begin(graph, *args, **kwargs)
         except BaseException:
-            self._graph, self.is_dry_run = before
+            self.begun, self.is_dry_run = before
             raise
 
     def end(self, end: Callable[..., None], graph: Any) -> None:
@@ -229,7 +229,7 @@ class _Capture:
             end(graph)
         finally:
             if self.graph() in (None, graph):
-                self._graph = None
+                self.begun = None
                 while self._postponed:
                     self._postponed.pop()()
 

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import hpu_tp
 from hpu_tp import bridge
@@ -37,22 +38,31 @@ def test_enabling_sets_only_what_the_user_left_unset(monkeypatch):
     assert os.environ == {"PT_HPU_LAZY_MODE": "1", "PT_HPU_ENABLE_LAZY_COLLECTIVES": "false"}
 
 
-def set_the_flag_too_late():
-    with pytest.raises(hpu_tp.HpuTpError) as enabling:
+def enable_too_late():
+    with pytest.raises(hpu_tp.HpuTpError, match="too late to enable lazy collectives"):
         hpu_tp.enable_lazy_collectives()
-    os.environ["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
-    comm, model = hpu_tp.Communicator(), torch.nn.Identity()
-    assert comm.all_reduce(torch.ones(1).to("hpu")).item() == 2
-    model.forward = comm.all_reduce
-    with pytest.raises(hpu_tp.HpuTpError) as starting:
-        bridge.wrap_in_hpu_graph(model)(torch.ones(1).to("hpu"))
-    return str(enabling.value), str(starting.value)
 
 
 def test_enabling_after_the_import_is_an_error():
-    (enabling, starting), _ = run_on_ranks(set_the_flag_too_late, 2, env={"PT_HPU_ENABLE_LAZY_COLLECTIVES": ""})
-    assert enabling.startswith("too late to enable lazy collectives")
-    assert "PT_HPU_ENABLE_LAZY_COLLECTIVES=true was set after habana_frameworks.torch was imported" in starting
+    run_on_ranks(enable_too_late, 1, env={"PT_HPU_ENABLE_LAZY_COLLECTIVES": ""})
+
+
+def capture_with_a_late_flag():
+    os.environ["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true" if dist.get_rank() else ""
+    comm, x = hpu_tp.Communicator(), torch.ones(1).to("hpu")
+    harmless, summing = torch.nn.Identity(), torch.nn.Identity()
+    harmless.forward = lambda x: x + 1
+    summing.forward = comm.all_reduce
+    values = [bridge.wrap_in_hpu_graph(harmless)(x).item(), summing(x).item()]
+    with pytest.raises(hpu_tp.HpuTpError) as refusal:
+        bridge.wrap_in_hpu_graph(summing)(x)
+    return values, str(refusal.value)
+
+
+def test_one_late_flag_stops_all_ranks_and_only_at_a_captured_collective():
+    for values, refusal in run_on_ranks(capture_with_a_late_flag, 2, env={"PT_HPU_ENABLE_LAZY_COLLECTIVES": ""}):
+        assert values == [2, 2]
+        assert refusal.startswith("on rank 1, PT_HPU_ENABLE_LAZY_COLLECTIVES=true was set after habana_frameworks")
 
 
 def test_importing_and_enabling_load_neither_torch_nor_the_bridge():

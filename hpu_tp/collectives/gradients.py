@@ -35,11 +35,6 @@ def stored(x: Tensor, result: Tensor) -> Tensor:
     return x
 
 
-def in_place(collective: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
-    """`collective` may overwrite `x`, or return the values elsewhere."""
-    return stored(x, apart(collective, x, *arguments))
-
-
 def _refusing(result: Tensor, x: Tensor) -> Tensor:
     return _Refusal.apply(result, x) if x.requires_grad and torch.is_grad_enabled() else result
 

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from hpu_tp import kinds
 from hpu_tp.collectives import dtypes
-from hpu_tp.collectives.gradients import apart, apart_each, in_place
+from hpu_tp.collectives.gradients import apart, apart_each, stored
 from hpu_tp.collectives.operands import Operands, checked_dim, concatenated, copy_of, joined
 from hpu_tp.collectives.transport import Transport
 from hpu_tp.errors import InputError
@@ -31,11 +31,12 @@ class TensorCollectives:
 
     def all_reduce_donated(self, x: Tensor) -> Tensor:
         """The sum over all ranks, for a caller that never uses `x` or its aliases again. That saves a copy."""
-        return apart(self._sum, x)
+        return apart(self._sum, x) if x.requires_grad else self._sum(x)
 
     def all_reduce_(self, x: Tensor) -> Tensor:
         """Overwrites `x` with the sum over all ranks, and returns it."""
-        return in_place(self._sum, x)
+        total = apart(self._sum, x) if x.requires_grad else self._sum(x)
+        return x if total is x else stored(x, total)
 
     def all_gather(self, x: Tensor, dim: int = -1) -> Tensor:
         """Every rank's `x`, concatenated along `dim`. A 0-dim tensor counts as having one element."""
@@ -53,7 +54,7 @@ class TensorCollectives:
     def broadcast(self, x: Tensor, src: int = 0) -> Tensor:
         """Overwrites `x` with that of rank `src` of the group, and returns it."""
         self._check_source(src)
-        return in_place(self._broadcast, x, src)
+        return stored(x, apart(self._broadcast, x, src))
 
     def all_reduce_many(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """`all_reduce` of independent tensors of any dtypes, in one launch."""
@@ -145,7 +146,7 @@ class TensorCollectives:
     def _sum_many(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self._can_schedule(tensors):
             return self._grouped.all_reduce(tensors)
-        if not is_compiling():
+        if not (is_compiling() and self.transport.overlaps):
             return [self._sum(x, False) for x in tensors]
         # Intel's backend ends a recipe at each all-reduce, even among independent ones.
         packs: dict[tuple[torch.dtype, torch.device], list[int]] = {}

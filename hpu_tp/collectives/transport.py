@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import Tensor
-from torch.autograd.graph import increment_version
+from torch._C import _increment_version
 from torch.compiler import is_compiling
 
 from hpu_tp import bridge
@@ -54,11 +54,11 @@ class Tally:
         bridge.protect_captures(_count_replay)
 
     def add(self) -> None:
-        graph = bridge.capture.graph()
-        if graph is not None:
-            _captured.setdefault(graph, collections.Counter())[self] += 1
-        if graph is None or not bridge.capture.is_dry_run:
+        if bridge.capture.begun is None or (graph := bridge.capture.graph()) is None:
             self.count += 1
+        else:
+            _captured.setdefault(graph, collections.Counter())[self] += 1
+            self.count += not bridge.capture.is_dry_run
 
 
 _captured: weakref.WeakKeyDictionary[Any, collections.Counter[Tally]] = weakref.WeakKeyDictionary()
@@ -95,7 +95,7 @@ class Transport:
             dist.all_reduce(x, group=self._group)  # Intel's backend makes this form in-place, and no other.
         else:
             self.start_all_reduce(x).wait()
-            increment_version(x)
+            _increment_version((x,))
 
     def all_gather(self, output: Tensor, x: Tensor) -> None:
         self.start_all_gather(output, x).wait()
@@ -121,7 +121,7 @@ class Transport:
             x.copy_(functional.broadcast(x, src, self._group))
         else:
             self.start_broadcast(x, src).wait()
-            increment_version(x)
+            _increment_version((x,))
 
     def start_all_reduce(self, x: Tensor) -> dist.Work:
         self.tally.add()

@@ -13,9 +13,9 @@ from hpu_tp import kinds
 from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.metadata_format import Flattener, Message, ObjectCodec, Pack, Route, rebuild
 from hpu_tp.collectives.operands import Operands, joined
-from hpu_tp.collectives.scheduling.routes import Routes
+from hpu_tp.collectives.scheduling.routes import Routes, require_in_step
 from hpu_tp.collectives.transport import Transport, has_peers
-from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.errors import InputError
 
 _decode = msgspec.msgpack.Decoder(Message).decode
 
@@ -52,11 +52,7 @@ class Metadata:
             raise InputError(f"torch's fake backend has no rank {src} to send a dict: make this rank the source")
         position = self._transport.tally.count
         message = _decode((route or self._routes.chosen).receive(src))
-        if message.position != position:
-            raise HpuTpError(
-                f"this rank is out of step with rank {src}: it waits for a dict after {position} collectives, and got "
-                f"one that was sent after {message.position}. Make the same calls, in the same order, on every rank"
-            )
+        require_in_step(position, message.position, src)
         if message.refusal:
             raise InputError(message.refusal)
         # All arrive before any is cut up, so that the cutting shares one launch.

@@ -17,6 +17,7 @@ from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.collectives.operands import joined
 from hpu_tp.collectives.scheduling import first_use
+from hpu_tp.collectives.transport import has_peers
 from hpu_tp.errors import HpuTpError, InputError
 
 _LESSONS = 4  # An order that keeps changing is fixed after this many, because new buckets mean new compilations.
@@ -182,7 +183,8 @@ class ParameterBroadcast:
         if layout != self._layout:
             self._layout, self._order, self._lessons_left = layout, [], _LESSONS
             self._used.clear()
-        told = self._comm.broadcast_dict({"layout": layout, "used": list(self._used) if self._lessons_left else []})
+        own = {"layout": layout, "used": list(self._used) if self._lessons_left else []}
+        told: dict[str, Any] = self._comm.broadcast_dict(own) if has_peers(self._comm.group) else own
         self._used.clear()
         if told["layout"] != layout:
             raise HpuTpError(

@@ -8,9 +8,9 @@ import contextlib
 import functools
 import importlib.util
 import logging
-import socket
+import os
+import secrets
 import statistics
-import tempfile
 import time
 import weakref
 from collections.abc import Callable
@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpu_tp.collectives.metadata_format import Route
-from hpu_tp.collectives.transport import Transport
+from hpu_tp.collectives.transport import Tally, Transport
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
 
@@ -79,42 +79,62 @@ class Framed:
 class _AfterRollCall:
     """The device would pair a broadcast with whichever collective another rank is in, so the ranks first meet."""
 
-    def __init__(self, roll_call: Callable[[Tensor, int], None], route: Route) -> None:
-        self._roll_call, self._route = functools.partial(roll_call, torch.zeros(1, device="cpu")), route
+    def __init__(self, roll_call: Callable[[Tensor, int], None], tally: Tally, route: Route) -> None:
+        self._roll_call, self._tally, self._route = roll_call, tally, route
 
     def send(self, message: bytes, src: int) -> None:
-        self._roll_call(src)
+        self._meet(src)
         self._route.send(message, src)
 
     def receive(self, src: int) -> bytes | bytearray | memoryview:
-        self._roll_call(src)
+        self._meet(src)
         return self._route.receive(src)
+
+    def _meet(self, src: int) -> None:
+        position = torch.tensor([self._tally.count], device="cpu")
+        self._roll_call(position, src)
+        require_in_step(self._tally.count, int(position), src)
+
+
+def require_in_step(own_position: int, senders_position: int, src: int) -> None:
+    if own_position != senders_position:
+        raise HpuTpError(
+            f"this rank is out of step with rank {src}: it waits for a dict after {own_position} collectives, and got "
+            f"one that was sent after {senders_position}. Make the same calls in the same order on every rank, "
+            "and compile the same ones"
+        )
 
 
 class _Queue:
-    """ZeroMQ over ipc, with one queue for each ordered pair of ranks, so that no message overtakes another's."""
+    """ZeroMQ over ipc, with one queue for each ordered pair of ranks, so that no message overtakes another's.
 
-    def __init__(self, folder: str, rank: int, size: int, seconds: float) -> None:
+    Linux's abstract sockets have no file that a killed rank could leave. Nor have they permissions, so each inbox
+    admits only this user, and no outbox connects again to a name that somebody else may have taken over.
+    """
+
+    def __init__(self, name: str, rank: int, size: int, seconds: float) -> None:
         import zmq
 
-        self._zmq, self._folder, self._rank, self._seconds = zmq, folder, rank, seconds
+        self._zmq, self._address, self._rank, self._seconds = zmq, f"ipc://@hpu-tp-{name}", rank, seconds
         self._peers = [peer for peer in range(size) if peer != rank]
         self._failure: HpuTpError | None = None
         context: Any = zmq.Context()
         context.rcvtimeo = context.sndtimeo = min(int(seconds * 1000), _LONGEST_MS)
+        context.reconnect_ivl = -1
         self._inboxes = {peer: context.socket(zmq.PULL) for peer in self._peers}
         self._outboxes = {peer: context.socket(zmq.PUSH) for peer in self._peers}
         weakref.finalize(self, _close, context, [*self._inboxes.values(), *self._outboxes.values()])
         try:
             for peer, inbox in self._inboxes.items():
-                inbox.bind(f"ipc://{folder}/{peer}-{rank}")
+                inbox.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
+                inbox.bind(f"{self._address}-{peer}-{rank}")
         except zmq.ZMQError as error:
             raise OSError(str(error)) from error
 
     def connect(self) -> None:
         """Returns once every peer has reached this rank."""
         for peer, outbox in self._outboxes.items():
-            outbox.connect(f"ipc://{self._folder}/{self._rank}-{peer}")
+            outbox.connect(f"{self._address}-{self._rank}-{peer}")
             outbox.send(b"")
         for peer in self._peers:
             self._take(peer, peer)
@@ -141,6 +161,13 @@ class _Queue:
         raise self._failure
 
 
+def _network() -> str:
+    """Equal for processes that can reach each other's abstract sockets. Empty where there are none."""
+    with contextlib.suppress(OSError):
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text()} {Path('/proc/self/ns/net').readlink()}"
+    return ""
+
+
 def _close(context: Any, sockets: list[Any]) -> None:
     for opened in sockets:
         opened.close(_LINGER_MS)
@@ -152,7 +179,7 @@ class Routes:
 
     def __init__(self, group: dist.ProcessGroup, transport: Transport, settings: Settings) -> None:
         self._group, self._transport, self._settings = group, transport, settings
-        self.name: str = "gloo" if settings.mode == "off" else settings.broadcast or "gloo"
+        self.name: str = (settings.broadcast or "gloo") if transport.overlaps else "gloo"
         self.seconds: dict[str, float] = {}
 
     @functools.cached_property
@@ -161,7 +188,7 @@ class Routes:
             return self.gloo
         if self.name == "device":
             device = "hpu" if "hccl" in dist.get_backend(self._group) else "cpu"
-            return _AfterRollCall(self.gloo.broadcast, Framed(self._transport.broadcast, device))
+            return _AfterRollCall(self.gloo.broadcast, self._transport.tally, Framed(self._transport.broadcast, device))
         queue = self._open_queue()
         if isinstance(queue, str):
             if self.name == "queue":
@@ -188,29 +215,22 @@ class Routes:
         return Framed(functools.partial(_broadcast_directly, backend, self._settings.broadcast_timeout))
 
     def _open_queue(self) -> _Queue | str:
-        """The queue, or else on all ranks the same reason why there is none.
-
-        The sockets' folder is private, and gone once they are connected, so a killed rank leaves nothing behind.
-        """
-        rank, size = self._group.rank(), self._group.size()
-        self._from_each("")  # So that no folder exists while a rank is still missing.
-        with contextlib.nullcontext("") if rank else tempfile.TemporaryDirectory(prefix="hpu-tp-") as own_folder:
-            host, _, folder = self._from_each(f"{socket.gethostname()}:{own_folder}")[0].partition(":")
-            problem = ""
-            if importlib.util.find_spec("zmq") is None:
-                problem = f"rank {rank} has no pyzmq: install hpu-tp[queue]"
-            elif host != socket.gethostname() or not Path(folder).is_dir():
-                problem = f"rank {rank} does not share a host and a temporary folder with rank 0: run them on one host"
-            else:
-                try:
-                    queue = _Queue(folder, rank, size, self._settings.broadcast_timeout)
-                except OSError as error:
-                    problem = f"rank {rank} cannot open a socket ({error}): set TMPDIR to a short, local path"
-            if problem := next(filter(None, self._from_each(problem)), ""):
-                return problem
-            queue.connect()
-            self._from_each("")
-            return queue
+        """The queue, or else on all ranks the same reason why there is none."""
+        rank, size, problem = self._group.rank(), self._group.size(), ""
+        name, _, network = self._from_each(f"{secrets.token_hex(8)} {_network()}")[0].partition(" ")
+        if importlib.util.find_spec("zmq") is None:
+            problem = f"rank {rank} has no pyzmq: install hpu-tp[queue]"
+        elif not network or network != _network():
+            problem = f"rank {rank} does not share a Linux host and its network namespace with rank 0: run them in one"
+        else:
+            try:
+                queue = _Queue(name, rank, size, self._settings.broadcast_timeout)
+            except OSError as error:
+                problem = f"rank {rank} cannot open a socket ({error}): allow Unix sockets"
+        if problem := next(filter(None, self._from_each(problem)), ""):
+            return problem
+        queue.connect()
+        return queue
 
     def _from_each(self, text: str) -> list[str]:
         texts = []

@@ -1,5 +1,7 @@
 import collections
 import fractions
+import gc
+import itertools
 import os
 import pickle
 import sys
@@ -13,7 +15,9 @@ import torch.distributed as dist
 
 from hpu_tp import bridge
 from hpu_tp.collectives.metadata_format import ObjectCodec
+from hpu_tp.collectives.scheduling import routes
 from hpu_tp.collectives.scheduling.routes import Framed, Routes
+from hpu_tp.emulator.transport import Transport as EmulatedTransport
 from hpu_tp.errors import HpuTpError, InputError
 from tests.collectives.scheduling.support import assert_same, communicator, data, device, launches_of, on_ranks
 
@@ -125,18 +129,90 @@ def test_all_ranks_take_the_route_that_rank_0_found_fastest():
 
 
 @on_ranks("gloo 2")
-def test_the_queue_leaves_no_file_and_needs_pyzmq_on_every_rank():
+def test_the_queue_needs_pyzmq_on_every_rank_and_one_host():
+    with mock.patch.dict(sys.modules, {"zmq": None} if dist.get_rank() else {}):
+        with pytest.raises(InputError, match="rank 1 has no pyzmq"):
+            sent(communicator(broadcast="queue"), {})
+        comm = communicator(broadcast="auto")
+        assert (sent(comm, {}), comm.routes.name) == ({}, "gloo")
+    elsewhere = mock.patch.object(routes, "_network", return_value=str(os.getpid()))
+    with elsewhere, pytest.raises(InputError, match="rank 1 does not share a Linux host"):
+        sent(communicator(broadcast="queue"), {})
+
+
+@on_ranks("gloo 2")
+def test_the_queue_never_has_a_file_that_a_kill_could_leave():
+    connect, files = routes._Queue.connect, []
     with tempfile.TemporaryDirectory() as folder, mock.patch("tempfile.tempdir", folder):
-        assert sent(communicator(broadcast="queue"), {"a": 1}) == {"a": 1}
-        with mock.patch.dict(sys.modules, {"zmq": None} if dist.get_rank() else {}):
-            with pytest.raises(InputError, match="rank 1 has no pyzmq"):
-                sent(communicator(broadcast="queue"), {})
-            comm = communicator(broadcast="auto")
-            assert (sent(comm, {}), comm.routes.name) == ({}, "gloo")
-        with mock.patch("socket.gethostname", return_value=str(os.getpid())):  # noqa: SIM117
-            with pytest.raises(InputError, match="rank 1 does not share a host"):
-                sent(communicator(broadcast="queue"), {})
-        assert not list(Path(folder).iterdir())
+        working_folder = Path.cwd()
+        os.chdir(folder)
+        with mock.patch.object(routes._Queue, "connect", lambda q: (files.append(os.listdir(folder)), connect(q))):  # noqa: PTH208
+            assert sent(communicator(broadcast="queue"), {"a": 1}) == {"a": 1}
+        os.chdir(working_folder)
+    assert files == [[]]
+
+
+def test_the_queue_admits_no_other_user():
+    name = f"test-{os.getpid()}"
+    with mock.patch("os.geteuid", return_value=os.geteuid() + 1):
+        guarded = routes._Queue(name, 0, 2, 0.3)
+    with mock.patch.object(routes, "_LINGER_MS", 0):
+        stranger = routes._Queue(name, 1, 2, 0.3)
+        for queue in (stranger, guarded):  # The stranger's greeting is on its way before the other listens for it.
+            with pytest.raises(HpuTpError, match="did not call it"):
+                queue.connect()
+        del queue, stranger, guarded
+        gc.collect()
+
+
+class Mailbox:
+    """A route whose sender does not wait, like vLLM's queue."""
+
+    def __init__(self, name):
+        self._store, self._name, self._count = dist.distributed_c10d._get_default_store(), name, itertools.count()
+
+    def send(self, message, src):
+        self._store.set(f"{self._name}/{next(self._count)}", message)
+
+    def receive(self, src):
+        return self._store.get(f"{self._name}/{next(self._count)}")
+
+
+def queued(transport, label, parts, *channel):
+    """A real device queues a collective and lets the host go on. The emulator's would wait for the other rank."""
+    return [part if peer == transport.rank or "broadcast" not in label else b"" for peer, part in enumerate(parts)]
+
+
+@on_ranks("lazy 2")
+def test_a_rank_that_skips_a_dict_is_told_so_on_every_route():
+    for name, replayed in itertools.product(("gloo", "queue", "device", "auto", "a caller's"), (False, True)):
+        comm = communicator(broadcast=None if name == "a caller's" else name)
+        route = Mailbox(f"{name} {replayed}") if name == "a caller's" else None
+        model, x = torch.nn.Identity(), torch.ones(1).to("hpu")
+        model.forward = comm.all_reduce
+        if replayed:
+            bridge.wrap_in_hpu_graph(model, disable_tensor_cache=True)
+        model(x)
+        assert sent(comm, {"step": 0}, route=route) == {"step": 0}
+        if comm.rank == 0:
+            with mock.patch.object(EmulatedTransport, "swap", queued):  # Its device broadcast meets nobody.
+                sent(comm, {"step": 1}, route=route)
+        else:
+            with mock.patch.object(EmulatedTransport, "swap", queued):
+                model(x)
+            with pytest.raises(HpuTpError, match="out of step with rank 0"):
+                sent(comm, None, route=route)
+
+
+@on_ranks("lazy 2")
+def test_ranks_that_capture_at_different_times_are_in_step():
+    comm, model = communicator(), torch.nn.Identity()
+    model.forward = lambda x, key: comm.all_reduce(x)
+    bridge.wrap_in_hpu_graph(model, disable_tensor_cache=comm.rank == 0)
+    # For a 0-dim input on the host, later releases have another replay method.
+    for step, key in enumerate([1, 1, 1 + comm.rank, torch.tensor(0.5), torch.tensor(0.5)]):
+        model(torch.ones(1).to("hpu"), key, bypass_hpu_graphs=comm.rank == 1 and step in (1, 4))
+        assert sent(comm, {"step": step}) == {"step": step}
 
 
 @on_ranks("gloo 2")

@@ -21,13 +21,14 @@ class Compiler:
 
     def __init__(self):
         torch._dynamo.reset()
-        self.graphs = []
+        self.graphs, self.names = [], []
 
     def __call__(self, region, dynamic=False):
         return torch.compile(region, backend=self._backend, fullgraph=True, dynamic=dynamic)
 
     def _backend(self, graph, example_inputs):
         names = [str(node.target) for node in graph.graph.nodes]
+        self.names = [name for name, node in zip(names, graph.graph.nodes, strict=True) if "call" in node.op]
         self.graphs.append(sum("c10d_functional" in name and "wait" not in name for name in names))
         return graph.forward
 
@@ -45,7 +46,7 @@ class Layer(torch.nn.Module):
 
 def every_collective(comm, x):
     return [
-        comm.all_reduce(x + 0),
+        comm.all_reduce(x),
         comm.all_reduce_((x + 0).T),
         comm.all_reduce(x.half()),
         comm.all_reduce((x * 100).long()),
@@ -53,9 +54,13 @@ def every_collective(comm, x):
         comm.all_gather(x, -1),
         comm.reduce_scatter(x, 1),
         comm.all_to_all(x),
-        # `off` calls torch.distributed.broadcast, as stock code does, and Dynamo cannot trace that.
-        *([] if comm.settings.mode == "off" else [comm.broadcast(x + 0, src=1)]),
+        comm.broadcast(x + 0, src=1),
+        x,
     ]
+
+
+def mixed(rank):
+    return [data(rank), data(rank, 2).bfloat16(), data(rank, 3).T, data(rank, 0), data(rank)[0, 0]]
 
 
 def compile_in(mode):
@@ -67,6 +72,13 @@ def compile_in(mode):
     compiler = Compiler()
     compiled = compiler(every_collective)
     results["collectives"] = [compiled(comm, data(comm.rank, seed=seed)) for seed in (0, 1)], compiler.graphs
+
+    compiler = Compiler()
+    results["many"] = compiler(comm.all_reduce_many)(operands := mixed(comm.rank)), operands, compiler.graphs
+
+    compiler = Compiler()
+    compiler(lambda x: comm.all_gather(x, 0))(data(comm.rank))
+    results["gather"] = compiler.names
 
     compiler = Compiler()
     model = hpu_tp.optimize(torch.nn.Sequential(*(compiler(Layer(comm, index)) for index in range(LAYERS))))
@@ -95,8 +107,7 @@ def ranks():
 def test_every_collective_is_traced_into_one_graph(ranks, mode):
     for rank, results in enumerate(ranks):
         steps, graphs = results[mode]["collectives"]
-        count = 8 if mode == "off" else 9
-        assert graphs == [count]
+        assert graphs == [9]
         for seed, outputs in enumerate(steps):
             a, b = data(0, seed=seed), data(1, seed=seed)
             expected = [
@@ -109,8 +120,24 @@ def test_every_collective_is_traced_into_one_graph(ranks, mode):
                 (a + b).chunk(2, 1)[rank],
                 torch.cat([a.chunk(2)[rank], b.chunk(2)[rank]]),
                 b,
+                [a, b][rank],
             ]
-            torch.testing.assert_close(outputs, expected[:count])
+            torch.testing.assert_close(outputs, expected)
+
+
+@pytest.mark.parametrize(("mode", "collectives"), [("off", 4), ("safe", 2), ("auto", 2)])
+def test_independent_sums_are_packed_by_dtype(ranks, mode, collectives):
+    for rank, results in enumerate(ranks):
+        sums, operands, graphs = results[mode]["many"]
+        assert graphs == [collectives]
+        torch.testing.assert_close(sums, list(map(torch.add, mixed(0), mixed(1))), rtol=0, atol=0)
+        torch.testing.assert_close(operands, mixed(rank), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_gather_needs_no_buffer_copy_or_view(ranks, mode):
+    names = [name.rpartition(".")[2] for name in ranks[0][mode]["gather"] if name != "contiguous"]
+    assert names == ["all_gather_into_tensor", "wait_tensor"]
 
 
 @pytest.mark.parametrize("mode", MODES)
