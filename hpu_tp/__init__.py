@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hpu_tp.version import VERSION
+
 if TYPE_CHECKING:
     from hpu_tp.bridge import enable_lazy_collectives
     from hpu_tp.collectives.communicator import Communicator
@@ -12,7 +14,7 @@ if TYPE_CHECKING:
     from hpu_tp.settings import Settings
     from hpu_tp.tracing.block import analyze
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Communicator",
     "HpuTpError",

@@ -8,11 +8,11 @@ import msgspec
 import torch.distributed as dist
 from msgspec import Struct
 
-import hpu_tp
 from hpu_tp.collectives.transport import has_peers
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.plans.fit import shared_settings
 from hpu_tp.settings import PREFIX, Settings
+from hpu_tp.version import VERSION
 
 _LONGEST_PAUSE_SECONDS = 0.05
 _FAREWELL_SECONDS = 5.0
@@ -32,7 +32,7 @@ class Statement(Struct, frozen=True):
 
 def shared_facts(settings: Settings, plan_digest: str | None) -> dict[str, str]:
     variables = {f"{name}=": value for name, value in shared_settings(settings).items()}
-    return {"hpu_tp ": hpu_tp.__version__, **variables, "plan ": plan_digest or "none"}
+    return {"hpu_tp ": VERSION, **variables, "plan ": plan_digest or "none"}
 
 
 def world_ranks(group: dist.ProcessGroup) -> list[int]:

@@ -5,17 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpu_tp import bridge
+from hpu_tp import bridge, kinds
 from hpu_tp.analysis.verdicts import Verdict
 from hpu_tp.collectives import steps
+from hpu_tp.collectives.dtypes import without_autocast
 from hpu_tp.collectives.sites import current_call
-from hpu_tp.kinds import KINDS
 from hpu_tp.plans.gate import Gate
 from hpu_tp.plans.trial import UNTRACED
 from hpu_tp.settings import Settings
-
-# The bridge's autocast runs `mul` in the lower precision, so it would round the product that isolates an operand.
-without_autocast = torch._C._DisableAutocast
 
 
 class Breaks:
@@ -35,7 +32,7 @@ class Breaks:
         if verdict == "drop":
             return x
         # The sender of a broadcast, and no other rank, may have stored its tensor permuted.
-        if verdict == "isolate" or self._is_slow_view(x) or (kind == "broadcast" and x.dim() > 2):
+        if verdict == "isolate" or self._is_slow_view(x) or (kind == kinds.BROADCAST and x.dim() > 2):
             x = self.isolated(x)
         if verdict == "keep":
             bridge.mark_step()
@@ -60,7 +57,7 @@ class Breaks:
     def isolated(self, x: Tensor) -> Tensor:
         # The factor lives on the device, where no compiler can see its value. A clone would be folded away,
         # and `where` has no fp8 kernel.
-        with without_autocast():
+        with without_autocast(x):
             return x.reshape(-1) * self._one(x.dtype)
 
     def _verdict(self, kind: str, x: Tensor, may_drop: bool) -> Verdict:
@@ -81,7 +78,7 @@ class StockBreaks(Breaks):
     """Mode `off`: the runners' breaks and no others. A view that is summed in place is left to the bridge."""
 
     def _verdict(self, kind: str, x: Tensor, may_drop: bool) -> Verdict:
-        return "keep" if KINDS[kind].marked_by_runners else "isolate"
+        return "keep" if kinds.KINDS[kind].marked_by_runners else "isolate"
 
     def _is_slow_view(self, x: Tensor) -> bool:
         return False

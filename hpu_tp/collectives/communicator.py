@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from hpu_tp import bridge
+from hpu_tp import bridge, kinds
 from hpu_tp.collectives import transport
 from hpu_tp.collectives.breaks import BREAKS_OF_MODE
 from hpu_tp.collectives.metadata_format import ObjectCodec, Route
@@ -70,7 +70,7 @@ class Communicator(TensorCollectives):
         """
         self._check_source(src)
         call = functools.partial(self._metadata.send, values) if self.rank == src else self._metadata.receive
-        return announce_exchange("broadcast_dict", self.group, functools.partial(call, src, objects, route))
+        return announce_exchange(kinds.BROADCAST_DICT, self.group, functools.partial(call, src, objects, route))
 
     @functools.cached_property
     def routes(self) -> "Routes":

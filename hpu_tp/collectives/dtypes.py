@@ -1,10 +1,13 @@
 """How each dtype has to travel to arrive exactly."""
 
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from hpu_tp import bridge
-from hpu_tp.collectives.breaks import without_autocast
 
 _GLOO_SUMS = frozenset(
     {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64}
@@ -22,6 +25,11 @@ class Sums:
 
     def is_native(self, x: Tensor) -> bool:
         return x.dtype in (_GLOO_SUMS if x.is_cpu else self._on_device)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Autocast would round a `mul`, and make `cat` promote or refuse. Dynamo cannot trace the quicker form."""
+    return torch.autocast(x.device.type, enabled=False) if is_compiling() else torch._C._DisableAutocast()
 
 
 def fits_fp32(dtype: torch.dtype) -> bool:
@@ -52,7 +60,7 @@ def sendable(x: Tensor, parts: int = 1) -> Tensor:
     if sent_count == count:
         return x if dtype is x.dtype else x.to(dtype)
     rows = x.reshape(parts, count)
-    with without_autocast():
+    with without_autocast(x):
         return torch.cat([rows, rows[:, :1]], dim=1)
 
 
@@ -66,5 +74,5 @@ def received(sent: Tensor, dtype: torch.dtype, parts: int, count: int) -> Tensor
 def sum_of_parts(gathered: Tensor, like: Tensor) -> Tensor:
     """The device has no sum for uint8 or int16. It would fall back to the host, which a replay does not repeat."""
     rows = gathered.view(-1, like.numel())
-    with without_autocast():
+    with without_autocast(like):
         return (rows.int() if rows.dtype.itemsize < 4 else rows).sum(0).to(like.dtype).view(like.shape)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from hpu_tp import bridge, kinds
-from hpu_tp.collectives.breaks import Breaks, without_autocast
+from hpu_tp.collectives.breaks import Breaks
+from hpu_tp.collectives.dtypes import without_autocast
 from hpu_tp.errors import InputError
 
 
@@ -59,10 +60,9 @@ def copy_of(x: Tensor) -> Tensor:
 
 
 def joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Autocast would make `cat` promote, or refuse, a 16-bit type other than its own."""
     if len(tensors) == 1:
         return tensors[0]
-    with without_autocast():
+    with without_autocast(tensors[0]):
         return torch.cat(list(tensors), dim)
 
 

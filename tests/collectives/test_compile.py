@@ -50,6 +50,7 @@ def every_collective(comm, x):
         comm.all_reduce_((x + 0).T),
         comm.all_reduce(x.half()),
         comm.all_reduce((x * 100).long()),
+        comm.all_reduce((x * 100).short()),
         comm.all_gather(x, 0),
         comm.all_gather(x, -1),
         comm.reduce_scatter(x, 1),
@@ -107,7 +108,7 @@ def ranks():
 def test_every_collective_is_traced_into_one_graph(ranks, mode):
     for rank, results in enumerate(ranks):
         steps, graphs = results[mode]["collectives"]
-        assert graphs == [9]
+        assert graphs == [10]
         for seed, outputs in enumerate(steps):
             a, b = data(0, seed=seed), data(1, seed=seed)
             expected = [
@@ -115,6 +116,7 @@ def test_every_collective_is_traced_into_one_graph(ranks, mode):
                 (a + b).T,
                 a.half() + b.half(),
                 (a * 100).long() + (b * 100).long(),
+                (a * 100).short() + (b * 100).short(),
                 torch.cat([a, b], 0),
                 torch.cat([a, b], -1),
                 (a + b).chunk(2, 1)[rank],

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import hpu_tp
 from hpu_tp import bridge
+from hpu_tp.collectives import agreement
 from hpu_tp.collectives.corruption import corrupted
 from hpu_tp.collectives.sites import current_call
 from hpu_tp.plans import gate
@@ -279,9 +280,9 @@ def meet(folder):
         "local": attempt(start_timeout=100.0 + rank, probe=str(rank)),
         "pair": attempt(pair, mode="off" if rank == 2 else "safe") if rank else None,
     }
-    version, hpu_tp.__version__ = hpu_tp.__version__, "0.0.1" if rank == 1 else hpu_tp.__version__
+    version, agreement.VERSION = agreement.VERSION, "0.0.1" if rank == 1 else agreement.VERSION
     told["version"] = attempt()
-    hpu_tp.__version__ = version
+    agreement.VERSION = version
     store = dist.distributed_c10d._get_default_store()
     if rank == 2:
         store.wait(["gave up"])
