@@ -5,16 +5,18 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.compiler import is_compiling
 
 from hpu_tp import bridge, replay
-from hpu_tp.analysis.rules import Judgement
 from hpu_tp.collectives import sites
 from hpu_tp.settings import Settings
 from hpu_tp.tracing import notes
+
+if TYPE_CHECKING:
+    from hpu_tp.analysis.rules import Judgement
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -95,7 +97,7 @@ def _follow_capture(action: str, graph: object) -> None:
         _state.update_tracing()
 
 
-def traced_judgement(x: torch.Tensor) -> Judgement | None:
+def traced_judgement(x: torch.Tensor) -> "Judgement | None":
     """The verdict on a break before a blocking collective on `x`, or None if this step is not being traced."""
     return None if _state.analysis is None else _state.analysis.judge(x)
 
