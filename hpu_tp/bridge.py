@@ -241,11 +241,11 @@ class _Capture:
 
 
 def _patch_graphs() -> None:
-    followers = {"capture_begin": capture.begin, "capture_end": capture.end, "__del__": capture.free}
+    followers: dict[str, Any] = {"capture_begin": capture.begin, "capture_end": capture.end, "__del__": capture.free}
 
     def announcing(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         action = _GRAPH_METHODS.get(name)
-        run = functools.partial(followers[name], method) if name in followers else method  # type: ignore[arg-type]
+        run = functools.partial(followers[name], method) if name in followers else method
 
         @functools.wraps(method)
         def announced(graph: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from hpu_tp.collectives.metadata_format import ObjectCodec, Route
 from hpu_tp.collectives.operands import Operands
 from hpu_tp.collectives.startup import start_up
 from hpu_tp.collectives.tensors import TensorCollectives
+from hpu_tp.errors import InputError
 from hpu_tp.hooks import announce_exchange
 from hpu_tp.settings import Mode, Settings
 
@@ -69,6 +70,8 @@ class Communicator(TensorCollectives):
         `objects` encodes values that are not tensors or plain data. `route` stands in for HPU_TP_BROADCAST's.
         """
         self._check_source(src)
+        if bridge.capture.graph() is not None:
+            raise InputError("an HPU graph's replays would not repeat broadcast_dict: call it outside the graph")
         call = functools.partial(self._metadata.send, values) if self.rank == src else self._metadata.receive
         return announce_exchange(kinds.BROADCAST_DICT, self.group, functools.partial(call, src, objects, route))
 

@@ -30,7 +30,8 @@ class TensorCollectives:
         return apart(self._sum, x, False)
 
     def all_reduce_donated(self, x: Tensor) -> Tensor:
-        """The sum over all ranks, for a caller that never uses `x` or its aliases again. That saves a copy."""
+        """The sum over all ranks, without the copy. The caller has just computed `x`, and never uses it or its aliases
+        again: a replay of an HPU graph would use an input or a constant again."""
         return apart(self._sum, x) if x.requires_grad else self._sum(x)
 
     def all_reduce_(self, x: Tensor) -> Tensor:
@@ -152,7 +153,7 @@ class TensorCollectives:
         packs: dict[tuple[torch.dtype, torch.device], list[int]] = {}
         for index, x in enumerate(tensors):
             packs.setdefault((x.dtype, x.device), []).append(index)
-        sums = {}
+        sums: dict[int, Tensor] = {}
         for indices in packs.values():
             pack = self._sum(joined([tensors[index].reshape(-1) for index in indices]), len(indices) > 1)
             sums.update(zip(indices, pack.split([tensors[index].numel() for index in indices]), strict=True))

@@ -9,6 +9,7 @@ import torch
 
 import hpu_tp
 from hpu_tp import bridge
+from hpu_tp.collectives import steps
 from hpu_tp.collectives.stock import Stock
 from tests.collectives.scheduling.support import MODES, communicator, on_ranks
 from tests.ranks import run_on_ranks
@@ -63,6 +64,22 @@ def test_every_way_of_replaying_is_announced():
         with bridge.intercept_graphs(lambda action, graph, actions=actions: actions.append(action)):
             model(uploaded(1), scale)
         assert actions == ["replay"]
+
+
+@on_ranks("lazy 2")
+def test_steps_are_not_traced_after_a_capture_that_never_ended():
+    communicator("auto")
+    torch.hpu.HPUGraph().capture_begin()  # As the bridge's wrapper leaves it when the model raises.
+    with hpu_tp.step():
+        assert steps.traced_judgement(uploaded(1)) is None
+
+
+@on_ranks("lazy 2")
+def test_a_dict_is_not_broadcast_where_replays_would_leave_it_stale():
+    comm = communicator()
+    model = bridge.wrap_in_hpu_graph(module_of(lambda x: x * comm.broadcast_dict({"scale": 2})["scale"]))
+    with pytest.raises(hpu_tp.HpuTpError, match="call it outside the graph"):
+        model(uploaded(1))
 
 
 @on_ranks("lazy 2")

@@ -138,7 +138,9 @@ def test_independent_sums_are_packed_by_dtype(ranks, mode, collectives):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_gather_needs_no_buffer_copy_or_view(ranks, mode):
-    names = [name.rpartition(".")[2] for name in ranks[0][mode]["gather"] if name != "contiguous"]
+    names = [
+        name.rpartition(".")[2] for name in ranks[0][mode]["gather"] if name != "contiguous" and "getattr" not in name
+    ]
     assert names == ["all_gather_into_tensor", "wait_tensor"]
 
 

@@ -140,12 +140,18 @@ def unguard(unfinished: Unfinished | None = None) -> None:
         _restack()
 
 
-def finish_guarded(*hook_arguments: object) -> None:
-    """The guard slows every op, so a parameter that is never used must not keep it there."""
+def finish_guarded(model: nn.Module, *hook_arguments: object) -> None:
+    """A forward hook that runs once. The guard slows every op, so an unused parameter must not keep it there."""
     if not torch.compiler.is_compiling():
         for unfinished in list(_guarded):
             unfinished.finish()
-        unguard()
+        release(model)
+
+
+def release(model: nn.Module) -> None:
+    unguard()
+    for key in [key for key, hook in model._forward_hooks.items() if hook is finish_guarded]:
+        del model._forward_hooks[key]
 
 
 def has_host_alias(parameter: Tensor) -> bool:

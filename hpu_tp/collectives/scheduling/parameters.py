@@ -107,8 +107,6 @@ class ParameterBroadcast:
         self._lessons_left = _LESSONS
         self._watcher = object()  # Not `self`, which would keep a model that is never used again in memory.
         if self._overlaps:
-            if first_use.finish_guarded not in model._forward_hooks.values():
-                model.register_forward_hook(first_use.finish_guarded)
             self._watch_all()
 
     @classmethod
@@ -148,23 +146,24 @@ class ParameterBroadcast:
         transfers = {self._send(bucket): bucket.parameters for bucket in self._bucketed(ordered)}
         self._transfers = {parameter: transfer for transfer, own in transfers.items() for parameter in own}
         first_use.guard(transfers)
+        self._model.register_forward_hook(first_use.finish_guarded)
         for parameter in exposed:
             self._transfers[parameter].finish()
         self._watch_all()
 
     def wait(self) -> None:
-        """Finishes every bucket. Only code that reads a device address from before `start`, or another thread that
-        reads through an older view, needs it."""
+        """Finishes every bucket. Only raw device addresses need it, and older views on other threads."""
         for transfer in self._transfers.values():
             transfer.finish()
         self._transfers.clear()
-        first_use.unguard()
+        first_use.release(self._model)
         for parameter in self._owners:
             first_use.unwatch(parameter, self._watcher)
 
     def _present_parameters(self) -> tuple[dict[Tensor, int], int]:
         """Their owners, and a checksum of what they look like. Loading may have replaced the parameters of a name."""
-        owners, layout = {}, []
+        owners: dict[Tensor, int] = {}
+        layout = []
         for name, parameter in self._model.named_parameters():
             owner = self._owner_of_name if isinstance(self._owner_of_name, int) else self._owner_of_name.get(name)
             if owner is not None and parameter.numel():

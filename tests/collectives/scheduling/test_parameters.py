@@ -156,11 +156,11 @@ def test_the_base_of_parameters_that_are_views_sees_the_new_values():
 
 
 @on_ranks("gloo 2")
-def test_no_dispatch_mode_outlasts_the_first_forward_pass():
+def test_no_dispatch_mode_or_hook_outlasts_the_first_forward_pass():
     model, _, _ = refreshed(bucket_bytes=1)
     assert torch._C._len_torch_dispatch_stack() == 1
     model(inputs())  # It never reads `unused`.
-    assert torch._C._len_torch_dispatch_stack() == 0
+    assert (torch._C._len_torch_dispatch_stack(), len(model._forward_hooks)) == (0, 0)
 
 
 @on_ranks("gloo 2", "lazy 2")
