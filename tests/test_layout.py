@@ -57,6 +57,10 @@ def modules_after_a_safe_step():
 
 def test_a_safe_communicator_imports_neither_the_tracer_nor_the_scheduling_code():
     for modules in run_on_ranks(modules_after_a_safe_step):
-        assert not {name for name in modules if name.startswith(("collectives.scheduling", "watchdog"))}
+        assert not {
+            name
+            for name in modules
+            if name.startswith(("collectives.scheduling", "analysis.rules", "replay", "watchdog"))
+        }
         # One starts a recording if HPU_TP_TRACE is set, and the other passes notes to it.
         assert {name for name in modules if name.startswith("tracing.")} <= {"tracing.autoload", "tracing.notes"}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.compiler import is_compiling
 
-from hpu_tp import bridge, replay
+from hpu_tp import bridge
 from hpu_tp.collectives import sites
 from hpu_tp.settings import Settings
 from hpu_tp.tracing import notes
@@ -70,6 +70,8 @@ def optimize(model: Model, settings: Settings | None = None) -> Model:
     """
     settings = settings or Settings.from_env()
     if settings.mode == "auto":
+        from hpu_tp import replay
+
         replay.attach(model, settings)
     return mark_steps(model)
 
