@@ -191,7 +191,7 @@ def fill(factors: Sequence[QkFactor], projections: Sequence[Projection], norm: Q
 
 
 def _probe(projection: Projection, unit_inputs: Tensor, norm: QkNorm) -> Tensor:
-    """This rank's rows of q and k, with the bias as a last column."""
+    """For each channel of the input, and last for the bias, this rank's weights of q and k."""
     # Large, so that the bias takes none of the output's digits, but within the range of a fixed input scale.
     height = torch.full((1, unit_inputs.shape[1]), 1024, dtype=unit_inputs.dtype)
     if (scale := projection.rounded(height.to(unit_inputs.device))[1]) is not None:
@@ -200,13 +200,13 @@ def _probe(projection: Projection, unit_inputs: Tensor, norm: QkNorm) -> Tensor:
     outputs = projection.apply(unit_inputs * row).cpu()[:, : sum(norm.own_widths)].float()
     # The layer multiplied by what it rounded that height to.
     columns = (outputs[:-1] - outputs[-1]) / on_host(projection.rounded(row)).view(-1, 1)
-    return torch.cat([columns, outputs[-1:]]).T.contiguous()
+    return torch.cat([columns, outputs[-1:]]).to(unit_inputs.dtype)
 
 
 def _factorise(factor: QkFactor, gathered: Tensor, norm: QkNorm) -> Tensor:
-    q, k = gathered.view(norm.size, -1, factor.width + 1).split(norm.own_widths, dim=1)
-    k = k[:: max(1, norm.size // norm.kv_heads)]  # Each KV head once.
-    contents = factor.q.contents(q.flatten(0, 1)) + factor.k.contents(k.flatten(0, 1))
+    q, k = gathered.view(norm.size, factor.width + 1, -1).transpose(0, 1).split(norm.own_widths, dim=2)
+    k = k[:, :: max(1, norm.size // norm.kv_heads)]  # Each KV head once.
+    contents = factor.q.contents(q.flatten(1).float().T) + factor.k.contents(k.flatten(1).float().T)
     return torch.cat([part.flatten() for part in contents])
 
 
