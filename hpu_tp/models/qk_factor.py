@@ -7,6 +7,7 @@ of it is zero. `fill` makes it by calling the layers themselves, so it does not 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import torch
@@ -18,6 +19,8 @@ from hpu_tp.models.qk_norm import QkNorm
 
 STRIPS = 4
 """The triangle is kept as this many strips of rows, each without the zeros to its left: 5/8 of the square."""
+AT_ONCE = 2
+"""Layers that each rank factorises side by side. vLLM gives torch one thread, and each layer needs host memory."""
 FP8 = torch.float8_e4m3fn
 _FP8_LARGEST = 208  # A Gaudi 2's FP8 ends at 240, and `_rounded_to_fp8` needs room to adjust.
 
@@ -71,7 +74,7 @@ class _MeanSquare(nn.Module):
 
     def __init__(self, rows: int, width: int, dtype: torch.dtype, has_bias: bool) -> None:
         super().__init__()
-        self.rows, self.shapes = rows, strip_shapes(rows, width)
+        self.rows, self.shapes, self.is_fp8 = rows, strip_shapes(rows, width), dtype == FP8
         self.names = tuple(f"strip{index}" for index in range(len(self.shapes)))
         for name, shape in zip(self.names, self.shapes, strict=True):
             self.register_buffer(name, torch.zeros(shape, dtype=dtype), persistent=False)
@@ -90,7 +93,7 @@ class _MeanSquare(nn.Module):
 
     def _product(self, values: Tensor, strip: Tensor) -> Tensor:
         x = values[..., values.shape[-1] - strip.shape[1] :]
-        if strip.dtype == FP8:
+        if self.is_fp8:
             return torch.ops.hpu.fp8_gemm_v2(x, False, strip, True, None, torch.float32, None, self.scale, None, False)
         return functional.linear(x.to(strip.dtype), strip)
 
@@ -108,7 +111,7 @@ class _MeanSquare(nn.Module):
             for band, (_, width) in zip(bands, self.shapes, strict=True)
         ]
         strips, scale = [band[:, :-1] for band in bands], weight.new_ones(())
-        if self.get_buffer(self.names[0]).dtype == FP8:
+        if self.is_fp8:
             scale = max(strip.abs().max() for strip in strips).clamp(min=1e-30) / _FP8_LARGEST
             strips = [_rounded_to_fp8(strip / scale) for strip in strips]
         offset = [] if self.offset is None else [torch.cat([band[:, -1] for band in (*bands, last)])]
@@ -170,23 +173,16 @@ def fill(factors: Sequence[QkFactor], projections: Sequence[Projection], norm: Q
     first, device = factors[0], factors[0].q.scale.device
     # The last row is zero, and so reads the bias.
     unit_inputs = torch.eye(first.width + 1, first.width, dtype=first.dtype).to(device)
-    for start in range(0, len(factors), comm.size):
-        # Each rank factorises one layer of the round.
-        layers, whole = range(start, min(start + comm.size, len(factors))), None
-        for layer in layers:
-            gathered = comm.all_gather(_probe(projections[layer], unit_inputs, norm).to(device), dim=0)
-            if layer == start + comm.rank:
-                whole = gathered.cpu()
-            bridge.synchronize()
-        made = None if whole is None else _factorise(factors[start + comm.rank], whole, norm)
-        for layer in layers:
-            buffers = list(factors[layer].buffers())
-            sizes = [buffer.numel() for buffer in buffers]
-            own = made if layer == start + comm.rank else None
-            share = torch.zeros(sum(sizes), dtype=torch.float32, device=device) if own is None else own.to(device)
-            for buffer, values in zip(buffers, comm.all_reduce(share).cpu().split(sizes), strict=True):
-                buffer.copy_(values.view(buffer.shape).to(buffer.dtype))
-            bridge.synchronize()
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        for start in range(0, len(factors), AT_ONCE * comm.size):
+            layers, own = range(start, min(start + AT_ONCE * comm.size, len(factors))), {}
+            for layer in layers:
+                gathered = comm.all_gather(_probe(projections[layer], unit_inputs, norm).to(device), dim=0)
+                if layer % comm.size == comm.rank:
+                    own[layer] = pool.submit(_factorise, factors[layer], gathered.cpu(), norm)
+                bridge.synchronize()
+            for layer in layers:
+                _share(factors[layer], own.pop(layer).result() if layer in own else None, comm)
     return _disagreement(factors, projections, norm, comm)
 
 
@@ -208,6 +204,16 @@ def _factorise(factor: QkFactor, gathered: Tensor, norm: QkNorm) -> Tensor:
     k = k[:, :: max(1, norm.size // norm.kv_heads)]  # Each KV head once.
     contents = factor.q.contents(q.flatten(1).float().T) + factor.k.contents(k.flatten(1).float().T)
     return torch.cat([part.flatten() for part in contents])
+
+
+def _share(factor: QkFactor, contents: Tensor | None, comm: Collectives) -> None:
+    """One rank has the contents. The others add zeros to them."""
+    buffers = list(factor.buffers())
+    sizes, device = [buffer.numel() for buffer in buffers], buffers[0].device
+    summand = torch.zeros(sum(sizes), dtype=torch.float32, device=device) if contents is None else contents.to(device)
+    for buffer, values in zip(buffers, comm.all_reduce(summand).cpu().split(sizes), strict=True):
+        buffer.copy_(values.view(buffer.shape).to(buffer.dtype))
+    bridge.synchronize()
 
 
 def _disagreement(
