@@ -21,6 +21,8 @@ STRIPS = 4
 """The triangle is kept as this many strips of rows, each without the zeros to its left: 5/8 of the square."""
 AT_ONCE = 2
 """Layers that each rank factorises side by side. vLLM gives torch one thread, and each layer needs host memory."""
+FAINT = 2.0**-50
+"""Stands for an input of zero, from which a layer that scales each token might make NaN."""
 FP8 = torch.float8_e4m3fn
 _FP8_LARGEST = 208  # A Gaudi 2's FP8 ends at 240, and `_rounded_to_fp8` needs room to adjust.
 
@@ -171,8 +173,8 @@ def fill(factors: Sequence[QkFactor], projections: Sequence[Projection], norm: Q
     It writes in place, so captured graphs and compiled code see the new values when it is called again.
     """
     first, device = factors[0], factors[0].q.scale.device
-    # The last row is zero, and so reads the bias.
-    unit_inputs = torch.eye(first.width + 1, first.width, dtype=first.dtype).to(device)
+    # The last row reads the bias.
+    unit_inputs = functional.pad(torch.eye(first.width, dtype=first.dtype), (0, 0, 0, 1), value=FAINT).to(device)
     with ThreadPoolExecutor(AT_ONCE) as pool:
         for start in range(0, len(factors), AT_ONCE * comm.size):
             layers, own = range(start, min(start + AT_ONCE * comm.size, len(factors))), {}

@@ -78,16 +78,18 @@ class _Attention(nn.Module):
     kv_size: int
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
+        q, k, v = self.normalised_qkv(hidden_states)
+        q, k = self.rotary_emb(positions, q, k)
+        return self.o_proj(self.attn(q, k, v))[0]
+
+    def normalised_qkv(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         norm = self.qk_norm
         q, k, v = self.qkv_proj(hidden_states)[0].split([self.q_size, self.kv_size, self.kv_size], dim=-1)
         weights = _own(self.q_norm.weight, norm.q_channels), _own(self.k_norm.weight, norm.k_channels)
         if norm.replicates(hidden_states):
             rounded = self.rounding(self.qkv_proj, hidden_states.reshape(-1, hidden_states.shape[-1]))
-            q, k = norm.from_factor(q, k, *weights, self.qk_factor(*rounded))
-        else:
-            q, k = norm.from_shards(q, k, *weights, self.all_reduce)
-        q, k = self.rotary_emb(positions, q, k)
-        return self.o_proj(self.attn(q, k, v))[0]
+            return *norm.from_factor(q, k, *weights, self.qk_factor(*rounded)), v
+        return *norm.from_shards(q, k, *weights, self.all_reduce), v
 
 
 def _own(weight: Tensor, channels: slice) -> Tensor:
@@ -106,8 +108,14 @@ class WideQkNorm(Part):
         layers: list[Any] = [module for module in self.model.modules() if _has_wide_norm(module)]
         if self._group.world_size == 1 or not layers:
             return
-        with on_all_ranks():
-            self._stock_collectives = min(_family_of(layer).stock_collectives(layer) for layer in layers)
+        try:
+            with on_all_ranks():
+                self._stock_collectives = min(_family_of(layer).stock_collectives(layer) for layer in layers)
+                if len(set(map(_dimensions, layers))) > 1:
+                    raise DeclinedError("its attention layers are not all alike")
+        except DeclinedError as error:
+            self._refuse_if_demanded(str(error))
+            raise
         first, size = layers[0], self._group.world_size
         # These models cut k's norm into one piece for each rank, which fails once ranks share a KV head.
         self._miscuts_k = size > first.total_num_kv_heads and len(first.k_norm.weight) != first.kv_size
@@ -190,9 +198,12 @@ class WideQkNorm(Part):
         return None
 
     def _fall_back(self, reason: str) -> None:
-        if self._wanted.strategy == "replicated":
-            raise InputError(f"HPU_TP_QK_NORM=replicated cannot apply, because {reason}: use adaptive or fused")
+        self._refuse_if_demanded(reason)
         self._why_fused = reason
+
+    def _refuse_if_demanded(self, reason: str) -> None:
+        if self.settings.qk_norm == "replicated" and self.settings.mode != "off":
+            raise InputError(f"HPU_TP_QK_NORM=replicated cannot apply, because {reason}: use adaptive or fused")
 
     def _factors(self) -> list[QkFactor]:
         return [layer.qk_factor for layer in self._layers if hasattr(layer, "qk_factor")]
@@ -215,10 +226,8 @@ class WideQkNorm(Part):
 
     def _fill(self, factors: list[QkFactor]) -> str | None:
         projections = [qkv_layers.projection(layer.qkv_proj, layer.rounding) for layer in self._layers]
-        asleep = self._layers[0].q_norm.weight.is_cpu
         # These collectives are no part of a step, so no plan should have to know them.
-        comm = Stock(self._group.cpu_group if asleep else self._group.device_group)
-        return fill(factors, projections, self._wanted, comm)
+        return fill(factors, projections, self._wanted, Stock(self._group.device_group))
 
 
 def _has_wide_norm(module: Any) -> bool:
@@ -227,6 +236,11 @@ def _has_wide_norm(module: Any) -> bool:
     if weight is None or not hasattr(module, "k_norm") or not hasattr(module, "head_dim"):
         return False
     return hasattr(module.q_norm, "tp_world") or weight.shape[-1] > module.head_dim
+
+
+def _dimensions(attention: Any) -> tuple[float, ...]:
+    heads = attention.total_num_heads, attention.total_num_kv_heads, attention.head_dim
+    return *heads, attention.qkv_proj.input_size, attention.q_norm.variance_epsilon
 
 
 def _family_of(attention: Any) -> _Family:

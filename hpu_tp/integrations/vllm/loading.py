@@ -46,12 +46,12 @@ class _Adapted:
             self.run("after_loading")
 
     def watch_reloads(self, runner: Any) -> None:
-        """A trainer may call `load_weights` for each tensor, so under a runner the reload lasts until the next step."""
+        """Under a runner a reload lasts until the next step, since it may come tensor by tensor, or during sleep."""
         if runner is None:
             _surround(self.model, "load_weights", self._begin_reload, self._end_reload)
         else:
             _surround(self.model, "load_weights", self._begin_reload)
-            _surround(runner, "reload_weights", self._begin_reload, self._end_reload)
+            _surround(runner, "reload_weights", self._begin_reload)
             _surround(runner, "execute_model", self._end_reload)
 
     def _begin_reload(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpu_tp.models.qk_factor import FP8, Projection, Rounded, on_host
+from hpu_tp.models.qk_factor import FAINT, FP8, Projection, Rounded, on_host
 
 Rounding = Callable[[Any, Tensor], Rounded]
 """Takes the layer, so that one function serves all layers and they can share compiled code."""
@@ -27,13 +27,13 @@ def projection(layer: Any, rounding: Rounding) -> Projection:
 @torch.no_grad()
 def rounding_of(layer: Any, x: Tensor) -> Rounding:
     """The layer's own rounding is the one that, done beforehand, makes no difference to its output."""
-    apply = projection(layer, _none).apply
-    exact, bias = (apply(inputs).cpu().float() for inputs in (x, torch.zeros_like(x)))
+    apply = projection(layer, _unrounded).apply
+    exact, bias = (apply(inputs).cpu().float() for inputs in (x, x * FAINT))
     for rounding in _candidates(layer):
         rounded = on_host(rounding(layer, x)).to(x.dtype).to(x.device)
         if (apply(rounded).cpu().float() - exact).norm() <= _SAME_OUTPUT * (exact - bias).norm():
             return rounding
-    return _none
+    return _unrounded
 
 
 def _candidates(layer: Any) -> Iterator[Rounding]:
@@ -47,7 +47,7 @@ def _candidates(layer: Any) -> Iterator[Rounding]:
                 yield _by_token(quantize)
 
 
-def _none(layer: Any, x: Tensor) -> Rounded:
+def _unrounded(layer: Any, x: Tensor) -> Rounded:
     return x, None
 
 

@@ -1,0 +1,294 @@
+"""The q/k norm on the whole of vllm-gaudi, against transformers. A model's seed is its own where a test changes it."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS, TinyModel
+from hpu_tp.checks.runner.engines import EngineSetup
+from hpu_tp.errors import InputError
+
+WITHOUT_THE_NORMS = 2 * LAYERS + 2
+FUSED = WITHOUT_THE_NORMS + LAYERS
+OLMO = TinyModel("Olmo3", config=(("hidden_size", 512), ("num_attention_heads", 4)))
+LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["qkv_proj"]}
+DYNAMIC = "act_maxabs_pcs_pow2_weight_maxabs_pts_pow2_hw"
+
+
+def assert_right(served, collectives):
+    assert served.generate().error < 1e-4
+    assert served.decode_step().collectives == collectives
+
+
+def attentions(model):
+    return [module for module in model.modules() if hasattr(module, "q_norm")]
+
+
+def projections(checkpoint, letters):
+    names = [f"model.layers.{layer}.self_attn.{letter}_proj" for layer in range(LAYERS) for letter in letters]
+    return {name: checkpoint.reference.get_submodule(name) for name in names}
+
+
+@pytest.mark.parametrize(("qk_norm", "collectives"), [("split", FUSED + LAYERS), ("replicated", WITHOUT_THE_NORMS)])
+def test_the_strategies_that_ignore_the_threshold(own_engine, qk_norm, collectives):
+    assert_right(own_engine(qk_norm=qk_norm, env={"HPU_TP_QK_NORM_TOKENS": "0"}), collectives)
+
+
+def add_biases(checkpoint):
+    file, config = Path(checkpoint.path, "model.safetensors"), Path(checkpoint.path, "config.json")
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for name, linear in projections(checkpoint, "qkv").items():
+        weights[f"{name}.bias"] = torch.randn(linear.out_features)
+        linear.bias = torch.nn.Parameter(weights[f"{name}.bias"], requires_grad=False)
+    save_file(weights, file, metadata={"format": "pt"})
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attention_bias": True}))
+
+
+def test_with_a_bias_and_more_ranks_than_kv_heads(own_engine, rig):
+    """The prompts lie above the threshold, and the decode steps below it."""
+    add_biases(rig.checkpoint(model := TinyModel(seed=71)))
+    served = own_engine(tp=4, mode="auto", model=model, env={"HPU_TP_QK_NORM_TOKENS": "8"})
+    assert_right(served, WITHOUT_THE_NORMS)
+    assert "corrects the stock model's k norm" in served.log_line
+
+    keys = served.on_workers(
+        lambda worker: [cache[0].cpu().numpy().tobytes() for cache in worker.model_runner.kv_caches]
+    )
+    assert [keys.index(cached) for cached in keys] == [0, 0, 2, 2]
+
+
+def note_the_factors_when_memory_is_measured():
+    from vllm_gaudi.v1.worker.hpu_worker import HPUWorker
+
+    measure = HPUWorker.determine_available_memory
+
+    def note_and_measure(worker):
+        strips = [layer.qk_factor.q.strip0 for layer in attentions(worker.get_model())]
+        worker.noted = [(strip.device.type, bool(strip.cpu().any())) for strip in strips]
+        return measure(worker)
+
+    HPUWorker.determine_available_memory = note_and_measure
+
+
+def test_another_family_has_its_factors_before_the_kv_cache_is_sized(own_engine):
+    served = own_engine(note_the_factors_when_memory_is_measured, model=OLMO)
+    assert_right(served, WITHOUT_THE_NORMS)
+    assert f"where the stock model has {2 * LAYERS} collectives" in served.log_line
+    assert served.on_workers(lambda worker: worker.noted) == [[("hpu", True)] * LAYERS] * 2
+
+
+def reload_all(worker, path):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model_loader
+
+    worker.model_config.model = path
+    with set_current_vllm_config(worker.vllm_config):
+        get_model_loader(worker.load_config).load_weights(worker.get_model(), worker.model_config)
+
+
+def reload_one_by_one(worker, path):
+    for name, tensor in load_file(f"{path}/model.safetensors").items():
+        worker.get_model().load_weights([(name, tensor)])
+
+
+def test_reloaded_weights_get_new_factors_under_graphs_that_were_captured(own_engine, rig):
+    served = own_engine(mode="auto")
+    served.generate()
+    for seed, reload in ((1, reload_all), (0, reload_one_by_one)):
+        served.checkpoint = rig.checkpoint(TinyModel(seed=seed))
+        served.on_workers(reload, served.checkpoint.path)
+        assert_right(served, WITHOUT_THE_NORMS)
+
+
+def test_weights_reloaded_during_sleep(own_engine, rig):
+    served = own_engine(lazy=False, options={"enforce_eager": True})
+    served.checkpoint = rig.checkpoint(TinyModel(seed=1))
+    served.call(lambda llm: llm.sleep())
+    served.on_workers(reload_all, served.checkpoint.path)
+    served.call(lambda llm: llm.wake_up())
+    assert_right(served, WITHOUT_THE_NORMS)
+
+
+def save_shard(worker, folder):
+    state = {name: tensor.cpu() for name, tensor in worker.get_model().state_dict().items()}
+    save_file(state, f"{folder}/model-rank-{worker.rank}-part-0.safetensors")
+
+
+def test_a_sharded_load_format_that_the_stock_model_saved(engine, own_engine, tmp_path):
+    engine(mode="off").on_workers(save_shard, str(tmp_path))
+    options = {"load_format": "sharded_state", "model_weights": str(tmp_path), "enforce_eager": True}
+    served = own_engine(lazy=False, options=options)
+    assert_right(served, WITHOUT_THE_NORMS)
+
+
+def use_adapter(llm, folder):
+    import functools
+
+    from vllm.lora.request import LoRARequest
+
+    llm.generate = functools.partial(llm.generate, lora_request=LoRARequest("adapter", 1, folder))
+
+
+def test_lora_on_q_and_k_takes_the_fused_norm(own_engine, rig, tmp_path):
+    served, adapter = own_engine(model=TinyModel(seed=72), options=LORA), {}
+    for name, linear in projections(served.checkpoint, "qk").items():
+        down, up = torch.randn(8, linear.in_features) / 10, torch.randn(linear.out_features, 8) / 10
+        adapter |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
+        linear.weight += up @ down
+    save_file(adapter, tmp_path / "adapter_model.safetensors")
+    fields = {"r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "k_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(fields))
+    served.call(use_adapter, str(tmp_path))
+
+    assert "It is not adaptive, because LoRA changes q_proj and k_proj" in served.log_line
+    assert_right(served, FUSED)
+
+
+def clip_on_the_second_rank():
+    """Only the large inputs that make and check the factor reach the limit."""
+    from vllm.model_executor.layers.linear import QKVParallelLinear
+
+    forward = QKVParallelLinear.forward
+    QKVParallelLinear.forward = lambda layer, x: forward(layer, x.clamp(-10, 10) if layer.tp_rank else x)
+
+
+def test_a_layer_that_disagrees_on_one_rank_makes_all_ranks_fused(own_engine):
+    served = own_engine(clip_on_the_second_rank)
+    assert "It is not adaptive, because the factor of layer 0 differs from the layer itself" in served.log_line
+    assert_right(served, FUSED)
+
+
+def both_norms(model, x):
+    """The first layer's q and k of this rank, from the factor and from the all-reduce, and the factor's dtype."""
+    layer, found = attentions(model)[0], []
+    adaptive = layer.qk_norm
+    for layer.qk_norm in (adaptive, dataclasses.replace(adaptive, strategy="fused")):
+        with torch.no_grad():
+            found.append([part.cpu().float().tolist() for part in layer.normalised_qkv(x.to("hpu"))[:2]])
+    layer.qk_norm = adaptive
+    return found, layer.qk_factor.q.strip0.dtype
+
+
+def inputs_with_large_channels():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(128, 256, generator=generator)
+    x[64:].scatter_(
+        1, torch.randint(256, (64, 2), generator=generator), 10 + 5 * torch.rand(64, 2, generator=generator)
+    )
+    return x.bfloat16()
+
+
+def assert_errs_as_fused(ranks, checkpoint, dtype):
+    x, attention = inputs_with_large_channels().float(), checkpoint.reference.model.layers[0].self_attn
+    for part, exact in enumerate([attention.q_norm(attention.q_proj(x)), attention.k_norm(attention.k_proj(x))]):
+        ours, fused = (torch.cat([torch.tensor(found[way][part]) for found, _ in ranks], 1) - exact for way in (0, 1))
+        for rows in (slice(64), slice(64, None)):
+            assert ours[rows].norm() <= 1.1 * fused[rows].norm() < 0.1 * exact[rows].norm()
+    assert [stored for _, stored in ranks] == [dtype] * 2
+
+
+def load_and_normalise(vllm_config):
+    from vllm.model_executor.model_loader import get_model
+
+    return both_norms(get_model(vllm_config=vllm_config), inputs_with_large_channels())
+
+
+@pytest.mark.parametrize(
+    ("fp8", "env", "dtype"),
+    [
+        (None, {}, torch.bfloat16),
+        ("block", {}, torch.float8_e4m3fn),
+        ("block", {"VLLM_HPU_FORCE_CHANNEL_FP8": "false"}, torch.bfloat16),
+        ("channel", {}, torch.float8_e4m3fn),
+        ("static", {}, torch.float8_e4m3fn),
+    ],
+)
+def test_in_bf16_and_fp8_it_errs_as_little_as_the_fused_norm(rig, fp8, env, dtype):
+    setup = EngineSetup(fp32=False, model=TinyModel(layers=1, fp8=fp8), env=env)
+    assert_errs_as_fused(rig.on_ranks(setup, load_and_normalise)[0], rig.checkpoint(setup.model), dtype)
+
+
+def test_intel_neural_compressor_calibrates_and_then_quantizes(own_engine, tmp_path):
+    def start(name, **fields):
+        linears = {"types": ["QKVParallelLinear", "RowParallelLinear"], "names": []}
+        common = {"observer": "maxabs", "allowlist": linears, "dump_stats_path": str(tmp_path / "measured/inc")}
+        (tmp_path / name).write_text(json.dumps(common | fields))
+        return own_engine(fp32=False, env={"QUANT_CONFIG": str(tmp_path / name)})
+
+    calibrating = start("measure.json", mode="MEASURE")
+    calibrating.generate()
+    calibrating.on_workers(lambda worker: worker.model_runner.shutdown_inc())
+    (measured,) = (tmp_path / "measured").glob("*_0_2.json")
+    largest = json.loads(measured.read_text())["Nodes"]["model.layers.0.self_attn.qkv_proj"]["inputs"]
+    assert 1 < torch.tensor(largest).item() < 10, "the inputs that make the factor are far larger than real ones"
+
+    for served in (
+        start("fixed.json", mode="QUANTIZE", scale_method="maxabs_hw"),
+        start("dynamic.json", mode="QUANTIZE", scale_method=DYNAMIC, dynamic_quantization=True, scale_format="CONST"),
+    ):
+        assert served.decode_step().collectives == WITHOUT_THE_NORMS
+        assert served.generate().typical_error < 0.1
+        ranks = served.on_workers(lambda worker: both_norms(worker.get_model(), inputs_with_large_channels()))
+        assert_errs_as_fused(ranks, served.checkpoint, torch.float8_e4m3fn)
+
+
+def outcomes_of_odd_models(vllm_config):
+    """Whether each model keeps its own attention class, or why it is refused."""
+    from unittest.mock import patch
+
+    from vllm.config import LoRAConfig
+    from vllm.model_executor.model_loader import get_model
+    from vllm_gaudi.models.minimax_m2 import HpuMiniMaxM2Attention as Stock
+
+    build = Stock.__init__
+
+    def gated(self, positions, hidden_states):
+        return self.o_proj(self.attn(*self.qkv_proj(hidden_states)[0].split(1)).sigmoid())
+
+    def without_head_count_on_one_rank(self, **arguments):
+        build(self, **arguments)
+        if self.qkv_proj.tp_rank:
+            del self.total_num_heads
+
+    def with_own_epsilon(self, **arguments):
+        build(self, **arguments | {"rms_norm_eps": 1e-5 if ".0." in arguments["prefix"] else 1e-6})
+
+    outcomes = []
+    for oddity in (
+        patch.object(Stock, "forward", gated),
+        patch.object(Stock, "__init__", without_head_count_on_one_rank),
+        patch.object(Stock, "__init__", with_own_epsilon),
+        patch.object(vllm_config, "lora_config", LoRAConfig()),
+        patch.object(vllm_config, "lora_config", LoRAConfig(target_modules=["o_proj"])),
+        patch.dict("os.environ", QUANT_CONFIG="later.json"),
+    ):
+        vllm_config.compilation_config.static_forward_context.clear()
+        try:
+            with oddity:
+                layer = attentions(get_model(vllm_config=vllm_config))[0]
+            outcomes.append("stock" if type(layer) is Stock else layer.qk_norm.strategy)
+        except InputError as error:
+            outcomes.append(str(error))
+    return outcomes
+
+
+def test_where_the_norm_cannot_apply_only_replicated_refuses(rig):
+    reasons = [
+        "HpuMiniMaxM2Attention.forward differs from the known versions in rotary_emb, sigmoid",
+        "on rank 1, HpuMiniMaxM2Attention has no total_num_heads",
+        "its attention layers are not all alike",
+        "LoRA changes q_proj and k_proj for each request",
+        None,
+        "a runner that the plugin does not know may quantize the weights later (QUANT_CONFIG)",
+    ]
+    ranks, log = rig.on_ranks(EngineSetup(), outcomes_of_odd_models)
+    assert ranks == [["stock", "stock", "stock", "fused", "adaptive", "fused"]] * 2
+    assert all(f"because {reason}." in log for reason in filter(None, reasons))
+
+    refusal = "HPU_TP_QK_NORM=replicated cannot apply, because {}: use adaptive or fused"
+    ranks, _ = rig.on_ranks(EngineSetup(qk_norm="replicated"), outcomes_of_odd_models)
+    assert ranks == [[refusal.format(reason) if reason else "replicated" for reason in reasons]] * 2
