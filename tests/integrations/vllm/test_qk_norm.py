@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS, TinyModel
+from hpu_tp.checks.runner.checkpoints import LAYERS, TinyModel
 from hpu_tp.checks.runner.engines import EngineSetup
 from hpu_tp.errors import InputError
 
@@ -118,11 +118,17 @@ def save_shard(worker, folder):
     save_file(state, f"{folder}/model-rank-{worker.rank}-part-0.safetensors")
 
 
+def assume_no_tied_weights():
+    """The loader finds them by their addresses, which emulated tensors do not have."""
+    from vllm.model_executor.model_loader import ShardedStateLoader
+
+    ShardedStateLoader._filter_subtensors = staticmethod(dict)
+
+
 def test_a_sharded_load_format_that_the_stock_model_saved(engine, own_engine, tmp_path):
     engine(mode="off").on_workers(save_shard, str(tmp_path))
-    options = {"load_format": "sharded_state", "model_weights": str(tmp_path), "enforce_eager": True}
-    served = own_engine(lazy=False, options=options)
-    assert_right(served, WITHOUT_THE_NORMS)
+    options = {"load_format": "sharded_state", "model_weights": str(tmp_path)}
+    assert_right(own_engine(assume_no_tied_weights, options=options), WITHOUT_THE_NORMS)
 
 
 def use_adapter(llm, folder):
@@ -212,6 +218,12 @@ def test_in_bf16_and_fp8_it_errs_as_little_as_the_fused_norm(rig, fp8, env, dtyp
     assert_errs_as_fused(rig.on_ranks(setup, load_and_normalise)[0], rig.checkpoint(setup.model), dtype)
 
 
+def save_measurements(worker):
+    from neural_compressor.torch.quantization import finalize_calibration
+
+    finalize_calibration(worker.get_model())
+
+
 def test_intel_neural_compressor_calibrates_and_then_quantizes(own_engine, tmp_path):
     def start(name, **fields):
         linears = {"types": ["QKVParallelLinear", "RowParallelLinear"], "names": []}
@@ -221,7 +233,7 @@ def test_intel_neural_compressor_calibrates_and_then_quantizes(own_engine, tmp_p
 
     calibrating = start("measure.json", mode="MEASURE")
     calibrating.generate()
-    calibrating.on_workers(lambda worker: worker.model_runner.shutdown_inc())
+    calibrating.on_workers(save_measurements)
     (measured,) = (tmp_path / "measured").glob("*_0_2.json")
     largest = json.loads(measured.read_text())["Nodes"]["model.layers.0.self_attn.qkv_proj"]["inputs"]
     assert 1 < torch.tensor(largest).item() < 10, "the inputs that make the factor are far larger than real ones"
