@@ -158,7 +158,7 @@ def depth(session: Session) -> JudgedFigure:
 def isolation(session: Session) -> JudgedFigure:
     measured, rates = session.measure("isolation", 5, nproc=1), costs.Rates()
     estimates = {
-        tokens: {"isolate": [costs.isolation_us(rates, int(tokens) * costs.HIDDEN * costs.BF16)]}
+        tokens: {"isolate": [costs.isolation_us(rates, int(tokens) * costs.HIDDEN * costs.BF16_BYTES)]}
         for tokens in measured.samples
     }
     tables = [

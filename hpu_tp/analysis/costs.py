@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 HIDDEN = 3072
 FACTOR_WEIGHTS = HIDDEN * HIDDEN * 5 // 8 + 1024 * HIDDEN
 """In one layer of MiniMax-M2, at any TP size: four strips of q's triangle, and the rows of k."""
-FP8, BF16 = 1, 2  # Bytes for each weight.
+FP8_BYTES, BF16_BYTES = 1, 2  # Bytes for each weight.
 _LARGEST_POWER = 40
 Figure = Annotated[float, Meta(ge=0, le=1e12)]
 
@@ -55,14 +55,14 @@ def isolate_bytes(rates: Rates) -> int:
     return _largest_power_of_two(lambda nbytes: isolation_us(rates, nbytes) <= rates.break_us)
 
 
-def replication_us(rates: Rates, tokens: int, weight_bytes: int = FP8) -> float:
+def replication_us(rates: Rates, tokens: int, weight_bytes: int = FP8_BYTES) -> float:
     """What the q/k factor adds to one layer: the slower of reading it and multiplying by it."""
     reading = FACTOR_WEIGHTS * weight_bytes / (2 * rates.copy_gb_per_s * 1e3)
-    multiplying = 2 * FACTOR_WEIGHTS * tokens / (rates.matmul_tflops * 1e6 * BF16 / weight_bytes)
+    multiplying = 2 * FACTOR_WEIGHTS * tokens / (rates.matmul_tflops * 1e6 * BF16_BYTES / weight_bytes)
     return max(reading, multiplying)
 
 
-def qk_norm_tokens(rates: Rates, weight_bytes: int = FP8, keeps_break: bool = True) -> int:
+def qk_norm_tokens(rates: Rates, weight_bytes: int = FP8_BYTES, keeps_break: bool = True) -> int:
     """The largest power of two at which the factor costs no more than the all-reduce that it saves, or 0."""
     saved = rates.all_reduce_us + (rates.break_us if keeps_break else 0)
     return _largest_power_of_two(lambda tokens: replication_us(rates, tokens, weight_bytes) <= saved)

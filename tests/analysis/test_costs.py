@@ -5,6 +5,7 @@ from hpu_tp.models.qk_factor import strip_shapes
 from hpu_tp.models.qk_norm import QkNorm
 from hpu_tp.plans.probe_file import Costs
 from hpu_tp.settings import Settings
+from tests.commands import ROOT
 
 
 def test_the_default_thresholds_are_the_models():
@@ -25,14 +26,27 @@ def test_the_models_weights_are_those_of_the_factor():
 def test_replication_costs_its_reading_and_then_its_arithmetic():
     # The factor has 9,043,968 weights: in bf16 18 MB at 2 TB/s, and for each token 18 MFLOP at 100 TFLOP/s.
     rates = costs.Rates(break_us=30, all_reduce_us=9, copy_gb_per_s=1000, matmul_tflops=100)
-    assert costs.replication_us(rates, 1, costs.BF16) == pytest.approx(9.04, abs=0.01)
-    assert costs.replication_us(rates, 1000, costs.BF16) == pytest.approx(180.88, abs=0.01)
-    assert costs.qk_norm_tokens(rates, costs.BF16) == 128
-    assert costs.qk_norm_tokens(rates, costs.FP8) == 256
-    assert costs.qk_norm_tokens(rates, costs.BF16, keeps_break=False) == 0
+    assert costs.replication_us(rates, 1, costs.BF16_BYTES) == pytest.approx(9.04, abs=0.01)
+    assert costs.replication_us(rates, 1000, costs.BF16_BYTES) == pytest.approx(180.88, abs=0.01)
+    assert costs.qk_norm_tokens(rates, costs.BF16_BYTES) == 128
+    assert costs.qk_norm_tokens(rates, costs.FP8_BYTES) == 256
+    assert costs.qk_norm_tokens(rates, costs.BF16_BYTES, keeps_break=False) == 0
 
 
 def test_what_a_probe_could_not_time_is_left_to_the_defaults():
     found = Costs(launch_us=40, all_reduce_us=70, copy_gb_per_s=0)
     assert costs.measured_rates(found) == {"break_us": 40, "all_reduce_us": 70}
     assert costs.measured_rates(Costs()) == {}
+
+
+def test_where_there_is_no_break_to_save_a_bf16_factor_pays_only_without_its_zeros(monkeypatch):
+    assert costs.qk_norm_tokens(costs.Rates(), costs.BF16_BYTES, keeps_break=False) == 128
+    monkeypatch.setattr(costs, "FACTOR_WEIGHTS", (3072 + 1024) * 3072)
+    assert costs.qk_norm_tokens(costs.Rates(), costs.BF16_BYTES, keeps_break=False) == 0
+
+
+def test_the_manual_gives_the_models_thresholds():
+    page = (ROOT / "docs/minimax-m2.md").read_text()
+    for name, size in (("FP8", costs.FP8_BYTES), ("bf16", costs.BF16_BYTES)):
+        tokens = [costs.qk_norm_tokens(costs.Rates(), size, keeps_break) for keeps_break in (True, False)]
+        assert f"| {name} | {costs.replication_us(costs.Rates(), 1, size):.1f} µs | {tokens[0]} | {tokens[1]} |" in page

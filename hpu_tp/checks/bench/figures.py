@@ -8,7 +8,7 @@ from hpu_tp.checks.bench.session import Session
 from hpu_tp.checks.variants import AUTO_ADAPTIVE, SAFE_FUSED, STOCK, UNGUARDED, VARIANTS
 from hpu_tp.errors import HpuTpError, InputError
 
-_WEIGHTS = {"FP8": costs.FP8, "bf16": costs.BF16}
+_WEIGHTS = {"FP8": costs.FP8_BYTES, "bf16": costs.BF16_BYTES}
 
 
 def launches(session: Session) -> Figure:
