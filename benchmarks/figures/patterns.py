@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hpu_tp import bridge
-from hpu_tp.models.minimax_m2 import Collectives
+from hpu_tp.models.qk_factor import Peers
 
 _HIDDEN, _HEAD, _VOCABULARY, _EXPERTS = 32, 8, 64, 4
 
@@ -40,7 +40,7 @@ def _normed(x: Tensor) -> Tensor:
 class PatternModel(nn.Module):
     """All layers share their weights. `forward` is what a graph captures, and `logits` stays outside."""
 
-    def __init__(self, pattern: Pattern, comm: Collectives, fp8_operands: bool, device: str) -> None:
+    def __init__(self, pattern: Pattern, comm: Peers, fp8_operands: bool, device: str) -> None:
         super().__init__()
         self.pattern, self.comm, self.fp8_operands = pattern, comm, fp8_operands
         generator = torch.Generator().manual_seed(comm.rank)

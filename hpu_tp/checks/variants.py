@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.collectives.stock import Stock
-from hpu_tp.models.minimax_m2 import Collectives
+from hpu_tp.models.qk_factor import Peers
 from hpu_tp.settings import QkNorm, Settings
 from hpu_tp.tracing.groups import Call, intercept_collectives
 
@@ -19,7 +19,7 @@ class Variant(Struct, frozen=True):
     qk_norm: QkNorm
     layer_marks: bool = True
 
-    def collectives(self, settings: Settings, group: dist.ProcessGroup | None = None) -> Collectives:
+    def collectives(self, settings: Settings, group: dist.ProcessGroup | None = None) -> Peers:
         if self.calls == "stock" or self.calls == "unguarded":
             return Stock(group, mark=self.calls == "stock")
         plan = settings.plan if self.calls == "auto" else None

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from hpu_tp import bridge
 from hpu_tp.errors import HpuTpError, InputError
-from hpu_tp.models.qk_factor import Collectives
+from hpu_tp.models.qk_factor import Peers
 from hpu_tp.models.qk_norm import AllReduce
 from hpu_tp.models.shard import AttentionWeights, LayerWeights, MoeWeights, Shard
 from hpu_tp.settings import Settings
@@ -47,12 +47,12 @@ class Placement(NamedTuple):
     attention_bias: Tensor
 
 
-def _consuming_sum(comm: Collectives) -> AllReduce:
+def _consuming_sum(comm: Peers) -> AllReduce:
     """The model gives its operands up, which spares a Communicator the copy."""
     return getattr(comm, "all_reduce_donated", comm.all_reduce)
 
 
-def _reduce(comm: Collectives, partial: Tensor) -> Tensor:
+def _reduce(comm: Peers, partial: Tensor) -> Tensor:
     """For activations, which HPU_TP_WIRE may narrow. The stock calls have no such choice."""
     return _consuming_sum(getattr(comm, "activations", comm))(partial) if comm.size > 1 else partial
 
@@ -63,7 +63,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, weights: AttentionWeights, shard: Shard, comm: Collectives, options: ModelOptions) -> None:
+    def __init__(self, weights: AttentionWeights, shard: Shard, comm: Peers, options: ModelOptions) -> None:
         super().__init__()
         self.weights, self.comm, self.options = weights, comm, options
         self.norm = shard.qk_norm(options.qk_norm, options.qk_norm_tokens)
@@ -112,7 +112,7 @@ class Attention(nn.Module):
 class Moe(nn.Module):
     """Every local expert sees every token, weighted by zero unless routed there, so no shape depends on the data."""
 
-    def __init__(self, weights: MoeWeights, shard: Shard, comm: Collectives) -> None:
+    def __init__(self, weights: MoeWeights, shard: Shard, comm: Peers) -> None:
         super().__init__()
         self.weights, self.comm = weights, comm
         self.local_experts, self.top_k = shard.experts, shard.config.num_experts_per_tok
@@ -142,7 +142,7 @@ class Moe(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, weights: LayerWeights, shard: Shard, comm: Collectives, options: ModelOptions) -> None:
+    def __init__(self, weights: LayerWeights, shard: Shard, comm: Peers, options: ModelOptions) -> None:
         super().__init__()
         self.weights, self.eps = weights, shard.config.rms_norm_eps
         self.attention = Attention(weights.attention, shard, comm, options)
@@ -157,7 +157,7 @@ class DecoderLayer(nn.Module):
 class MiniMaxM2(nn.Module):
     """`forward` is the part that a graph captures. As in vLLM, `logits` stays outside it."""
 
-    def __init__(self, shard: Shard, comm: Collectives, options: ModelOptions) -> None:
+    def __init__(self, shard: Shard, comm: Peers, options: ModelOptions) -> None:
         super().__init__()
         if (shard.rank, shard.size) != (comm.rank, comm.size):
             raise InputError(

@@ -40,8 +40,8 @@ def on_host(rounded: Rounded) -> Tensor:
     return torch.as_tensor(values) * (1 if scale is None else scale)
 
 
-class Collectives(Protocol):
-    """What a model needs of a Communicator."""
+class Peers(Protocol):
+    """The other ranks, as a model reaches them: through a Communicator, or the stock calls."""
 
     @property
     def rank(self) -> int: ...
@@ -167,7 +167,7 @@ class QkFactor(nn.Module):
 
 
 @torch.inference_mode()
-def fill(factors: Sequence[QkFactor], projections: Sequence[Projection], norm: QkNorm, comm: Collectives) -> str | None:
+def fill(factors: Sequence[QkFactor], projections: Sequence[Projection], norm: QkNorm, comm: Peers) -> str | None:
     """Makes the factors and checks them. Call it on all ranks: all return None, or all the same reason not to use them.
 
     It writes in place, so captured graphs and compiled code see the new values when it is called again.
@@ -208,7 +208,7 @@ def _factorise(factor: QkFactor, gathered: Tensor, norm: QkNorm) -> Tensor:
     return torch.cat([part.flatten() for part in contents])
 
 
-def _share(factor: QkFactor, contents: Tensor | None, comm: Collectives) -> None:
+def _share(factor: QkFactor, contents: Tensor | None, comm: Peers) -> None:
     """One rank has the contents. The others add zeros to them."""
     buffers = list(factor.buffers())
     sizes, device = [buffer.numel() for buffer in buffers], buffers[0].device
@@ -219,7 +219,7 @@ def _share(factor: QkFactor, contents: Tensor | None, comm: Collectives) -> None
 
 
 def _disagreement(
-    factors: Sequence[QkFactor], projections: Sequence[Projection], norm: QkNorm, comm: Collectives
+    factors: Sequence[QkFactor], projections: Sequence[Projection], norm: QkNorm, comm: Peers
 ) -> str | None:
     """Compares with the layers and an all-reduce. Large channels reveal an input rounding that the factor misses."""
     first, generator = factors[0], torch.Generator().manual_seed(0)

@@ -11,7 +11,8 @@ from hpu_tp import bridge
 from hpu_tp.collectives.steps import optimize, step
 from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import Checkpoint
-from hpu_tp.models.minimax_m2 import Collectives, MiniMaxM2, ModelOptions
+from hpu_tp.models.minimax_m2 import MiniMaxM2, ModelOptions
+from hpu_tp.models.qk_factor import Peers
 from hpu_tp.models.qk_norm import REPLICATING
 from hpu_tp.models.shard import Shard
 from hpu_tp.settings import Settings
@@ -31,7 +32,7 @@ class Runner:
     """
 
     def __init__(
-        self, shard: Shard, comm: Collectives, options: ModelOptions | None = None, *, graphs: bool | None = None
+        self, shard: Shard, comm: Peers, options: ModelOptions | None = None, *, graphs: bool | None = None
     ) -> None:
         if shard.replicas != self._replica_count():
             raise InputError(f"the shard holds one of {shard.replicas} replicas' experts: use a DataParallelRunner")
@@ -51,7 +52,7 @@ class Runner:
     def load(
         cls,
         folder: str | Path,
-        comm: Collectives,
+        comm: Peers,
         options: ModelOptions | None = None,
         *,
         device: str | None = None,
@@ -127,6 +128,6 @@ def default_device() -> str:
     return "cpu" if bridge.state() is bridge.State.ABSENT else "hpu"
 
 
-def options_of(comm: Collectives) -> ModelOptions:
+def options_of(comm: Peers) -> ModelOptions:
     settings = getattr(comm, "settings", None) or Settings.from_env()
     return ModelOptions(qk_norm=settings.qk_norm, qk_norm_tokens=settings.qk_norm_tokens)

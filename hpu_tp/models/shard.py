@@ -11,7 +11,7 @@ from hpu_tp.collectives.stock import Stock
 from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import ALL, Checkpoint
 from hpu_tp.models.config import ModelConfig
-from hpu_tp.models.qk_factor import Collectives, Projection, QkFactor, fill
+from hpu_tp.models.qk_factor import Peers, Projection, QkFactor, fill
 from hpu_tp.models.qk_norm import QkNorm
 
 _log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class Shard:
         """The memory that `full_qk` adds on this rank."""
         return sum(factor.nbytes for factor in self._factors)
 
-    def fill_qk_factors(self, comm: Collectives) -> str | None:
+    def fill_qk_factors(self, comm: Peers) -> str | None:
         """Call it on all ranks. Returns why the factors cannot be used, if they cannot."""
         if not self.full_qk:
             raise InputError("the replicated and adaptive norms need the q/k factors: load with full_qk=True")

@@ -1,4 +1,5 @@
 import functools
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -7,13 +8,14 @@ import torch
 
 from hpu_tp.checks.demo.rank import STEPS, measure
 from hpu_tp.checks.variants import Variant
-from hpu_tp.errors import InputError
+from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.minimax_m2 import ModelOptions
 from hpu_tp.models.qk_norm import STRATEGIES
 from hpu_tp.models.runner import Runner
 from hpu_tp.models.shard import Shard
 from hpu_tp.settings import Settings
+from tests.models.threads import on_threads
 from tests.models.tiny import LAYERS, PROMPTS, OneRank, assert_same_answers, greedy_logits
 from tests.ranks import run_on_ranks
 
@@ -72,7 +74,22 @@ def run_cases(folder, cases, device):
         results[case] = measure(runner, PROMPTS, torch.load(folder / "text.pt"))
     if comm.size == 2:
         results["batches"] = [runner.generate(prompts, 3).logits for prompts in BATCHES]
+        results["beside garbage"] = generate_beside_garbage(folder, comm)
     return results
+
+
+def generate_beside_garbage(folder, comm):
+    """The collector frees a dropped runner's graphs in the middle of the next one's capture."""
+    dropped, runner = [Runner.load(folder, comm)], Runner.load(folder, comm)
+    dropped[0].generate(PROMPTS, 2)
+
+    def collect(*_):
+        if dropped:
+            dropped.clear()
+            gc.collect()
+
+    runner.model.layers[1].register_forward_hook(collect)
+    return runner.generate(PROMPTS, STEPS).logits
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +158,33 @@ def test_exact_counts_of_a_decode_step(on_ranks, case):
 def test_one_runner_serves_several_batch_shapes(on_ranks, model, emulate):
     for prompts, logits in zip(BATCHES, on_ranks(2, emulate)[0]["batches"], strict=True):
         assert_same_answers(logits, greedy_logits(model, prompts, 3))
+
+
+def test_a_capture_survives_the_collector(on_ranks, expected):
+    assert_same_answers(on_ranks(2, True)[0]["beside garbage"], expected)
+
+
+@pytest.mark.parametrize("strategy", ["split", "fused"])
+def test_every_all_reduce_gives_its_operand_up(folder, expected, strategy):
+    def on_rank(comm):
+        comm.all_reduce_donated, comm.all_reduce = comm.all_reduce, pytest.fail
+        return Runner.load(folder, comm, ModelOptions(qk_norm=strategy)).generate(PROMPTS, STEPS).logits
+
+    assert_same_answers(on_threads(on_rank, 2)[1], expected)
+
+
+def test_where_a_factor_disagrees_adaptive_is_fused_and_replicated_refuses(folder, expected, caplog):
+    def on_rank(comm):
+        shard = Shard(Checkpoint(folder), comm.rank, 2, full_qk=True)
+        if comm.rank:
+            shard.layers[2].attention.qk_factor.register_forward_hook(lambda _, __, qk: (qk[0], qk[1] * 1.001))
+        with pytest.raises(HpuTpError, match=r"cannot apply, because the factor of layer 2 differs .* by 0\.05%"):
+            Runner(shard, comm, ModelOptions(qk_norm="replicated"))
+        return Runner(shard, comm, ModelOptions(qk_norm="adaptive")).generate(PROMPTS, STEPS).logits
+
+    for logits in on_threads(on_rank, 2):
+        assert_same_answers(logits, expected)
+    assert caplog.text.count("The q/k norm is fused, not adaptive, because the factor of layer 2") == 2
 
 
 @pytest.mark.parametrize(
