@@ -225,11 +225,12 @@ def save_measurements(worker):
 
 
 def test_intel_neural_compressor_calibrates_and_then_quantizes(own_engine, tmp_path):
-    def start(name, **fields):
+    def start(name, fp8="block", **fields):
         linears = {"types": ["QKVParallelLinear", "RowParallelLinear"], "names": []}
         common = {"observer": "maxabs", "allowlist": linears, "dump_stats_path": str(tmp_path / "measured/inc")}
         (tmp_path / name).write_text(json.dumps(common | fields))
-        return own_engine(fp32=False, env={"QUANT_CONFIG": str(tmp_path / name)})
+        env = {"QUANT_CONFIG": str(tmp_path / name), "VLLM_HPU_FORCE_CHANNEL_FP8": "false"}
+        return own_engine(fp32=False, model=TinyModel(fp8=fp8), env=env)
 
     calibrating = start("measure.json", mode="MEASURE")
     calibrating.generate()
@@ -240,7 +241,9 @@ def test_intel_neural_compressor_calibrates_and_then_quantizes(own_engine, tmp_p
 
     for served in (
         start("fixed.json", mode="QUANTIZE", scale_method="maxabs_hw"),
-        start("dynamic.json", mode="QUANTIZE", scale_method=DYNAMIC, dynamic_quantization=True, scale_format="CONST"),
+        start(
+            "dynamic.json", None, mode="QUANTIZE", scale_method=DYNAMIC, dynamic_quantization=True, scale_format="CONST"
+        ),
     ):
         assert served.decode_step().collectives == WITHOUT_THE_NORMS
         assert served.generate().typical_error < 0.1
