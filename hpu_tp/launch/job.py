@@ -58,7 +58,7 @@ class Job(Generic[Request, Report]):
                 ["-m", __name__, self.work.__module__, self.work.__name__, str(folder)],
                 nproc=self.nproc,
                 emulate=self.emulate,
-                env=self.env,
+                env={"TMPDIR": str(folder), **self.env},  # Killed ranks would leave their libraries' files behind.
                 timeout=self.timeout,
                 allow_idle=self.allow_idle,
                 capture=True,

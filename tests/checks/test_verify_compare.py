@@ -71,6 +71,7 @@ def log(clock="06:22:01", loss="0.5312", took="1.27", sha="12ab9f", more=""):
         (log(clock="07:59:40", took="31.5"), None),
         ("\r\n".join(reversed(log().splitlines())), None),
         (log(more="INFO hpu_tp: mode auto"), None),
+        (log(more="INFO hpu_tp replays layers.0, because it is one graph"), None),
         (log(loss="0.5313"), "has 0.5313 in place of 0.5312"),
         (log(loss="nan"), "is missing, and line 2 ('rank 1 loss nan after 1.27 s') is new"),
         (log(sha="12ab9e"), "'sha 12ab9f') is missing"),

@@ -14,6 +14,7 @@ import pytest
 
 from hpu_tp import emulator
 from hpu_tp.plans.plan_file import load_plan
+from tests.checks.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = re.findall(r"^(?:hpu-tp|scripts/(?:accuracy|hang)).*?(?= *#|$)", (ROOT / "docs/plans.md").read_text(), re.M)
@@ -168,6 +169,21 @@ def test_tune_approves_only_what_it_saw_at_work(run, monkeypatch, tmp_path, body
 def test_bad_usage_gets_one_line(run, arguments, told):
     status, out, err = run(*arguments.split())
     assert (status, out, err.count("\n"), told in err) == (2, "", 1, True)
+
+
+@pytest.mark.parametrize("command", ["hpu-tp verify", "hpu-tp tune", "scripts/accuracy"])
+def test_a_killed_command_leaves_no_folder(tmp_path, command):
+    (scratch := tmp_path / "scratch").mkdir()
+    shutil.copytree(emulator.FACE, tmp_path / "site-packages")
+    env = {**os.environ, "TMPDIR": str(scratch), "PYTHON": sys.executable, "PYTHONPATH": f"{tmp_path}/site-packages"}
+    start = [ROOT / command] if "/" in command else [sys.executable, "-m", "hpu_tp", command.split()[1]]
+    with subprocess.Popen([*start, "--", "sh", "-c", "touch began; sleep 600"], cwd=tmp_path, env=env) as process:
+        try:
+            wait_for((tmp_path / "began").exists)
+            assert list(scratch.iterdir())
+        finally:
+            process.kill()
+    wait_for(lambda: not list(scratch.iterdir()))
 
 
 def test_tune_does_not_replace_a_special_file(run):

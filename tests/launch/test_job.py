@@ -2,8 +2,10 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import pytest
 from msgspec import Struct
@@ -51,6 +53,15 @@ def test_a_rank_that_dies_is_named_and_its_earlier_reports_arrive():
     with pytest.raises(HpuTpError, match="OSError: disk full"):
         Job(count, Counting(2, "raise"), nproc=2, emulate=False).finish(lambda rank, _: heard.append(rank))
     assert heard.count(1) == 2
+
+
+def leave_a_folder(_: None) -> Iterator[str]:
+    yield tempfile.mkdtemp()
+
+
+def test_the_ranks_temporary_files_go_with_the_job():
+    [folder] = Job(leave_a_folder, None, nproc=1, emulate=False).finish()
+    assert not Path(folder).exists()
 
 
 def test_an_error_in_the_callback_ends_the_ranks():

@@ -14,7 +14,7 @@ MAX_TEXT_BYTES = 64 * 2**20
 # Longer integers are identifiers or checksums, which a float would round. They stay part of the text.
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.\d+|\d{1,15})(?:[eE][-+]?\d{1,2})?(?!\d|[a-zA-Z_]+\d|[a-fA-F]+\b)")
 _DATE_OR_TIME = re.compile(r"\b(?:\d{4}-)?\d\d-\d\d[T ](?=\d\d:)|\d\d?:\d\d:\d\d(?:[.,]\d+)?")
-_OWN_LOG_LINE = "hpu_tp: "
+_OWN_LOG_LINE = re.compile(r"hpu_tp(?::| replays| keeps the guards of) ")
 
 
 class Piece(NamedTuple):
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
     @property
     def is_own_log(self) -> bool:
         """hpu_tp's log lines differ between the modes."""
-        return _OWN_LOG_LINE in (self.text or "")
+        return bool(_OWN_LOG_LINE.search(self.text or ""))
 
     @property
     def has_clock_time(self) -> bool:
