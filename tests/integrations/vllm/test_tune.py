@@ -1,0 +1,92 @@
+"""`hpu-tp tune --vllm` on the whole runner, and servers that follow its plans."""
+
+import subprocess
+
+import pytest
+
+from hpu_tp.checks.runner.checkpoints import TinyModel
+from hpu_tp.checks.runner.engines import EMULATE_VLLM
+from hpu_tp.plans.plan_file import load_plan
+
+SMALL = "-tp 2 --dtype float32 --max-model-len 192 --max-num-batched-tokens 128 --max-num-seqs 2"
+
+
+def tune(rig, folder, model, *options, engine_options=SMALL, **variables):
+    command = ["hpu-tp", "tune", "--repeats", "1", *options, "--vllm", model, "--", *engine_options.split()]
+    env = rig.env | {"HPU_EMULATOR_FP32": "1", "HF_HUB_OFFLINE": "1", **variables}
+    return subprocess.run([EMULATE_VLLM, *command], cwd=folder, env=env, capture_output=True, text=True, timeout=1100)
+
+
+def test_a_fault_that_moves_no_token_is_pinned_and_the_plan_then_serves(rig, own_engine, tmp_path):
+    model = TinyModel(layers=2)
+    # The worker tries one all-reduce at start-up. Then each step has one for the embedding, and in each layer one for
+    # the q/k norm, the attention's output and the experts'.
+    fault = {"HPU_EMULATOR_FAULTS": "wrong=4 period=7 error=0.002"}
+    done = tune(rig, tmp_path, rig.checkpoint(model).path, PT_HPU_LAZY_MODE="1", **fault)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "This starts vLLM twice" in done.stderr
+    assert done.stderr.count("Starting vLLM") == 2
+    plan = load_plan(tmp_path / "plan.json")
+    [pinned] = plan.sites.keys() - plan.relaxed
+    assert (pinned, len(plan.sites)) == (list(plan.sites)[2], 8)
+    assert pinned.startswith("linear.py:")
+    # Tokens are compared first.
+    assert plan.sites[pinned].evidence.startswith("without this break, the log-probabilities of request")
+
+    unplanned, planned = (
+        own_engine(mode="auto", qk_norm="fused", model=model, env=fault | variables)
+        for variables in ({}, {"HPU_TP_PLAN": str(tmp_path / "plan.json")})
+    )
+    wrong, right = unplanned.generate(), planned.generate()
+    assert wrong.tokens == right.tokens == planned.checkpoint.tokens
+    assert right.error < 1e-4 < wrong.error
+    assert planned.decode_step().launches == unplanned.decode_step().launches + 1
+    assert "falls back" not in planned.log
+    assert "does not cover" not in planned.log
+
+
+def test_in_compile_mode_the_plan_approves_replay(rig, own_engine, tmp_path):
+    def replayed_steps(worker):
+        from hpu_tp.replay import replayer_of
+
+        return replayer_of(worker.model_runner.get_model()).replayed_steps
+
+    model = TinyModel(layers=1)
+    done = tune(rig, tmp_path, rig.checkpoint(model).path, "--no-stock", PT_HPU_LAZY_MODE="0")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stderr.count("Starting vLLM") == 1
+    plan = load_plan(tmp_path / "plan.json")
+    assert (plan.replays, plan.sites) == (True, {})
+
+    variables = {"HPU_TP_PLAN": str(tmp_path / "plan.json")}
+    planned = own_engine(mode="auto", qk_norm="fused", lazy=False, model=model, env=variables)
+    assert planned.generate().error < 1e-4
+    assert min(planned.on_workers(replayed_steps)) > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "told"),
+    [
+        ("./gone", "-tp 2", "vLLM refuses the model ./gone"),
+        (None, "-tp 2 --max-model-length 9", "unrecognized arguments: --max-model-length"),
+        (None, "", "give a --tensor-parallel-size of 2 or more"),
+    ],
+)
+def test_a_bad_model_or_option_is_refused_in_one_line_before_any_engine_starts(rig, model, options, told):
+    def refusal(path):
+        from hpu_tp.checks.verify.vllm import _check_config
+        from hpu_tp.checks.vllm_engine import EngineChoice, started
+        from hpu_tp.errors import InputError
+
+        try:
+            with started(EngineChoice(path, tuple(options.split())), _check_config):
+                return "it started"
+        except InputError as error:
+            return str(error)
+
+    fork = rig.template(lazy=True).fork({"HF_HUB_OFFLINE": "1"})
+    try:
+        message = fork.call(refusal, model or rig.checkpoint(TinyModel()).path)
+    finally:
+        fork.close()
+    assert (told in message, "\n" in message) == (True, False), message
