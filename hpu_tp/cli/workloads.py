@@ -16,7 +16,7 @@ from hpu_tp import bridge
 from hpu_tp.cli.outputs import checkpoint_files
 from hpu_tp.cli.progress import progress_bar
 from hpu_tp.errors import InputError
-from hpu_tp.settings import Mode, Settings, given_values
+from hpu_tp.settings import Mode, QkNorm, Settings, given_values
 
 if TYPE_CHECKING:
     from hpu_tp.checks.verify.verifier import Verifier
@@ -115,20 +115,23 @@ class Choice:
         from hpu_tp.launch.scratch import scratch_folder
 
         qk_norm = given_values().get("qk_norm", usual_norm or ("adaptive" if self.is_built_in else Settings().qk_norm))
-        with scratch_folder("model") as scratch, contextlib.closing(self._workload(scratch, boldest)) as workload:
+        with (
+            scratch_folder("model") as scratch,
+            contextlib.closing(self._workload(scratch, boldest, qk_norm)) as workload,
+        ):
             if self.vllm:
                 starts = "once" if self.no_stock else "twice, in mode off and with hpu_tp at work"
                 print(f"This starts vLLM {starts}, and again after any hang, crash or lasting fault.", file=sys.stderr)
             with progress_bar() as show:
                 yield Verifier(workload, qk_norm, use_stock=not self.no_stock, on_progress=show)
 
-    def _workload(self, scratch: Path, boldest: Mode) -> "Workload":
+    def _workload(self, scratch: Path, boldest: Mode, qk_norm: QkNorm) -> "Workload":
         if self.vllm:
             from hpu_tp.checks.verify.vllm import VllmWorkload
             from hpu_tp.checks.vllm_engine import EngineChoice
 
             engine = EngineChoice(self.vllm, tuple(self.command or ()))
-            return VllmWorkload(engine, boldest, timeout=self.timeout, tolerance=self.tolerance)
+            return VllmWorkload(engine, boldest, qk_norm, timeout=self.timeout, tolerance=self.tolerance)
         if self.command:
             from hpu_tp.checks.verify.command import CommandWorkload
 

@@ -22,7 +22,7 @@ from hpu_tp.launch.job import Job
 from hpu_tp.launch.ranks import Outcome
 from hpu_tp.plans import gate
 from hpu_tp.plans.trial import Trial
-from hpu_tp.settings import Mode, Settings
+from hpu_tp.settings import Mode, QkNorm, Settings
 
 DEFAULT_TOLERANCE = 0.1
 """Of the mean difference between log-probabilities."""
@@ -43,6 +43,7 @@ class Arrival(NamedTuple):
 class _VllmTask(Struct, frozen=True):
     engine: EngineChoice
     orders: str
+    first_prompt: int
 
 
 class VllmWorkload(ResidentWorkload):
@@ -51,18 +52,20 @@ class VllmWorkload(ResidentWorkload):
     starts_slowly = True
 
     def __init__(
-        self, engine: EngineChoice, boldest: Mode, *, timeout: float | None = None, tolerance: float | None = None
+        self, engine: EngineChoice, boldest: Mode, qk_norm: QkNorm, *, timeout: float | None, tolerance: float | None
     ) -> None:
         super().__init__()
         require_vllm()
         self._engine, self._boldest, self.run_timeout = engine, boldest, timeout
+        # The adaptive norm has sites only in a longer step.
+        self._first_prompt = Settings.from_env().qk_norm_tokens + 1 if qk_norm == "adaptive" else 16
         self.name = " ".join(["vLLM with", engine.model, *_without_secrets(engine.options)])
         self.tolerance = tolerance or DEFAULT_TOLERANCE
         self.fingerprint = repr([engine, [stamp(file) for file in sorted(Path(engine.model).glob("*"))], timeout])
 
     def job(self, orders: str, env: Mapping[str, str]) -> Job[Any, Results]:
         print(f"Starting vLLM in mode {env['HPU_TP_MODE']}.", file=sys.stderr)
-        return engine_job(work, _VllmTask(self._engine, orders), env)
+        return engine_job(work, _VllmTask(self._engine, orders, self._first_prompt), env)
 
     def starting_trial(self, trial: Trial) -> Trial:
         return Trial("off" if trial.mode == "off" else self._boldest, trial.qk_norm, dry_run=True)
@@ -109,13 +112,12 @@ def _without_secrets(options: tuple[str, ...]) -> Iterator[str]:
             yield word
 
 
-def scenes(max_length: int, max_batch: int, max_batched_tokens: int, settings: Settings) -> list[list[Arrival]]:
+def scenes(max_length: int, max_batch: int, max_batched_tokens: int, first_prompt: int) -> list[list[Arrival]]:
     """Each starts on an idle engine. The first is the brief run, and so reaches every site that it can."""
     longest = min(max_batched_tokens + 128, _LONGEST_PROMPT)  # It is cut in chunks, and too long for an HPU graph.
     crowd = [Arrival(13, 3 + 7 * number, 5 + number % 3) for number in range(min(max_batch, 9) - 2)]
-    first = settings.qk_norm_tokens + 1 if settings.qk_norm == "adaptive" else 16  # Above that, the norm has sites.
     wanted = [
-        [Arrival(0, first, 2)],
+        [Arrival(0, first_prompt, 2)],
         [Arrival(0, 5, 28), Arrival(8, 122, 12), *crowd, Arrival(21, longest, 6)],
     ]
     return [[each._replace(prompt=min(each.prompt, max_length - each.tokens)) for each in scene] for scene in wanted]
@@ -128,7 +130,7 @@ def work(task: _VllmTask) -> Iterator[Results]:
         for order in orders_in(task.orders):
             if order.switch_to:
                 engine.on_workers(_switch, order.switch_to)
-            arrays, steps = _play(engine, order.brief)
+            arrays, steps = _play(engine, task.first_prompt, order.brief)
             yield Results.of(arrays, steps, engine.on_workers(_memory))
 
 
@@ -141,11 +143,11 @@ def _check_config(config: Any) -> None:
         raise InputError(f"--vllm needs a --max-model-len of {_LEAST_LENGTH} or more, and --max-logprobs above 0")
 
 
-def _play(engine: Engine, brief: bool) -> tuple[dict[str, np.ndarray], int]:
+def _play(engine: Engine, first_prompt: int, brief: bool) -> tuple[dict[str, np.ndarray], int]:
     allowed = engine.config.model_config.max_logprobs
     top_k = min(_TOP_K, allowed) if allowed > 0 else _TOP_K
     batched_tokens = engine.config.scheduler_config.max_num_batched_tokens
-    chosen = scenes(engine.max_length, engine.max_batch, batched_tokens, Settings.from_env())
+    chosen = scenes(engine.max_length, engine.max_batch, batched_tokens, first_prompt)
     draw, steps = random.Random(0), 0
     answers: dict[str, Any] = {}
     for scene in chosen[:1] if brief else chosen:
