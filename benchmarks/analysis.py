@@ -1,11 +1,12 @@
 """Times the analysis of large traces: python benchmarks/analysis.py [EVENTS]
 
 It records a stock MiniMax-M2 on the emulator, without graphs, and repeats one decode step until the trace is long
-enough. Each size is then loaded and explained in a fresh process.
+enough. Each size is then loaded and explained in a fresh process. Synthetic traces of awkward shapes follow.
 """
 
 import multiprocessing
 import resource
+import runpy
 import sys
 import tempfile
 import time
@@ -74,6 +75,20 @@ def in_fresh_process(function: Callable[..., Any], *args: object) -> Any:
         return pool.submit(function, *args).result()
 
 
+def growth_of_awkward_shapes() -> Iterator[float]:
+    shapes = runpy.run_path(str(EXAMPLE.parents[1] / "tests" / "analysis" / "shapes.py"))
+
+    def seconds(trace: ev.Trace) -> float:
+        start = time.process_time()
+        explain([trace], Settings().isolate_bytes)
+        return time.process_time() - start
+
+    for shape in shapes["SHAPES"]:
+        short, long = (min(seconds(shapes["trace_of"](shape, size)) for _ in range(RUNS)) for size in (800, 8000))
+        print(f"With {shape.__name__.replace('_', ' ')}: {long / short:.1f} times.")
+        yield long / short
+
+
 def main(events: int) -> int:
     sizes, seconds = [events // 10, events], []
     with tempfile.TemporaryDirectory() as name:
@@ -84,6 +99,7 @@ def main(events: int) -> int:
             print(f"{size:>9,} events, {launches:>6,} launches: {best:5.2f} s of CPU, {megabytes:4.0f} MB at the peak")
     growth = seconds[1] / seconds[0]
     print(f"Ten times the events take {growth:.1f} times as long.")
+    growth = max(growth, *growth_of_awkward_shapes())
     return int(seconds[1] >= MOST_SECONDS or megabytes >= MOST_MEGABYTES or growth > MOST_GROWTH)
 
 

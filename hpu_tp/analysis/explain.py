@@ -154,8 +154,7 @@ def _opportunities(rank: AnalyzedRank) -> Iterator[Hazard]:
     if not rank.typical.gaps:
         for breaks in rank.typical.stretches():
             yield from unshared_launches(breaks)
-    serving = rank.serving
-    for step in serving if len(serving) > 1 or rank.typical.kind else ():  # A script's last step proves no warm-up.
+    for step in rank.serving if rank.typical.kind else rank.serving[:-1]:  # A script's last step holds its ending too.
         for rule, misses in (("new-graph", step.captures), ("new-recipe", step.new_recipes)):
             yield from (Hazard(rule, later.at, (earlier, later)) for later, earlier in misses if earlier)
         for event in step.compilations:

@@ -68,6 +68,8 @@ def kinds(rank: AnalyzedRank) -> list[report.StepKind]:
 
     if len(steps) == 1:
         return [kind("the whole run", steps, 1, steps[0])]
+    if len(groups) > 1 and groups[-1].steps == [len(steps) - 1] and not steps[-1].kind:
+        groups = [*groups[:-1], groups[-1]._replace(name="last step and ending")]
     warm_up = steps[:first_serving]
     shown = steps[typical] if groups and typical < first_serving else None
     return [

@@ -44,7 +44,7 @@ def analyze(
         ),
     ] = None,
 ) -> None:
-    """Explain every graph break of a script or a saved trace, and find the hazards in it."""
+    """Show what each step of a script or a saved trace costs the host, and find its hazards."""
     from hpu_tp.analysis.explain import explain
     from hpu_tp.analysis.trace_file import load_traces, trace_files
     from hpu_tp.checks.analyze import TracedRun, failures, is_script, record_script

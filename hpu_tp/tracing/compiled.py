@@ -99,7 +99,7 @@ class CompileRecorder:
 
 
 def _summary(text: str) -> str:
-    return _COMPILE_ID.sub("", text.strip().partition("\n")[0]).partition("  #")[0][:_LONGEST_DETAIL]
+    return _COMPILE_ID.sub("", text.strip().partition("\n")[0]).partition("  #")[0].rstrip()[:_LONGEST_DETAIL]
 
 
 def _patch_dynamo() -> None:

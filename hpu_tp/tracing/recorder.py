@@ -13,6 +13,7 @@ from torch._C import DispatchKey, _pop_torch_dispatch_stack, _push_on_torch_disp
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
@@ -29,7 +30,7 @@ _SEQUENCES = (tuple, list)
 _NO_TENSORS = frozenset({int, float, bool, type(None)})
 # Looking up an enum's member costs more than the test that it is for.
 _COMPUTE, _VIEW, _COMPOSITE = Effect.COMPUTE, Effect.VIEW, Effect.COMPOSITE
-_READ_SCALAR, _NONE = Effect.READ_SCALAR, Effect.NONE
+_READ_SCALAR, _NONE, _GROUP_CALL = Effect.READ_SCALAR, Effect.NONE, Effect.GROUP_CALL
 _FUNCTIONAL_COLLECTIVE, _FUNCTIONAL_WAIT = Effect.FUNCTIONAL_COLLECTIVE, Effect.FUNCTIONAL_WAIT
 _DECOMPOSED = DispatchKey.CompositeImplicitAutograd
 _HIDDEN = ("matmul", "__matmul__", "__rmatmul__", "linalg_matmul", "softmax", "dropout")
@@ -160,6 +161,9 @@ class Recorder(TorchDispatchMode):
             return NotImplemented  # The subclass unwraps its tensors, and its own ops come back here.
         if effect is _NONE or self._inside_collective:
             return op(*args, **kwargs)
+        if effect is _GROUP_CALL:  # C++ has called the group, as DDP does, past the patch on it.
+            self._record_missed_collective(tree_leaves(args))
+            return op(*args, **kwargs)
         if self.before_op is not None:
             self.before_op(args)
         if effect is _COMPOSITE:
@@ -278,12 +282,18 @@ class Recorder(TorchDispatchMode):
 
     def record_collective(self, call: groups.Call, issue: Callable[[], Any], at: ev.At = 0) -> Any:
         if not self.is_listening():
+            if not self._inside_collective and torch._C._current_graph_task_id() != -1:  # Autograd's own thread.
+                self._record_missed_collective(call.inputs)
             return issue()
         event = self._emit_collective(call, self._numbered(call.inputs), self._numbered(call.outputs), at)
         work = self._unrecorded(issue)
         if isinstance(work, dist.Work) and event.on_device:
             self._works.add(work, event.work)
         return work
+
+    def _record_missed_collective(self, operands: list[Any]) -> None:
+        if any(map(_on_device, operands)):
+            self.emit(ev.Gap("a collective in C++ or in a backward pass", 0, self._locate()))
 
     def _numbered(self, tensors: list[Tensor]) -> _Ids:
         return tuple(map(self.identify, filter(_on_device, tensors))) if self.sees_ops else ()

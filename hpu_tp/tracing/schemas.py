@@ -18,6 +18,7 @@ class Effect(enum.Enum):
     ALLOCATE = enum.auto()
     READ_SCALAR = enum.auto()
     COMPOSITE = enum.auto()  # Only its parts show whether it copies or aliases.
+    GROUP_CALL = enum.auto()
     FUNCTIONAL_COLLECTIVE = enum.auto()
     FUNCTIONAL_WAIT = enum.auto()
     NONE = enum.auto()
@@ -61,7 +62,9 @@ def describe(op: OpOverload) -> OpInfo:
 
 
 def _effect(op: OpOverload, name: str) -> Effect:
-    if op.namespace in ("c10d", "prim", "profiler"):
+    if op.namespace == "c10d":
+        return Effect.GROUP_CALL
+    if op.namespace in ("prim", "profiler"):
         return Effect.NONE
     for effect, names in _EFFECTS.items():
         if name in names:

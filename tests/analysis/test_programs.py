@@ -90,6 +90,15 @@ def light_warm_up(faulty):
         module(x).cpu()
 
 
+@torch.enable_grad()
+def training(faulty):
+    model = nn.Linear(4, 2).to("hpu")
+    model = nn.parallel.DistributedDataParallel(model) if faulty else model
+    for step in range(4):
+        model(ramp(2, 4, start=step)).sum().backward()
+        bridge.mark_step()
+
+
 def with_a_gap():
     trace = hpu_tp.analyze(nothing_pending=True).trace
     tracer = Tracer(trace.events.append, sees_all=True)
@@ -107,7 +116,16 @@ def with_a_gap():
     return trace
 
 
-PROGRAMS = (functional_sums, kept_outputs, sliced_arguments, unpadded_lengths, uploads, pipeline, light_warm_up)
+PROGRAMS = (
+    functional_sums,
+    kept_outputs,
+    sliced_arguments,
+    unpadded_lengths,
+    uploads,
+    pipeline,
+    light_warm_up,
+    training,
+)
 
 
 def counted(program, faulty):
@@ -195,6 +213,12 @@ def test_a_long_and_light_warm_up_is_not_the_headline(ranks, version):
         trace.version = version  # Then it says nothing of new recipes.
     report = explain(traces, 0).report
     assert (report.launches.now, len(failures(report, max_launches=3))) == (4, 1)
+
+
+def test_collectives_that_ddp_issues_are_a_gap(run):
+    (shared, _), (alone, _) = run(training), run(training, False)
+    assert ([gap.what for gap in shared.gaps], alone.gaps) == (["a collective in C++ or in a backward pass"], [])
+    assert "has a gap" in failures(shared, max_launches=100)[0]
 
 
 def test_no_advice_crosses_a_gap(ranks):

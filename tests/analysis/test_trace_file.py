@@ -1,4 +1,5 @@
 import codecs
+import lzma
 import os
 import random
 import shutil
@@ -6,9 +7,11 @@ import shutil
 import msgspec
 import pytest
 
+from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import trace_file
 from hpu_tp.analysis.explain import explain
 from hpu_tp.analysis.trace_file import load_trace, load_traces, save_trace
+from hpu_tp.checks.analyze import failures
 from hpu_tp.errors import InputError
 from tests.recording import SAVED_TRACE
 
@@ -21,10 +24,24 @@ def edited(tmp_path, edit):
     return path
 
 
-def test_a_version_1_trace_still_opens():
-    report = explain(load_traces(SAVED_TRACE), 2**20).report
+@pytest.mark.parametrize("version", range(1, ev.VERSION + 1))
+def test_each_version_opens_whole(version):
+    folder = SAVED_TRACE.with_name(f"version-{version}")
+    traces = load_traces(folder)
+    assert (traces[0].version, len(traces[0].events)) == (
+        version,
+        (folder / "rank-0.jsonl").read_text().count("\n") - 1,
+    )
+    report = explain(traces, 2**20).report
     assert [(site.line, site.verdict) for site in report.sites] == [(20, "drop"), (25, "isolate"), (37, "keep")]
     assert (report.ranks, report.steps, report.launches.now, report.launches.advised) == (2, 4, 23, 11)
+
+
+def test_the_samplers_warm_up_in_a_version_1_trace_gives_no_false_pass(tmp_path):
+    """vllm-gaudi at TP 2, whose sampler warms up for 24 steps. The emulator counts 24 launches in its decode step."""
+    packed = SAVED_TRACE.with_name("vllm-version-1.jsonl.xz").read_bytes()
+    report = explain([load_trace(edited(tmp_path, lambda _: lzma.decompress(packed)))], 2**20).report
+    assert (failures(report, 5), failures(report, 24)) == (["24 launches per step exceed --max-launches 5"], [])
 
 
 @pytest.mark.parametrize(

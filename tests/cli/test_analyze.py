@@ -141,3 +141,15 @@ def test_a_saved_trace_needs_neither_torch_nor_the_emulator():
     code = "import sys; sys.modules['torch'] = None; from hpu_tp.cli.app import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "analyze", SAVED_TRACE], capture_output=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("line", [b'["free",1]\n', b'["free",1]'], ids=["many events", "one line"])
+def test_a_trace_past_a_limit_is_refused_in_one_line_under_a_memory_cap(tmp_path, line):
+    header = (SAVED_TRACE / "rank-0.jsonl").read_bytes().partition(b"\n")[0]
+    (tmp_path / "rank-0.jsonl").write_bytes(header + b"\n" + line * 5_000_001)
+    cap = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2**27, 2**27))"
+    code = f"{cap}; from hpu_tp.cli.app import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "analyze", tmp_path], capture_output=True, timeout=120)
+    (tmp_path / "rank-0.jsonl").unlink()
+    assert (done.returncode, done.stdout, done.stderr.count(b"\n")) == (2, b"", 1)
+    assert b"over the limit" in done.stderr

@@ -117,6 +117,6 @@ def test_the_page_pictures_a_layer_before_and_after(open_page, width):
 def test_long_names_fit_the_page_and_stay_text(open_page, width):
     page = open_page(awkward_report(), MARKUP, width)
     assert page.locator("img, script").count() == 0
-    assert page.title() == f"Graph breaks of {MARKUP}"
+    assert page.title() == f"Host costs of {MARKUP}"
     for section in ("layer", "hazards", "diagnosis", "verdicts", "breaks", "collectives"):
         assert MARKUP in page.locator(f"#{section}").text_content()
