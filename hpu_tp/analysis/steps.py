@@ -153,12 +153,14 @@ def _after_announced_warm_up(steps: list[StepRecord]) -> int:
 
 def _after_warm_up(steps: list[StepRecord]) -> tuple[int, bool]:
     """Warm-up is the opening run of steps that capture or compile. If that never ends, only its first step counts."""
-    last_cold = 0
-    for index in range(1, len(steps) - 1):  # The last step also holds whatever the program does at its end.
+    last = len(steps) - 1  # It also holds whatever the program does at its end.
+    first = next((index for index in range(1, last) if steps[index].work()), 1)  # Earlier ones ran on the host.
+    last_cold = first - 1
+    for index in range(first, last):
         if steps[index].is_cold() and index - last_cold <= _WARM_UP_REPEATS:
             last_cold = index
-    if last_cold > _WARM_UP_REPEATS and last_cold == len(steps) - 2 and steps[-1].is_cold():
-        return 2, False
+    if last_cold - first >= _WARM_UP_REPEATS and last_cold == last - 1 and steps[last].is_cold():
+        return first + 1, False
     return last_cold + 1, True
 
 

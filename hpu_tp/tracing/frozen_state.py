@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import ChainMap
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
@@ -74,9 +75,14 @@ def _data_parts(path: str, value: Any, open_objects: bool) -> Iterator[tuple[str
 class Frozen:
     """What one capture has read on the host. It keeps none of the program's tensors alive."""
 
-    def __init__(self, state: State, recorder: Recorder) -> None:
-        self.state, self._recorder = state, recorder
-        self._numbers = {path: self._number(value) for path, value in state.items()}  # The tensors may die.
+    def __init__(self, state: State, recorder: Recorder, first: "Frozen | None" = None) -> None:
+        """A model has hundreds of graphs, so each keeps only what differs from its function's `first` capture."""
+        self._recorder = recorder
+        shared: ChainMap[str, Any] = first.state if first else ChainMap()
+        own = {path: value for path, value in state.items() if path not in shared or differs(shared[path], value)}
+        numbers = {path: self._number(value) for path, value in own.items()}  # The tensors may die.
+        self.state: ChainMap[str, Any] = shared.new_child(own)
+        self._numbers: ChainMap[str, ev.TensorId] = (first._numbers if first else ChainMap()).new_child(numbers)
         self._assigned: dict[str, ev.TensorId] = {}
         self._codes: set[CodeType] = set()
         self._names: dict[str, ev.At] = {}  # Those that the captured code uses.

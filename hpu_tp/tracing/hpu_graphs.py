@@ -32,9 +32,15 @@ _FROZEN = "_hpu_tp_frozen"  # It lives on the graph, and so no longer than that.
 
 
 @dataclass
+class _Wrapped:
+    own_paths: set[str] = field(default_factory=set)
+    first_capture: Frozen | None = None
+
+
+@dataclass
 class _Call:
     state: State
-    own: set[str]
+    function: _Wrapped
     capture: Frozen | None = None
 
 
@@ -51,7 +57,7 @@ class GraphRecorder:
         self.capture: _Capture | None = None
         self._recorder, self._locations, self._forms, self._begin_step = recorder, locations, forms, begin_step
         self._graphs, self._functions = Identities(), Identities()
-        self._own_paths: dict[int, set[str]] = {}
+        self._wrapped: dict[int, _Wrapped] = {}
         self._calls: list[_Call] = []
         self._inside_method = False
 
@@ -87,7 +93,7 @@ class GraphRecorder:
         form = self._forms.number(tuple(f"{path} = {_key_text(value)}" for path, value in leaves))
         warmup_mode, at = bool(kwargs.get("warmup_mode")), self._locations.here()
         self._recorder.emit(ev.GraphCall(number, form, arguments, warmup_mode, at))
-        call = _Call(state_of(function, objects), self._own_paths.setdefault(number, set()))
+        call = _Call(state_of(function, objects), self._wrapped.setdefault(number, _Wrapped()))
         self._calls.append(call)
         results: list[Tensor] = []
         try:
@@ -96,7 +102,7 @@ class GraphRecorder:
             self._calls.pop()
             if call.capture:
                 call.capture.note_code(getattr(function, "__code__", None), at)  # It may have run no op.
-                call.own.update(call.capture.note_assignments(state_of(function, objects)))
+                call.function.own_paths.update(call.capture.note_assignments(state_of(function, objects)))
             self._recorder.emit(ev.GraphReturn(self._numbers(results)))
 
     def _record_method(self, name: str, graph: Any, arguments: list[Any]) -> None:
@@ -114,11 +120,14 @@ class GraphRecorder:
 
     def _begin_capture(self, graph: Any, number: int) -> None:
         self.capture = _Capture(number)
-        frozen = Frozen(self._calls[-1].state if self._calls else {}, self._recorder)
+        if self._calls:
+            call = self._calls[-1]
+            frozen = call.capture = Frozen(call.state, self._recorder, call.function.first_capture)
+            call.function.first_capture = call.function.first_capture or frozen
+        else:
+            frozen = Frozen({}, self._recorder)
         setattr(graph, _FROZEN, frozen)
         self._recorder.before_op = lambda args: frozen.note_op(args, self._locations.here())
-        if self._calls:
-            self._calls[-1].capture = frozen
 
     def _end_capture(self) -> None:
         capture, self.capture, self._recorder.before_op = self.capture, None, None
@@ -137,7 +146,7 @@ class GraphRecorder:
         if call is None:
             self._begin_step(f"graph {number}")
         if (frozen := getattr(graph, _FROZEN, None)) and not (call and call.capture):
-            state, own = (call.state, call.own) if call else ({}, set())
+            state, own = (call.state, call.function.own_paths) if call else ({}, set())
             for change in frozen.changes(state, own, host_tensors=name != "replay_with_inputs"):
                 self._recorder.emit(change)
         given: tuple[ev.TensorId, ...] = ()

@@ -38,7 +38,9 @@ class Chain(nn.Module):
 
 
 def functional_sums(independent):
-    model = Chain(independent)
+    model, reference = Chain(independent), nn.Tanh()
+    for _ in range(8):  # Steps on the host, which are no part of the device's warm-up.
+        reference(torch.ones(2))
     for step in range(4):
         model(ramp(2, 4, start=step)).cpu()
 
@@ -189,6 +191,7 @@ def test_data_flows_through_functional_collectives_and_hidden_matmuls(run):
     (chain, counts), (pair, _) = run(functional_sums, False), run(functional_sums)
     assert (chain.launches.now, chain.launches.floor, chain.launches.whole_run) == (4, 4, counts["launches"])
     assert chain.opportunities == chain.gaps == []
+    assert [kind.steps for kind in pair.kinds] == [9, 2, 1]
     assert (pair.launches.floor, [found.rule for found in pair.opportunities]) == (3, ["share-launch"])
 
 

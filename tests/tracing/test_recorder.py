@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 import hpu_tp
 from hpu_tp import bridge
+from hpu_tp.tracing.live import LiveAnalysis
 from hpu_tp.tracing.recorder import Recorder
 from tests.ranks import run_on_ranks
 
@@ -116,3 +117,35 @@ def reads_in_a_capture():
 def test_printing_comparing_and_repeating_read_on_the_host():
     env = {"PT_HPU_ENABLE_CACHE_METRICS": "1"}
     assert run_on_ranks(reads_in_a_capture, 1, env=env) == [(["host-read-in-capture"] * 2, 2, 2)]
+
+
+def verdicts_live_and_afterwards(earlier):
+    def prepared():
+        x, other = (torch.arange(4.0).to("hpu") * factor for factor in (2, 3))
+        if earlier == "nonzero":
+            other.nonzero()
+        elif earlier:
+            gathered = torch.empty(8, device="hpu")
+            return x, dist.all_gather_single(gathered, x if earlier == "gather of it" else other, async_op=True)
+        return x * 2, None
+
+    live = LiveAnalysis()
+    x, _work = prepared()
+    rule = live.judge(x).rule
+    live.close()
+    bridge.mark_step()
+    with hpu_tp.analyze(nothing_pending=True) as analysis:
+        x, _work = prepared()
+        bridge.mark_step()
+        dist.all_reduce(x)
+    return [rule, *(site.rule for site in analysis.report().sites)]
+
+
+def verdicts_of_each(cases):
+    return {earlier: verdicts_live_and_afterwards(earlier) for earlier in cases}
+
+
+def test_auto_and_the_analyzer_give_a_break_the_same_verdict():
+    rules = {"": "clean-operand", "nonzero": "stage-submission"}
+    rules |= {"gather of it": "flushes-collective", "gather of another": "clean-operand"}
+    assert run_on_ranks(verdicts_of_each, 2, rules)[0] == {earlier: [rule] * 2 for earlier, rule in rules.items()}
