@@ -6,7 +6,7 @@ A value is first only marked as spoiled. It becomes a finding when the program, 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import chain, repeat, zip_longest
 from typing import NamedTuple, Protocol
 
 from hpu_tp.analysis import events as ev
@@ -283,7 +283,8 @@ class GraphHazards:
         """A replay either gets the address of an argument, or the wrapper copies it into the captured one."""
         updated, pairs = [], set()
         numbers = call.event.arguments if call else event.tensors
-        for index, (captured, number) in enumerate(zip(graph.inputs, numbers, strict=False)):
+        arguments = zip(zip_longest(graph.inputs, numbers), chain(event.tensors, repeat(0)), strict=False)
+        for (captured, number), patched in sorted(arguments, key=lambda item: item[1] != 0):  # The copies come first.
             if captured is None or not number:
                 continue
             old, new = captured.buffer, self._tensors[number].buffer
@@ -291,7 +292,6 @@ class GraphHazards:
                 if graph.runs or old is not new:  # Otherwise the capture has just used it.
                     self._use(number, replay)
                 pairs.add((old, new, captured.geometry if not captured.whole else 0))
-            patched = index < len(event.tensors) and event.tensors[index] != 0
             if old in graph.updates:
                 updated.append(new if patched else old)
             if old is new or call is None:
