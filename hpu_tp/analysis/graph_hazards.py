@@ -62,7 +62,7 @@ class HpuGraph:
 
 
 @dataclass
-class _Call:
+class _WrappedCall:
     event: ev.GraphCall
     graph: HpuGraph | None = None
     patched: set[Buffer] = field(default_factory=set)
@@ -99,7 +99,7 @@ class GraphHazards:
         self._knows_inputs = trace.version > 1
         self._tensors = tensors
         self._report = report
-        self._calls: list[_Call] = []
+        self._calls: list[_WrappedCall] = []
         self._changes: list[ev.Changed | ev.Unassigned] = []
         self._maker: dict[Buffer, HpuGraph] = {}
         self._readers: dict[Buffer, list[HpuGraph]] = defaultdict(list)
@@ -162,7 +162,7 @@ class GraphHazards:
             self._suspect(buffer)
 
     def before_call(self, event: ev.GraphCall) -> None:
-        self._calls.append(_Call(event))
+        self._calls.append(_WrappedCall(event))
 
     def after_change(self, event: ev.Changed | ev.Unassigned) -> None:
         self._changes.append(event)
@@ -266,7 +266,7 @@ class GraphHazards:
             for buffer in (graph.made.keys() | graph.updates.keys()) - graph.uploaded.keys():
                 self._spoil(buffer, "graph-not-run", graph.began.at, Access("dry run", graph.began.at), graph)
 
-    def _replay(self, graph: HpuGraph, event: ev.Graph, call: _Call | None) -> list[Buffer]:
+    def _replay(self, graph: HpuGraph, event: ev.Graph, call: _WrappedCall | None) -> list[Buffer]:
         replay = Access("replay", event.at)
         updated = self._take_arguments(graph, event, call, replay)
         graph.runs, graph.last_run = graph.runs + 1, replay
@@ -279,7 +279,9 @@ class GraphHazards:
             self._report("graph-key-too-loose", event.at, graph.began, Access(f"replay with {what}", event.at))
         return updated
 
-    def _take_arguments(self, graph: HpuGraph, event: ev.Graph, call: _Call | None, replay: Access) -> list[Buffer]:
+    def _take_arguments(
+        self, graph: HpuGraph, event: ev.Graph, call: _WrappedCall | None, replay: Access
+    ) -> list[Buffer]:
         """A replay either gets the address of an argument, or the wrapper copies it into the captured one."""
         updated, pairs = [], set()
         numbers = call.event.arguments if call else event.tensors

@@ -38,14 +38,14 @@ class _Wrapped:
 
 
 @dataclass
-class _Call:
+class _RunningCall:
     state: State
     function: _Wrapped
     capture: Frozen | None = None
 
 
 @dataclass
-class _Capture:
+class _RunningCapture:
     graph: int
     destroyed_at: list[tuple[str, int]] = field(default_factory=list)
 
@@ -54,11 +54,11 @@ class GraphRecorder:
     def __init__(
         self, recorder: Recorder, locations: Locations, forms: Forms, begin_step: Callable[[str], None]
     ) -> None:
-        self.capture: _Capture | None = None
+        self.capture: _RunningCapture | None = None
         self._recorder, self._locations, self._forms, self._begin_step = recorder, locations, forms, begin_step
         self._graphs, self._functions = Identities(), Identities()
         self._wrapped: dict[int, _Wrapped] = {}
-        self._calls: list[_Call] = []
+        self._calls: list[_RunningCall] = []
         self._inside_method = False
 
     def listening(self) -> contextlib.AbstractContextManager[None]:
@@ -93,7 +93,7 @@ class GraphRecorder:
         form = self._forms.number(tuple(f"{path} = {_key_text(value)}" for path, value in leaves))
         warmup_mode, at = bool(kwargs.get("warmup_mode")), self._locations.here()
         self._recorder.emit(ev.GraphCall(number, form, arguments, warmup_mode, at))
-        call = _Call(state_of(function, objects), self._wrapped.setdefault(number, _Wrapped()))
+        call = _RunningCall(state_of(function, objects), self._wrapped.setdefault(number, _Wrapped()))
         self._calls.append(call)
         results: list[Tensor] = []
         try:
@@ -119,7 +119,7 @@ class GraphRecorder:
             self._record_replay(name, graph, number, arguments)
 
     def _begin_capture(self, graph: Any, number: int) -> None:
-        self.capture = _Capture(number)
+        self.capture = _RunningCapture(number)
         if self._calls:
             call = self._calls[-1]
             frozen = call.capture = Frozen(call.state, self._recorder, call.function.first_capture)
