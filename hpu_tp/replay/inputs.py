@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from hpu_tp.replay.flatten import autocast_devices
 from hpu_tp.replay.snapshots import MISSING
 from hpu_tp.replay.watch import SCALARS, Watch, has_readable_state, has_slots, is_library
 
@@ -115,8 +116,7 @@ def held_by(container: Any) -> list[Any]:
 
 def thread_modes() -> tuple[Any, ...]:
     """The modes that a model may well switch between two layers."""
-    devices = ("cpu", "cuda", "hpu") if hasattr(torch, "hpu") else ("cpu", "cuda")
-    autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices]
+    autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in autocast_devices()]
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *autocast
 
 

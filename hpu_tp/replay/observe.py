@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hpu_tp.replay.flatten import call_and_inspect
 from hpu_tp.replay.watch import GRAPH_PREFIX, is_library
 
 _FETCHES = ("__getattr__", "__getattribute__", "__torch_function__")  # Guards and the rewritten code call these.
@@ -121,7 +122,7 @@ class _Observer:
         sys.setprofile(None)
         seen = self.seen
         seen.rewritten, seen.graph, seen.arguments = rewritten, graph, arguments
-        seen.results = graph(*arguments)
+        seen.results = call_and_inspect(graph, arguments)
         sys.setprofile(self._hook)
         return seen.results
 
@@ -133,26 +134,3 @@ def _is_plumbing(module: str, code: types.CodeType) -> bool:
         module.startswith(("torch.nn.", "torch.ao.", "torch.distributed.")) and module != "torch.nn.modules.module"
     )
     return is_library(module) and not computes
-
-
-def launcher(graph: Any) -> Callable[[list[Any]], Any]:
-    """Does what `graph` does, but takes the arguments as one list. Copying a thousand of them is much of a call."""
-    return _taking_a_list(graph) or (lambda arguments: graph(*arguments))
-
-
-def _taking_a_list(graph: Any) -> Any:
-    """Goes by the form of torch's outer wrappers, and gives None if it meets another."""
-    if not isinstance(graph, types.FunctionType):
-        return None
-    if graph.__code__ is _hidden(launcher).__code__:  # A replayed call is outside Dynamo, and needs no hiding.
-        return _taking_a_list(graph.__wrapped__)  # type: ignore[attr-defined]
-    held = [cell.cell_contents for cell in graph.__closure__ or ()]
-    origin = graph.__globals__["__name__"], graph.__code__.co_name
-    if origin == ("torch._functorch.aot_autograd", "forward") and graph.__code__.co_argcount == 0:
-        # It puts the arguments in a list, after those parameters that Dynamo has not made arguments.
-        others = [each for each in held if not (isinstance(each, list | tuple) and not each)]
-        return others[0] if len(others) == 1 else None
-    if origin[0] == "torch._dynamo.output_graph" and len(held) == 1 and (inner := _taking_a_list(held[0])):
-        # It passes its arguments on under a mode, which must stay.
-        return types.FunctionType(graph.__code__, graph.__globals__, closure=(types.CellType(inner),))
-    return None

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hpu_tp.replay.inputs import Inputs, NotReplayableError, held_by
-from hpu_tp.replay.observe import Observation, launcher
+from hpu_tp.replay import flatten
+from hpu_tp.replay.inputs import Inputs, NotReplayableError, held_by, thread_modes
+from hpu_tp.replay.observe import Observation
 from hpu_tp.replay.snapshots import MISSING, WHOLE, identical
 from hpu_tp.replay.watch import SCALARS, SHARED
 
@@ -56,15 +57,21 @@ class Constants:
     def __init__(self, arguments: list[Any]) -> None:
         self.arguments = arguments
         self.storages = {id(x.untyped_storage()): at for at, x in enumerate(arguments) if type(x) in _PLAIN}
+        self._launches: dict[Hashable, flatten.Launch] = {}
+
+    def launch(self, graph: Any, slots: flatten.Slots, numbers: flatten.Slots) -> flatten.Launch:
+        if (key := (graph, slots, tuple(dict(numbers)), thread_modes())) not in self._launches:
+            self._launches[key] = flatten.bind(graph, self.arguments, slots, numbers)
+        return self._launches[key]
 
 
 @dataclass(slots=True)
 class Recording:
     graph: Any
     constants: Constants
-    slots: tuple[tuple[int, int], ...]
+    slots: flatten.Slots
     """Which live value each argument takes."""
-    numbers: tuple[tuple[int, int], ...]
+    numbers: flatten.Slots
     """Sizes and other integers. The key or the watch holds what they come from."""
     output: Source
     writes: tuple[Write, ...]
@@ -76,18 +83,13 @@ class Recording:
     link: Any = field(default=None, compare=False)
 
     def confirm(self) -> None:
-        launch, constants, slots, numbers = launcher(self.graph), self.constants.arguments, self.slots, self.numbers
-        writes, output = self.writes, self.output
+        launch = self.constants.launch(self.graph, self.slots, self.numbers)
+        numbers, writes, output = self.numbers, self.writes, self.output
         parts = output.parts if isinstance(output, Built) and output.kind is tuple else ()
         pick = operator.itemgetter(*parts) if len(parts) > 1 and all(type(x) is int for x in parts) else None
 
         def run(values: Sequence[Any]) -> Any:
-            arguments = constants.copy()
-            for at, position in slots:
-                arguments[at] = values[position]
-            for at, number in numbers:
-                arguments[at] = number
-            results = launch(arguments)
+            results = launch(values, numbers)
             for target, key, source in writes:
                 _store(_fetch(target, results, values), key, _fetch(source, results, values))
             return pick(results) if pick else _fetch(output, results, values)

@@ -107,12 +107,13 @@ class Replayer:
         calls = self.replayed_calls
         try:
             self._begin_step()
-            return forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
         finally:
             self._thread = self._shared = None
             self.replayed_calls += self._loop.leave() if self._loop else 0
             self._in_step.release()
             self._end_step(self.replayed_calls - calls)
+        return gate.replayed_output(output) if self.replayed_calls > calls else output
 
     def _begin_step(self) -> None:
         self.steps += 1
@@ -175,14 +176,17 @@ class Replayer:
                 if loop:
                     loop.follow(previous, layer, None if kwargs else args, inputs, recording, output)
                 return output
-        self._shared = None
+        shared, self._shared = self._shared, None
         if isinstance(recording, str) or not self._worth_observing(layer, hash((id(bucket), key)), recording):
             return layer.guarded(*args, **kwargs)
         before = Before(inputs)
         call = functools.partial(layer.guarded, *args, **kwargs)
         seen = observe(call, self._hints.inert, layer.rewritten.values() if recording else ())
         try:
-            self._learn(layer, self._outcome(layer, seen, before), bucket, key, recording)
+            outcome = self._outcome(layer, seen, before, auditing=bool(recording and recording.run))
+            self._learn(layer, outcome, bucket, key, recording)
+            if isinstance(outcome, Recording) and not outcome.writes_shared and self._buckets:
+                self._shared = shared
         except Exception as error:  # The call has run, and the other ranks go on.
             self._stop(f"recording {layer.name} raised {error!r}")
         return seen.output
@@ -270,12 +274,12 @@ class Replayer:
             self._judge([layer], False, "the shapes or Python values among its inputs differ at every call")
         return layer.new_keys <= _NEW_KEYS_IN_A_ROW and can_observe()
 
-    def _outcome(self, layer: Layer, seen: Observation, before: Before) -> Recording | str | None:
+    def _outcome(self, layer: Layer, seen: Observation, before: Before, auditing: bool) -> Recording | str | None:
         """A recording, the reason why there can be none, or None if this call does not tell."""
         watch = before.inputs.watch
         if seen.obstacle or seen.graph is None or seen.rewritten is None:
             return seen.obstacle
-        if not (watch.sections[SHARED].unchanged() and watch.sections[before.inputs.owner].unchanged()):
+        if not (auditing or all(watch.sections[owner].unchanged() for owner in (SHARED, before.inputs.owner))):
             self._stale = True
             return None
         code, namespace, name = seen.rewritten

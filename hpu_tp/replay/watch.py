@@ -144,8 +144,11 @@ class Watch:
         elif isinstance(value, torch.Tensor):
             if first and value.layout is torch.strided and type(value) in (torch.Tensor, nn.Parameter):
                 self._addresses.append((value, value.data_ptr()))
-            if vars(value):
-                self._push([vars(value)], owner, label)
+            if vars(value):  # Functions among its attributes serve to load it, and may lead anywhere.
+                self.owners[id(vars(value))] = owner
+                self._push(
+                    [x for x in self._snapshot(vars(value), label).held.values() if not callable(x)], owner, label
+                )
             return
         elif isinstance(value, threading.local) and has_readable_state(value):
             self._snapshot(value, label).varying.add(WHOLE)
@@ -176,7 +179,7 @@ class Watch:
     def _visit_dict(self, table: dict[Any, Any], owner: int, label: str) -> None:
         for key, value in self._snapshot(table, label).held.items():
             if type(value) not in SCALARS and key not in _BOOKKEEPING:
-                hidden = key in ("_modules", "_parameters", "_buffers")
+                hidden = key in ("_modules", "_parameters", "_buffers") or str(key).startswith(("_orig", "_torchdyn"))
                 self._pending.append((value, owner, label if hidden else f"{label}.{key}"))
 
     def _visit_class(self, kind: type) -> None:
@@ -247,7 +250,9 @@ class Watch:
             self.sections[self.owners[id(instance[0])]].instances.append(instance)
         for address in self._addresses:
             self.sections[self.owners[id(address[0])]].addresses.append(address)
-        self.whole = Section(list(self._snapshots.values()), self._instances.copy(), self._addresses.copy())
+        # Reading every address would take a tenth of a step. One for each layer shows that it was moved or cast.
+        addresses = [address for section in self.sections for address in section.addresses[:1]]
+        self.whole = Section(list(self._snapshots.values()), self._instances.copy(), addresses)
 
     def holds_still(self, value: object, owner: int) -> bool:
         """Whether a call of the layer `owner` may take this object, and all that it holds, as constant."""

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import nn
 
-from hpu_tp.replay import attach
+from hpu_tp.replay import Hints, attach
 from hpu_tp.settings import Settings
 
 WIDTH = 4
@@ -57,13 +57,15 @@ def original(layer):
 class Twins:
     """Two equal models. One is replayed, and the other always runs under its guards."""
 
-    def __init__(self, make_layer=Layer, *, depth=2, model=Model, how=wrap, hints=None, audit=10**6, **options):
+    def __init__(self, make_layer=Layer, *, depth=2, model=Model, how=wrap, plain=False, audit=10**6, **options):
+        hints = Hints(**options.pop("hints", {}))
         torch.manual_seed(0)
         self.model = model([make_layer() for _ in range(depth)]).eval()
         self.twin = copy.deepcopy(self.model)
         for each in (self.model, self.twin):
             for index, layer in enumerate(each.layers):
                 each.layers[index] = how(layer, **{"backend": "eager", **options})
+        hints = hints._replace(plain_loop=(self.model, "layers") if plain else None)
         self.replayer = attach(self.model, Settings(mode="auto", replay_audit=audit), hints)
 
     def change(self, change, index=-1):
@@ -98,6 +100,23 @@ class Twins:
 
 
 def guard_checks(action):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    checks = []
+    torch._C._dynamo.eval_frame.set_guard_complete_hook(lambda passed: checks.append(passed) or passed)
+    try:
         action()
-    return sum(event.name == "TorchDynamo Cache Lookup" for event in profile.events())
+    finally:
+        torch._C._dynamo.eval_frame.set_guard_complete_hook(None)
+    return len(checks)
+
+
+def computing(function, **attributes):
+    """A class of layers with this `forward`."""
+
+    class Custom(Layer):
+        forward = function
+
+        def __init__(self):
+            super().__init__()
+            vars(self).update(copy.deepcopy(attributes))
+
+    return Custom

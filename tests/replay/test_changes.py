@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from hpu_tp.replay import snapshots
-from tests.replay.stacks import WIDTH, Layer, Model, Twins, forward_only, in_place, original, wrap
+from tests.replay.stacks import WIDTH, Layer, Model, Twins, computing, forward_only, in_place, original, wrap
 
 FACTOR = 3
 TABLE = {"offset": 1}
@@ -76,13 +76,13 @@ CHANGES = {
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_to_a_layer(name):
-    twins = Twins(Rich).learn()
+    twins = Twins(Rich, plain=list(CHANGES).index(name) % 2).learn()
     twins.change(CHANGES[name])
     assert twins.step() < 2
     twins.learn()
 
 
-@pytest.mark.parametrize("name", ["weight rebound", "attribute", "nested dict"])
+@pytest.mark.parametrize("name", ["weight rebound", "attribute", "class swapped"])
 def test_a_python_whose_dicts_have_no_versions(name, monkeypatch):
     monkeypatch.setattr(snapshots, "_HAS_VERSIONS", False)
     test_a_change_to_a_layer(name)
@@ -295,6 +295,42 @@ def test_another_mode(mode):
 
     assert twins.step_apart(lambda: run(twins.model), lambda: run(twins.twin)) == 0
     twins.learn()
+
+
+def test_a_function_mode_is_never_replayed():
+    with Negating():
+        assert "a torch function mode" in Twins(Sensitive, depth=1).refusal()
+
+
+def test_a_model_cast_to_another_dtype():
+    class Scaling(nn.Linear):
+        def forward(self, x):
+            return x * self.weight.sum() + (self.weight.dtype == torch.float64)
+
+    twins = Twins(lambda: Scaling(WIDTH, WIDTH), plain=True).learn()
+    twins.change(nn.Module.double)
+    assert twins.step() == 0
+
+
+def test_an_attribute_of_a_weight():
+    def forward(self, x):
+        return x * self.linear.weight.gain
+
+    def make_layer():
+        layer = computing(forward)()
+        layer.linear.weight.gain = 2
+        return layer
+
+    twins = Twins(make_layer, depth=1)
+    original(twins.twin.layers[0]).linear.weight.gain = 2
+    twins.learn().change(lambda layer: setattr(layer.linear.weight, "gain", 3))
+    assert twins.step() == 0
+
+
+def test_an_item_moved_from_one_list_to_the_next():
+    twins = Twins(computing(lambda self, x: x * sum(self.a) + sum(self.b), a=[2, 3], b=[3, 2]), depth=1).learn()
+    twins.change(lambda layer: layer.b.append(layer.a.pop(0)))
+    assert twins.step() == 0
 
 
 def test_autocast_switched_on_between_two_layers():

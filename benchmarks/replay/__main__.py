@@ -1,0 +1,229 @@
+"""Times a decode step of vllm-gaudi's MiniMax-M2 under Intel's compile backend, with recipes that do nothing."""
+
+import argparse
+import gc
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import torch
+
+from benchmarks.replay import backend, model
+from hpu_tp.integrations.vllm.replay import DecodeReplay
+from hpu_tp.launch.scratch import scratch_folder
+from hpu_tp.replay import Replayer
+from hpu_tp.settings import Settings
+
+BATCH = 8
+LEARNING_STEPS = 8
+AUDIT_PERIOD = Settings().replay_audit
+TARGETS = {("default", 32): 5, ("default", 256): 6, ("VLLM_FULL_WARMUP", 32): 3, ("VLLM_FULL_WARMUP", 256): 3}
+Step = Callable[[], Any]
+
+
+def start_replay(runner: Any) -> Replayer:
+    part = DecodeReplay(Settings(mode="auto"), runner.model.model, runner.vllm_config)
+    part.runner = runner
+    part.after_wrapping()
+    return part.replayer
+
+
+def default(runner: Any, step: Step) -> Step:
+    return step
+
+
+def full_warmup(runner: Any, step: Step) -> Step:
+    torch.compiler.set_stance(skip_guard_eval_unsafe=True)
+    return step
+
+
+def replay(runner: Any, step: Step) -> Step:
+    start_replay(runner)
+    return step
+
+
+def floor(runner: Any, step: Step) -> Step:
+    """The step's recipes and collectives, with their arguments, in a flat list."""
+    calls = []
+
+    def noting(function: Callable[..., Any]) -> Callable[..., Any]:
+        def note_and_call(*args: Any) -> Any:
+            calls.append((function, args))
+            return function(*args)
+
+        return note_and_call
+
+    recipe = sys.modules[f"{backend.BACKEND}.recipe_compiler"].HabanaGraphModule
+    collectives = torch.ops._c10d_functional
+    with mock.patch.object(recipe, "__call__", noting(recipe.__call__)):
+        for packet in [getattr(collectives, name) for name in collectives]:
+            packet.default = noting(packet.default)
+        step()
+    return lambda: [function(*args) for function, args in calls]
+
+
+# With the steps of one turn. Replay's are a whole period, so that each turn has one audit.
+VARIANTS = {
+    "default": (default, 16),
+    "VLLM_FULL_WARMUP": (full_warmup, 8),
+    "replay": (replay, AUDIT_PERIOD),
+    "floor": (floor, 64),
+}
+
+
+def in_a_fork(work: Callable[..., None], *args: Any) -> Connection:
+    """Each variant has a process of its own, so that none slows another through Dynamo's state."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    context.Process(target=work, args=(theirs, *args), daemon=True).start()
+    theirs.close()
+    return ours
+
+
+def answer(connection: Connection) -> Any:
+    if not connection.poll(1800):
+        raise TimeoutError("a variant has not answered for half an hour")
+    return connection.recv()
+
+
+def take_turns(connection: Connection, runner: Any, name: str) -> None:
+    prepare, steps = VARIANTS[name]
+    inputs = model.decode_inputs(BATCH, 1)
+    step = prepare(runner, lambda: model.step(runner, inputs))
+    for _ in range(LEARNING_STEPS):
+        backend.RECIPES.forget_results()  # Or replay would take the rotary tables of a step for constants.
+        step()
+    checks = []
+    torch._C._dynamo.eval_frame.set_guard_complete_hook(lambda passed: checks.append(passed) or passed)
+    step()
+    torch._C._dynamo.eval_frame.set_guard_complete_hook(None)
+    connection.send(len(checks))
+    while connection.recv():
+        step()  # The other variants have emptied the processor's caches.
+        start = time.process_time()
+        for _ in range(steps):
+            step()
+        connection.send(1e3 * (time.process_time() - start) / steps)
+
+
+def time_variants(runner: Any, rounds: int, experts: int) -> None:
+    forks = {name: in_a_fork(take_turns, runner, name) for name in VARIANTS}
+    checks = {name: answer(fork) for name, fork in forks.items()}
+    times: dict[str, list[float]] = {name: [] for name in forks}
+    for _ in range(rounds):
+        for name, fork in forks.items():
+            fork.send(True)
+            times[name].append(answer(fork))
+    print("| Variant | Guard checks | CPU ms a step: median (least to most) | Against replay | Target |")
+    print("|---|---|---|---|---|")
+    for name, values in times.items():
+        forks[name].send(False)
+        ratio = statistics.median(ours / replayed for ours, replayed in zip(values, times["replay"], strict=True))
+        target = TARGETS.get((name, experts))
+        met = f"{target}: {'met' if ratio >= target else 'MISSED'}" if target else ""
+        spread = f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+        print(f"| {name} | {checks[name]} | {spread} | {ratio:.2f} | {met} |", flush=True)
+
+
+def compare_results(connection: Connection, runner: Any) -> None:
+    """With recipes that compute. A second run writes the same values to the cache as the first."""
+    backend.RECIPES.computing = True
+    steps = [model.decode_inputs(BATCH, position) for position in range(LEARNING_STEPS)]
+    expected = [model.step(runner, inputs) for inputs in steps]
+    replayer = start_replay(runner)
+    equal = all(torch.equal(model.step(runner, inputs), logits) for inputs, logits in zip(steps, expected, strict=True))
+    connection.send(equal and replayer.replayed_steps)
+
+
+def record_buckets(connection: Connection, runner: Any, buckets: int) -> None:
+    def memory() -> int:
+        gc.collect()
+        return psutil.Process().memory_info().rss
+
+    def learn(batch: int) -> None:
+        goal = replayer.replayed_steps + 1
+        for _ in range(LEARNING_STEPS):
+            backend.RECIPES.forget_results()
+            model.step(runner, model.decode_inputs(batch, 1))
+            if replayer.replayed_steps == goal:
+                return
+        raise RuntimeError(f"a batch of {batch} is not replayed: {set(replayer.verdicts.values())}")
+
+    before = memory()
+    replayer = start_replay(runner)
+    for batch in range(2, 2 + buckets):
+        learn(batch)
+    goal = replayer.replayed_steps + 1
+    backend.RECIPES.forget_results()
+    model.step(runner, model.decode_inputs(2, 1))
+    if replayer.replayed_steps != goal:
+        raise RuntimeError("the first bucket's recordings have been dropped")
+    connection.send((memory() - before) / 1e6)
+
+
+def build(options: argparse.Namespace, folder: Path) -> Any:
+    from vllm.config import set_current_vllm_config
+
+    if options.qk_norm != "stock":
+        from hpu_tp.collectives import startup
+        from hpu_tp.integrations.vllm import register
+
+        startup.agree = lambda group, statement, seconds: statement  # There is no other rank to meet.
+        os.environ.update(HPU_TP_MODE="safe", HPU_TP_QK_NORM=options.qk_norm)
+        register()
+    config = model.configure(options.layers, options.experts, folder)
+    with set_current_vllm_config(config), torch.no_grad():
+        model.join_group()
+        runner = model.load_runner(config)
+    with set_current_vllm_config(config), torch.inference_mode():
+        model.step(runner, model.decode_inputs(BATCH, 0))  # It sets attributes, which would cost a compilation.
+        runner._maybe_compile()
+        for batch in (BATCH // 2, BATCH):  # As in any server, the second bucket makes the sizes symbolic.
+            backend.RECIPES.forget_results()
+            model.step(runner, model.decode_inputs(batch, 0))
+    return runner
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/replay/run", description=__doc__)
+    parser.add_argument("sources", nargs=2, type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--layers", type=int, default=62)
+    parser.add_argument("--experts", type=int, default=32, help="on one rank")
+    norms = ("stock", "split", "fused", "replicated", "adaptive")
+    parser.add_argument("--qk-norm", choices=norms, default="fused", help="of every variant")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--buckets", type=int, default=100, help="how many to record, to measure their memory")
+    parser.add_argument("--compare", action="store_true", help="also hold replay's logits to the guarded ones")
+    options = parser.parse_args()
+    if not 0 <= options.buckets < model.MOST_BLOCKS - 1:
+        parser.error(f"--buckets must be from 0 to {model.MOST_BLOCKS - 2}")
+    warnings.simplefilter("ignore", FutureWarning)
+    with scratch_folder("replay") as folder:
+        backend.load(options.sources[0])
+        model.import_vllm(options.sources[1], folder)
+        runner = build(options, folder)
+        print(f"{options.layers} layers, {options.experts} experts, q/k norm {options.qk_norm}, timed on a CPU.\n")
+        gc.collect()
+        gc.freeze()  # As vLLM does after its warm-up.
+        with torch.inference_mode():
+            time_variants(runner, options.rounds, options.experts if options.layers == 62 else 0)
+            if options.buckets:
+                megabytes = answer(in_a_fork(record_buckets, runner, options.buckets))
+                print(f"\nThe process grows by {megabytes:.0f} MB as it records {options.buckets} buckets.", flush=True)
+            if options.compare:
+                if not (steps := answer(in_a_fork(compare_results, runner))):
+                    sys.exit("Replay's logits differ from the guarded ones, or no step was replayed.")
+                print(f"The logits of {steps} replayed steps equal the guarded ones bit for bit.")
+
+
+if __name__ == "__main__":
+    main()
