@@ -57,7 +57,7 @@ def test_a_graph_that_dies_during_a_capture_is_freed_after_it(protector):
 
 @on_ranks("lazy 2")
 def test_every_way_of_replaying_is_announced():
-    for disable_tensor_cache, scale in ((False, 2), (True, 2), (True, torch.tensor(2.0))):
+    for disable_tensor_cache, scale in itertools.product((False, True), (2, torch.tensor(2.0))):
         model = bridge.wrap_in_hpu_graph(module_of(torch.mul), disable_tensor_cache=disable_tensor_cache)
         model(uploaded(1), scale)
         actions = []

@@ -16,6 +16,7 @@ import torch
 import hpu_tp
 from hpu_tp import bridge
 from tests.collectives.scheduling.support import MODES, assert_same, communicator, device
+from tests.collectives.test_communicator import STACKS
 from tests.ranks import run_on_ranks
 
 RANKS = range(2)  # The sum of two values has the same bits in either order.
@@ -142,6 +143,7 @@ class Writer:
 
     def write(self, count):
         actions = [*COLLECTIVES, *COLLECTIVES, *COMPUTED, *VIEWS, *WRITES, *WRITES, "mark_step", "leave blocks"]
+        actions += ["gathered"] * 6  # It takes two in one step to share a buffer.
         goal = len(self.lines) + count
         while len(self.lines) < goal:
             action = self.chance.choice(actions)
@@ -264,15 +266,6 @@ def check_programs(first_seed, count):
             except Exception as error:
                 raise AssertionError(f"seed {seed}, {mode}, {graph_options}: {vars(program)}") from error
     return actions
-
-
-STACKS = {
-    "lazy collectives": {},
-    "signal from graph": {"PT_HPU_ENABLE_SFG": "1"},
-    "direct": {"PT_HPU_ENABLE_LAZY_COLLECTIVES": "false"},
-    "eager": {"PT_HPU_LAZY_MODE": "0"},
-    "gloo": None,
-}
 
 
 @pytest.mark.parametrize("stack", STACKS)
