@@ -10,7 +10,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--emulator-optional"):
-        from hpu_tp.emulator.compatibility import check_torch
+        from hpu_tp.emulator.unsupported import check_torch
 
         try:
             check_torch()

@@ -41,8 +41,9 @@ def boot(device_module: ModuleType) -> None:
     autocast.register(aten, every_namespace)
     rng.register()
     storages.register(aten)
-    metrics.start_global_metrics()
+    metrics.start_global_metrics(DEVICE.flags.cache_metrics)
     torch.accelerator.synchronize = _refuse_synchronize  # Some releases of torch would return without a step.
+    torch.Tensor.record_stream = lambda self, s: None  # type: ignore[method-assign]  # All work runs in one order.
     torch._C._accelerator_emptyHostCache = lambda: None  # It would crash, for lack of an allocator of pinned memory.
 
 

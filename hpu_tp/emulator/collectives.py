@@ -11,20 +11,21 @@ import torch.distributed as dist
 from hpu_tp.emulator import copies
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.exchanges import REDUCTIONS, Exchange, Finish
-from hpu_tp.emulator.handles import lazy_of, repoint
-from hpu_tp.emulator.issuing import issue_directly, issue_lazily
-from hpu_tp.emulator.memory import Geometry, LazyTensor, OnHost, allocate
-from hpu_tp.emulator.transport import BARRIERS, Transport
+from hpu_tp.emulator.launch import start_collective
+from hpu_tp.emulator.memory import Geometry, OnHost
+from hpu_tp.emulator.nodes import CollectiveNode
+from hpu_tp.emulator.tensors import LazyTensor, allocate, lazy_of, repoint
+from hpu_tp.emulator.transport import BARRIERS, GlooWire
 
 _REDUCIBLE = (torch.float32, torch.bfloat16)
 _UNKNOWN_TO_HCCL = (torch.int16, torch.uint16, torch.uint32, torch.uint64, torch.complex64, torch.complex128)
 _EXCHANGEABLE = (*_REDUCIBLE, torch.int32, torch.int64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-class Collectives:
+class HcclCalls:
     """`unfinished` collects what the Work of the current call must wait for."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: GlooWire) -> None:
         self.transport = transport
         self.is_lazy = DEVICE.flags.lazy_collectives
         self.unfinished: list[Finish] = []
@@ -127,6 +128,18 @@ class Collectives:
         if padded:
             copies.step_for_resize(lazy)
 
+    def gather(self, outputs: Sequence[torch.Tensor], tensor: torch.Tensor, root: int) -> None:
+        if self.transport.rank != root:
+            self.transfer("send", tensor, root, tag=0)
+            return
+        self._check_list("gather", [lazy_of(output) for output in outputs], source := lazy_of(tensor))
+        for peer, output in enumerate(outputs):
+            if peer == root:
+                DEVICE.guard_without_parents(source)
+                copies.copy(lazy_of(output), source)
+            else:
+                self.transfer("recv", output, peer, tag=0)
+
     def barrier(self) -> None:
         self._meet_on_host()
         if self.is_lazy:
@@ -139,8 +152,8 @@ class Collectives:
         if not 0 <= exchange.peer < self.transport.size:
             raise RuntimeError(f"{kind} names rank {exchange.peer}, but its group has {self.transport.size} ranks")
         if self.is_lazy:
-            issue_lazily(exchange, source, target)
-        elif finish := issue_directly(exchange, source, target):
+            _issue_lazily(exchange, source, target)
+        elif finish := _issue_directly(exchange, source, target):
             self.unfinished.append(finish)
 
     def _store_sync(self) -> None:
@@ -205,3 +218,58 @@ def _row(flat: LazyTensor, index: int, like: LazyTensor) -> LazyTensor:
 
 def _warn_undefined(reason: str) -> None:
     warnings.warn(f"on a Gaudi, {reason}: the emulator poisons the result", RuntimeWarning, stacklevel=2)
+
+
+def _issue_lazily(exchange: Exchange, source: LazyTensor, target: LazyTensor) -> None:
+    if exchange.kind != "reduce_scatter" and (source.flagged or source.base is not None):
+        DEVICE.step()
+    DEVICE.guard_without_parents(target)
+    is_fused = _is_fused_view(exchange, source)
+    read = source if source.base is None or is_fused else copies.converted(source, source.dtype)
+    written = read if target is source else target if target.base is None else allocate(target.shape, target.dtype)
+    node = CollectiveNode(exchange)
+    node.key = hash((node.key, read.shape, read.dtype))
+    memory = read.root.buffer
+    node.scrambled = memory.permuted and (is_fused or memory.born == DEVICE.step_number) and exchange.kind != "send"
+    memory.sent = DEVICE.step_number
+    DEVICE.add(node, [read, written], overwritten=[written])
+    target.flagged = True
+    if target.base is not None:
+        DEVICE.step()
+        copies.copy(target, written)
+    if DEVICE.flags.lazy_mode == 2:
+        DEVICE.step()
+
+
+def _is_fused_view(exchange: Exchange, source: LazyTensor) -> bool:
+    """Releases after 1.19 delete a reshaping or slicing view here, so the collective reads the base's own memory."""
+    return (
+        DEVICE.flags.view_fusion
+        and exchange.kind in ("all_gather", "all_to_all")
+        and source.geometry is not None
+        and source.geometry.is_contiguous()
+        and source.dtype is source.root.dtype
+    )
+
+
+def _issue_directly(exchange: Exchange, source: LazyTensor, target: LazyTensor) -> Finish | None:
+    """Gives what remains to be done when the Work is waited for."""
+    if DEVICE.capture is not None:
+        raise RuntimeError("HPU graphs can capture collectives only with PT_HPU_ENABLE_LAZY_COLLECTIVES=true")
+    DEVICE.step()
+    with OnHost():
+        read = _contiguous(source)
+        written = read if target is source else _contiguous(target)
+        DEVICE.step()
+        node = CollectiveNode(exchange)
+        node.operands = [read.operand, written.operand]
+        finish = start_collective(node)
+        if written is target:
+            return finish
+        finish()
+    copies.copy(target, written)
+    return None
+
+
+def _contiguous(lazy: LazyTensor) -> LazyTensor:
+    return lazy if lazy.geometry is None or lazy.geometry.is_contiguous() else copies.converted(lazy, lazy.dtype)

@@ -7,8 +7,9 @@ import torch
 
 from hpu_tp.emulator import COUNTS
 from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.memory import Buffer, LazyTensor, OnHost, Shape, allocate, poison, resolve
-from hpu_tp.emulator.nodes import Compute
+from hpu_tp.emulator.memory import DeviceBuffer, OnHost, Shape, poison, resolve
+from hpu_tp.emulator.nodes import ComputeNode
+from hpu_tp.emulator.tensors import LazyTensor, allocate
 
 _INT32 = torch.iinfo(torch.int32)
 
@@ -21,8 +22,8 @@ def count_upload(non_blocking: bool) -> None:
 def from_host(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> LazyTensor:
     lazy = allocate(tuple(tensor.shape), dtype or tensor.dtype)
     with OnHost():
-        lazy.buffer.data = torch.empty(lazy.shape, dtype=lazy.dtype).copy_(tensor)
-        _warn_if_truncated(lazy.buffer.data)
+        lazy.buffer.data = torch.empty(lazy.shape, dtype=lazy.dtype)
+        _store(lazy.buffer.data, tensor)
     return lazy
 
 
@@ -37,7 +38,7 @@ def upload(target: LazyTensor, tensor: torch.Tensor) -> None:
     with OnHost():
         DEVICE.in_flight.wait_for([target.buffer])
         DEVICE.spare_pending_readers(target.buffer)
-        _warn_if_truncated(target.buffer.contents().copy_(tensor))
+        _store(target.buffer.contents(), tensor)
     target.buffer.permuted = False
 
 
@@ -59,14 +60,14 @@ def peek(source: LazyTensor) -> torch.Tensor:
 def copy(target: LazyTensor, source: LazyTensor) -> None:
     """A pending, unguarded `target.copy_(source)`."""
     key = hash(("copy", _description(target), _description(source)))
-    DEVICE.add(Compute(key, _copy_kernel), [target, source], overwritten=[target])
+    DEVICE.add(ComputeNode(key, _copy_kernel), [target, source], overwritten=[target])
 
 
 def converted(source: LazyTensor, dtype: torch.dtype) -> LazyTensor:
     """A pending, unguarded, contiguous copy."""
     result = allocate(source.shape, dtype)
     key = hash(("convert", _description(source), dtype))
-    DEVICE.add(Compute(key, lambda tensors: [tensors[0].to(dtype, copy=True)]), [source], results=[result])
+    DEVICE.add(ComputeNode(key, lambda tensors: [tensors[0].to(dtype, copy=True)]), [source], results=[result])
     return result
 
 
@@ -84,7 +85,7 @@ def step_for_resize(lazy: LazyTensor) -> None:
 
 
 def resized(source: LazyTensor, shape: Shape) -> LazyTensor:
-    result = LazyTensor(Buffer(shape, source.dtype))
+    result = LazyTensor(DeviceBuffer(shape, source.dtype))
     kept = min(source.numel, math.prod(shape))
 
     def kernel(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -93,7 +94,7 @@ def resized(source: LazyTensor, shape: Shape) -> LazyTensor:
         return [data]
 
     if kept:
-        DEVICE.add(Compute(hash(("resize", _description(source), shape)), kernel), [source], results=[result])
+        DEVICE.add(ComputeNode(hash(("resize", _description(source), shape)), kernel), [source], results=[result])
     return result
 
 
@@ -108,7 +109,10 @@ def _copy_kernel(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return []
 
 
-def _warn_if_truncated(data: torch.Tensor) -> None:
+def _store(data: torch.Tensor, tensor: torch.Tensor) -> None:
+    if data.dtype is tensor.dtype is torch.bool:  # An upload keeps the bytes, where `copy_` would make each 0 or 1.
+        data, tensor = data.view(torch.uint8), tensor.view(torch.uint8)
+    data.copy_(tensor)
     if data.dtype is torch.int64 and data.numel() and not DEVICE.flags.int64 and DEVICE.flags.lazy_mode:
         lowest, highest = map(int, data.aminmax())
         if lowest < _INT32.min or highest > _INT32.max:

@@ -4,27 +4,21 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 import torch
 
 from hpu_tp.emulator import COUNTS
-from hpu_tp.emulator.events import EventDispatcher, EventId
 from hpu_tp.emulator.flags import Flags
-from hpu_tp.emulator.inflight import InFlight
-from hpu_tp.emulator.launch import Launch
-from hpu_tp.emulator.memory import Buffer, LazyTensor, OnHost
-from hpu_tp.emulator.nodes import Compute, Node, post_order
-
-
-@dataclass
-class Capture:
-    launches: list[Launch] = field(default_factory=list)
+from hpu_tp.emulator.launch import GraphLaunch, InFlight
+from hpu_tp.emulator.memory import DeviceBuffer, OnHost
+from hpu_tp.emulator.metrics import COMPILE_MICROSECONDS, EventDispatcher, EventId
+from hpu_tp.emulator.nodes import ComputeNode, Node, post_order
+from hpu_tp.emulator.tensors import LazyTensor
 
 
 class Device:
     def __init__(self) -> None:
-        self.capture: Capture | None = None
+        self.capture: list[GraphLaunch] | None = None
         self.in_flight = InFlight()
         self.generator = torch.Generator()
         self.step_number = 0
@@ -131,13 +125,13 @@ class Device:
             lazy.flagged = lazy.flagged and lazy.superseded
         for node in nodes:
             node.after = []
-        launch = Launch(nodes, self.flags.signal_from_graph)
+        launch = GraphLaunch(nodes, self.flags.signal_from_graph)
         if self.capture is not None:
             launch.scratch = list(launch.results - {lazy.buffer for lazy in live})
-            self.capture.launches.append(launch)
+            self.capture.append(launch)
         self.submit(launch)
 
-    def submit(self, launch: Launch) -> None:
+    def submit(self, launch: GraphLaunch) -> None:
         self.count_launch(launch.key, has_recipe=bool(launch.recipe))
         if self.dry_run:
             return
@@ -159,19 +153,22 @@ class Device:
         events.publish(EventId.CACHE_MISS, [("recipe_id", recipe_id)])
         if has_recipe:
             COUNTS["new_recipes"] += 1
-            events.publish(EventId.GRAPH_COMPILATION, [("duration", 0), ("recipe", recipe_id)])
+            events.publish(EventId.GRAPH_COMPILATION, [("recipe", recipe_id), ("duration", COMPILE_MICROSECONDS)])
+
+    def forget_recipes(self) -> None:
+        self._compiled.clear()
 
     def synchronize(self) -> None:
         self.step()
         self.in_flight.wait_for_all()
 
-    def spare_pending_readers(self, buffer: Buffer) -> None:
-        """Gives compute a copy of `buffer`, which the host is about to overwrite. Collectives get none (H12)."""
+    def spare_pending_readers(self, buffer: DeviceBuffer) -> None:
+        """Gives compute a copy of `buffer`, which the host is about to overwrite. Collectives get none."""
         if buffer.read != self.step_number:
             return
-        copy = Buffer(buffer.shape, buffer.dtype, buffer.contents().clone())
+        copy = DeviceBuffer(buffer.shape, buffer.dtype, buffer.contents().clone())
         for node in self._needed_by(self._live()):
-            if isinstance(node, Compute):
+            if isinstance(node, ComputeNode):
                 node.operands = [(copy if read is buffer else read, geometry) for read, geometry in node.operands]
         buffer.read = -1
 

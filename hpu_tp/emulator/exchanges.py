@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from hpu_tp.emulator.memory import poison
-from hpu_tp.emulator.transport import Transport, from_bytes, to_bytes
+from hpu_tp.emulator.transport import GlooWire, from_bytes, to_bytes
 from hpu_tp.errors import HpuTpError
 
 Finish = Callable[[], None]
@@ -28,7 +28,7 @@ class Exchange:
     An all_to_all sends `source_splits` rows to each rank, and has room for `expected` elements from each.
     """
 
-    transport: Transport
+    transport: GlooWire
     kind: str
     reduction: str = ""
     peer: int = 0
@@ -46,7 +46,7 @@ class Exchange:
         return self.kind in ("send", "recv")
 
     def start(self, source: torch.Tensor, target: torch.Tensor) -> Finish:
-        if not source.numel() and not self.source_splits:  # The bridge skips it on this rank alone (H16).
+        if not source.numel() and not self.source_splits:  # The bridge skips it on this rank alone.
             return _finished
         if self.kind == "send":
             return self.transport.send(f"a transfer of {source.nbytes} bytes", to_bytes(source), self.peer, self.tag)

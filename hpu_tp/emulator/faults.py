@@ -18,7 +18,7 @@ from collections.abc import Sequence
 import torch
 
 from hpu_tp.emulator.exchanges import Exchange, Finish
-from hpu_tp.emulator.nodes import Collective, Compute
+from hpu_tp.emulator.nodes import CollectiveNode, ComputeNode
 from hpu_tp.errors import InputError
 
 VARIABLE = "HPU_EMULATOR_FAULTS"
@@ -57,7 +57,7 @@ class _Faults:
         self._numbers = itertools.cycle(range(1, period + 1)) if period > 0 else itertools.count(1)
         self._draws = random.Random(options["seed"][0] if "seed" in options else None)
 
-    def inject(self, recipe: Sequence[Compute], collectives: Sequence[Collective]) -> None:
+    def inject(self, recipe: Sequence[ComputeNode], collectives: Sequence[CollectiveNode]) -> None:
         for collective in collectives:
             exchange = collective.exchange
             if exchange.kind == "all_reduce" and (kind := self._kinds.get(next(self._numbers))):
@@ -70,12 +70,12 @@ class _Faults:
 _parsed = functools.cache(_Faults)
 
 
-def inject_faults(recipe: Sequence[Compute], collectives: Sequence[Collective]) -> None:
+def inject_faults(recipe: Sequence[ComputeNode], collectives: Sequence[CollectiveNode]) -> None:
     """Call it once for each new launch. Its replays keep the faults."""
     if collectives and (text := os.environ.get(VARIABLE, "").strip()):
         _parsed(text).inject(recipe, collectives)
 
 
-def _only_copies_a_view(recipe: Sequence[Compute]) -> bool:
+def _only_copies_a_view(recipe: Sequence[ComputeNode]) -> bool:
     """The bridge puts that copy beside the collective even after a break."""
     return len(recipe) == 1 and [geometry is not None for _, geometry in recipe[0].operands] == [True]

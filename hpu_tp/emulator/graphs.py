@@ -1,22 +1,32 @@
-"""HPU graphs: a capture keeps each launch, and a replay submits them all again."""
+"""HPU graphs: a capture keeps each launch, and a replay submits them all again.
+
+This module is `torch.hpu.graphs` itself, so patching one of its functions takes effect as it does in the bridge.
+"""
 
 import contextlib
+import functools
 import gc
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from hpu_tp.emulator import COUNTS, streams
-from hpu_tp.emulator.device import DEVICE, Capture
-from hpu_tp.emulator.handles import lazy_of
-from hpu_tp.emulator.launch import Launch
-from hpu_tp.emulator.memory import Buffer, LazyTensor, OnHost
-from hpu_tp.emulator.unsupported import NotEmulatedError
+from hpu_tp.emulator import COUNTS, copies, streams
+from hpu_tp.emulator.device import DEVICE
+from hpu_tp.emulator.launch import GraphLaunch
+from hpu_tp.emulator.memory import DeviceBuffer, OnHost
+from hpu_tp.emulator.steps import get_view_hash, mark_step
+from hpu_tp.emulator.tensors import LazyTensor, lazy_of
+from hpu_tp.emulator.unsupported import NotEmulatedError, missing_attributes
+
+__getattr__ = missing_attributes("habana_frameworks.torch.hpu.graphs")
+_HOST_SCALES = (torch.float32, torch.bfloat16)
 
 
 class HPUGraph:
     def __init__(self) -> None:
-        self._capture: Capture | None = None
+        self._capture: list[GraphLaunch] | None = None
         self._forget()
 
     def reset(self) -> None:
@@ -28,11 +38,11 @@ class HPUGraph:
         self.reset()
 
     def _forget(self) -> None:
-        self._launches: list[Launch] = []
+        self._launches: list[GraphLaunch] = []
         self._input_shapes: list[tuple[int, ...]] = []
-        self._inputs: dict[int, Buffer] = {}
-        self._freed: set[Buffer] = set()
-        self._spared: set[Buffer] = set()
+        self._inputs: dict[int, DeviceBuffer] = {}
+        self._freed: set[DeviceBuffer] = set()
+        self._spared: set[DeviceBuffer] = set()
 
     def capture_begin(self, dry_run: bool = False) -> None:
         if DEVICE.flags.lazy_mode == 0:
@@ -42,7 +52,7 @@ class HPUGraph:
         DEVICE.step()
         self._forget()
         COUNTS["captures"] += 1
-        DEVICE.capture = self._capture = Capture()
+        DEVICE.capture = self._capture = []
         DEVICE.dry_run = dry_run
 
     def capture_end(self) -> None:
@@ -53,7 +63,7 @@ class HPUGraph:
             DEVICE.step()
         finally:
             DEVICE.capture, DEVICE.dry_run = None, False
-        self._launches = capture.launches
+        self._launches = capture
         self._inputs = {
             position: buffer
             for position, buffer in self._inputs.items()
@@ -81,10 +91,14 @@ class HPUGraph:
             raise RuntimeError(f"this HPU graph was captured for inputs of shapes {self._input_shapes}, not {shapes}")
         self._replay([(buffer, lazy_of(tensors[position])) for position, buffer in self._inputs.items()])
 
-    def _replay(self, inputs: list[tuple[Buffer, LazyTensor]]) -> None:
+    def _replay(self, inputs: list[tuple[DeviceBuffer, LazyTensor]]) -> None:
         if DEVICE.capture is not None:
             raise RuntimeError("an HPU graph cannot be replayed during a capture")
         DEVICE.step()
+        for index, (buffer, given) in enumerate(inputs):
+            if given.base is not None:  # The bridge gives a view memory of its own, in a launch of its own.
+                inputs[index] = buffer, copies.converted(given, given.dtype)
+                DEVICE.step()
         COUNTS["replays"] += 1
         with _patched_addresses(inputs):
             for launch in self._launches:
@@ -114,16 +128,16 @@ class HPUGraph:
         _free(self._spared)
 
 
-def _free(buffers: set[Buffer]) -> None:
+def _free(buffers: set[DeviceBuffer]) -> None:
     for buffer in buffers:
         buffer.data = None
 
 
 @contextlib.contextmanager
-def _patched_addresses(inputs: list[tuple[Buffer, LazyTensor]]) -> Iterator[None]:
+def _patched_addresses(inputs: list[tuple[DeviceBuffer, LazyTensor]]) -> Iterator[None]:
     for buffer, given in inputs:
-        if given.base is not None or (given.shape, given.dtype) != (buffer.shape, buffer.dtype):
-            raise NotEmulatedError("replaying an HPU graph on a view, or on an input of another shape or dtype,")
+        if (given.shape, given.dtype) != (buffer.shape, buffer.dtype):
+            raise NotEmulatedError("replaying an HPU graph on an input of another shape or dtype")
     DEVICE.in_flight.wait_for([given.buffer for _, given in inputs])
     with OnHost():
         own = [buffer.contents() for buffer, _ in inputs]
@@ -155,3 +169,133 @@ def graph(hpu_graph: HPUGraph, stream: streams.Stream | None = None, dry_run: bo
 def is_current_stream_capturing() -> bool:
     """False inside `wrap_in_hpu_graph`, as in the bridge."""
     return streams.current_stream().is_capture
+
+
+class CachedParams(NamedTuple):
+    graph: HPUGraph
+    graph_inputs: dict[int, torch.Tensor]
+    """The first call's tensors, by position, into which later calls copy theirs."""
+    graph_outputs: Any
+
+
+def wrapped_hpugraph_forward(
+    cache: dict[int, CachedParams],
+    stream: streams.Stream,
+    orig_fwd: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    disable_tensor_cache: bool,
+    asynchronous: bool,
+    dry_run: bool,
+    max_graphs: int | None,
+) -> Any:
+    warmup_mode = kwargs.pop("warmup_mode", False)
+    if kwargs.pop("bypass_hpu_graphs", False):
+        return orig_fwd(*args, **kwargs)
+    key = input_hash((args, kwargs))
+    also_kept = kwargs.pop("cache_tensors_list", [])
+    override = os.environ.get("PT_HPUGRAPH_DISABLE_TENSOR_CACHE")
+    frees_tensors = disable_tensor_cache if override is None else override == "1"
+    if key not in cache and len(cache) == max_graphs:
+        return orig_fwd(*args, **kwargs)
+    if key in cache and warmup_mode:
+        mark_step()
+        return cache[key].graph_outputs
+    inputs = get_user_input_tensor_list((args, kwargs), ())
+    if key in cache:
+        for position, static in cache[key].graph_inputs.items():
+            static.copy_(inputs[position], non_blocking=True)
+        _replay(cache[key].graph, inputs, frees_tensors, asynchronous)
+        return cache[key].graph_outputs
+    with streams.stream(stream):
+        captured = HPUGraph()
+        captured.capture_begin(dry_run=dry_run or frees_tensors)
+        try:
+            if frees_tensors:
+                captured.mark_user_inputs(inputs)
+            outputs = orig_fwd(*args, **kwargs)
+        finally:
+            captured.capture_end()
+        if frees_tensors:
+            captured.mark_user_outputs(list(_tensors_in((also_kept, outputs))))
+        if dry_run or frees_tensors:
+            _replay(captured, inputs, frees_tensors, asynchronous)
+        patched = captured.get_user_input_match_indices()
+        copied = {position: tensor for position, tensor in enumerate(inputs) if position not in patched}
+        cache[key] = CachedParams(captured, copied, outputs)
+    return outputs
+
+
+def _replay(captured: HPUGraph, inputs: tuple[torch.Tensor, ...], frees_tensors: bool, asynchronous: bool) -> None:
+    if frees_tensors:
+        captured.replayV3(inputs, asynchronous)
+    elif any(tensor.is_cpu and tensor.dtype in _HOST_SCALES and not tensor.dim() for tensor in inputs):
+        captured.replay_with_inputs(inputs, asynchronous)  # As releases after 1.19 do.
+    else:
+        captured.replay(asynchronous)
+
+
+def _caching(cache: dict[int, CachedParams], function: Callable[..., Any], *options: Any) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return wrapped_hpugraph_forward(cache, streams.default_stream(), function, args, kwargs, *options)
+
+    return forward
+
+
+def wrap_in_hpu_graph_func(
+    func: Callable[..., Any],
+    asynchronous: bool = False,
+    disable_tensor_cache: bool = False,
+    dry_run: bool = False,
+    max_graphs: int | None = None,
+) -> Callable[..., Any]:
+    return _caching({}, func, disable_tensor_cache, asynchronous, dry_run, max_graphs)
+
+
+def wrap_in_hpu_graph(
+    module: Any,
+    asynchronous: bool = False,
+    disable_tensor_cache: bool = False,
+    dry_run: bool = False,
+    max_graphs: int | None = None,
+) -> Any:
+    """As in the bridge, this puts the module in a reference cycle, so only the collector frees its graphs."""
+    cache: dict[int, CachedParams] = {}
+
+    def clear_inputs() -> None:
+        for cached in cache.values():
+            cached.graph.clear_inputs()
+
+    forward = _caching(cache, module.forward, disable_tensor_cache, asynchronous, dry_run, max_graphs)
+    module.forward = functools.wraps(module.forward)(forward)
+    module.clear_cache, module.clear_inputs = cache.clear, clear_inputs
+    return module
+
+
+def input_hash(value: Any) -> int:
+    """As in the bridge, a tensor counts by its shape and view, and not by its dtype."""
+    if isinstance(value, torch.Tensor):
+        return hash((value.shape, get_view_hash(value), torch.is_autocast_enabled("hpu")))
+    if isinstance(value, Mapping):
+        return input_hash(list(value.items()))
+    if isinstance(value, (list, tuple)):
+        return hash((*map(input_hash, value), torch.is_autocast_enabled("hpu")))
+    return hash(value)
+
+
+def get_user_input_tensor_list(value: Any, found: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """`found`, and then the tensors in `value`."""
+    if isinstance(value, (dict, list, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            found = get_user_input_tensor_list(item, found)
+    return (*found, value) if isinstance(value, torch.Tensor) else found
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (dict, list, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+    elif hasattr(value, "__dict__") and not isinstance(value, type):
+        yield from _tensors_in(vars(value))

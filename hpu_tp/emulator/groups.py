@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hpu_tp.emulator.collectives import Collectives
+from hpu_tp.emulator.collectives import HcclCalls
 from hpu_tp.emulator.compiling import hidden_from_dynamo
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.exchanges import Finish
 from hpu_tp.emulator.memory import OnHost
 from hpu_tp.emulator.signatures import leaves
-from hpu_tp.emulator.transport import Transport, connect
+from hpu_tp.emulator.transport import GlooWire, connect
 from hpu_tp.emulator.unsupported import NotEmulatedError
 
 Tensors = Sequence[torch.Tensor]
@@ -83,7 +83,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store
-        self._calls = Collectives(Transport(dist.PrefixStore("device", store), rank, size, timeout))
+        self._calls = HcclCalls(GlooWire(dist.PrefixStore("device", store), rank, size, timeout))
         self._host = connect(dist.PrefixStore("host", store), rank, size, timeout)
         self._coalesced: list[Work] | None = None
         self._name = self._description = ""
@@ -163,8 +163,8 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         raise NotEmulatedError("all_gather_coalesced")
 
     @_collective
-    def gather(self, *args: Any) -> None:
-        raise NotEmulatedError("gather")
+    def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any) -> None:
+        self._calls.gather(list(leaves(outputs)), tensors[0], opts.rootRank)
 
     @_collective
     def scatter(self, *args: Any) -> None:

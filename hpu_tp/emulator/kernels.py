@@ -7,10 +7,10 @@ import torch
 
 from hpu_tp.emulator import COUNTS, copies
 from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.handles import handle_for, lazy_of, repoint
-from hpu_tp.emulator.memory import OnHost, allocate
+from hpu_tp.emulator.memory import OnHost
 from hpu_tp.emulator.operators import dispatch
 from hpu_tp.emulator.storages import set_storage
+from hpu_tp.emulator.tensors import allocate, handle_for, lazy_of, repoint
 
 
 def _empty(
@@ -110,7 +110,7 @@ class HiddenMatmul(torch.autograd.Function):
         return dispatch("aten::matmul", left, right)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         left, right = ctx.saved_tensors
         return _matmul_backward(grad, left, right, ctx.needs_input_grad)
 
@@ -156,7 +156,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "one_hot": _one_hot,
     "matmul_backward": _matmul_backward,
     "linear_backward": _linear_backward,
-    "record_stream": lambda tensor, stream: None,
     # Lets `Module.to` keep its Parameter objects, and with them tied weights, as it does on a Gaudi.
     "_has_compatible_shallow_copy_type": lambda tensor, other: (
         tensor.layout is other.layout and not (tensor.is_meta or other.is_meta)

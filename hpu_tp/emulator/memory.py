@@ -1,13 +1,10 @@
-"""Device memory, and the bridge's own record of each tensor."""
+"""Device memory, and the emulator's own work on it."""
 
 import math
 import weakref
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
-
-if TYPE_CHECKING:
-    from hpu_tp.emulator.nodes import Node
 
 Shape = tuple[int, ...]
 
@@ -33,7 +30,7 @@ class Geometry(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, device="meta").is_contiguous()
 
 
-class Buffer:
+class DeviceBuffer:
     """One device address. Nodes and captured graphs hold the buffer, so they always see its latest contents.
 
     `born`, `read` and `sent` are the number of the last step in which it was computed, was an operand, or was the
@@ -57,8 +54,8 @@ class Buffer:
         return self.data
 
 
-BUFFERS: weakref.WeakSet[Buffer] = weakref.WeakSet()
-Operand = tuple[Buffer, Geometry | None]
+BUFFERS: weakref.WeakSet[DeviceBuffer] = weakref.WeakSet()
+Operand = tuple[DeviceBuffer, Geometry | None]
 
 
 def resolve(operand: Operand) -> torch.Tensor:
@@ -72,78 +69,18 @@ def poison(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.fill_(True if tensor.dtype is torch.bool else min(torch.iinfo(tensor.dtype).max, 2**31 - 1) - 2)
 
 
-class LazyTensor:
-    """A base, which owns a buffer, or a view of one. `detach()` and `.data` share the lazy tensor of their source.
-
-    `node` is the pending writer of a base. `flagged` says that a pending collective writes this tensor.
-    """
-
-    __slots__ = (
-        "__weakref__",
-        "base",
-        "buffer",
-        "dtype",
-        "flagged",
-        "geometry",
-        "node",
-        "parent",
-        "shape",
-        "view_writes",
-    )
-
-    def __init__(self, buffer: Buffer, parent: "LazyTensor | None" = None, geometry: Geometry | None = None) -> None:
-        self.buffer = buffer  # A view's copy of this may be stale: go through `root`.
-        self.parent = parent
-        self.base: LazyTensor | None = parent and parent.root
-        self.geometry = geometry
-        self.shape: Shape = (geometry or buffer).shape
-        self.dtype: torch.dtype = (geometry or buffer).dtype
-        self.node: Node | None = None
-        self.flagged = False
-        self.view_writes = 0
-
-    @property
-    def root(self) -> "LazyTensor":
-        return self.base or self
-
-    @property
-    def operand(self) -> Operand:
-        return (self.base or self).buffer, self.geometry
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def superseded(self) -> bool:
-        """After two writes through views, the bridge keeps the flag on a version that no step flushes."""
-        return self.view_writes >= 2
-
-    def has_flagged_ancestor(self) -> bool:
-        ancestor = self.parent
-        while ancestor is not None:
-            if ancestor.flagged and not ancestor.superseded:
-                return True
-            ancestor = ancestor.parent
-        return False
-
-    def view(self, geometry: Geometry) -> "LazyTensor":
-        return LazyTensor(self.root.buffer, self, geometry)
-
-
-def allocate(shape: Shape, dtype: torch.dtype) -> LazyTensor:
-    return LazyTensor(Buffer(shape, dtype))
-
-
 class OnHost:
     """Hides the emulator's own CPU work from autograd, autocast and the program's dispatch and function modes."""
 
-    __slots__ = ("_guards",)
+    __slots__ = ("_guards", "_inference")
     _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+
+    def __init__(self, inference: bool = True) -> None:
+        self._inference = inference
 
     def __enter__(self) -> None:
         self._guards = (
-            torch._C._InferenceMode(True),
+            torch._C._InferenceMode(self._inference),
             torch._C._DisableTorchDispatch(),
             torch._C.DisableTorchFunction(),
             torch._C._ExcludeDispatchKeyGuard(self._AUTOCAST),

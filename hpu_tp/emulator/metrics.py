@@ -1,19 +1,67 @@
-"""The bridge's metrics, fed by its events."""
+"""The bridge's events, and the metrics that count them."""
 
+import atexit
 import collections
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import enum
+import functools
+import itertools
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TextIO
 
-from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.events import EventDispatcher, EventId
-from hpu_tp.emulator.unsupported import NotEmulatedError
+from hpu_tp.emulator import COUNTS
+from hpu_tp.emulator.flags import switch
+from hpu_tp.errors import InputError
+
+Callback = Callable[[float, list[tuple[str, Any]]], None]
+
+
+class EventId(enum.Enum):
+    GRAPH_COMPILATION = enum.auto()
+    CPU_FALLBACK = enum.auto()
+    CACHE_HIT = enum.auto()
+    CACHE_MISS = enum.auto()
+    MEMORY_DEFRAGMENTATION = enum.auto()
+    MARK_STEP = enum.auto()
+
+
+class EventDispatcher:
+    def __init__(self) -> None:
+        self._subscribers: dict[int, tuple[EventId, Callback]] = {}
+        self._handles = itertools.count(1)
+
+    @staticmethod
+    @functools.cache
+    def instance() -> "EventDispatcher":
+        return EventDispatcher()
+
+    def subscribe(self, event: EventId, callback: Callback) -> int:
+        handle = next(self._handles)
+        self._subscribers[handle] = event, callback
+        return handle
+
+    def unsubscribe(self, handle: int) -> None:
+        del self._subscribers[handle]
+
+    def publish(self, event: EventId, params: list[tuple[str, Any]]) -> None:
+        for wanted, callback in list(self._subscribers.values()):
+            if wanted is event:
+                callback(time.time(), params)
+
 
 _EVENTS = {
     "graph_compilation": [EventId.GRAPH_COMPILATION],
     "cpu_fallback": [EventId.CPU_FALLBACK],
+    "memory_defragmentation": [EventId.MEMORY_DEFRAGMENTATION],
     "recipe_cache": [EventId.CACHE_HIT, EventId.CACHE_MISS],
 }
+COMPILE_MICROSECONDS = 1
+"""Nominal: no time that the emulator could measure would say anything about a Gaudi."""
 _global_metrics: dict[str, "Metric"] = {}
 
 
@@ -39,7 +87,7 @@ class Metric:
 
     def _subscribe(self, event: EventId) -> int:
         def count(timestamp: float, params: list[tuple[str, Any]]) -> None:
-            self._counts[event][dict(params).get("recipe_id")] += 1
+            self._counts[event][params[0][1]] += 1  # The recipe, or the operator that fell back.
 
         return EventDispatcher.instance().subscribe(event, count)
 
@@ -52,30 +100,89 @@ class Metric:
             counts.clear()
 
     def stats(self) -> list[tuple[str, Any]]:
-        """Times are zero: none that the emulator could measure would say anything about a Gaudi."""
+        counts, *others = self._counts.values()
+        total = counts.total()
+        stats: dict[str, Any] = {"TotalNumber": total}
         if self._name == "recipe_cache":
-            hits, misses = self._counts.values()
-            return [
-                ("TotalHit", hits.total()),
-                ("RecipeHit", dict(hits)),
-                ("TotalMiss", misses.total()),
-                ("RecipeMiss", dict(misses)),
-            ]
-        (counts,) = self._counts.values()
-        if self._name == "cpu_fallback":
-            return [("TotalNumber", counts.total()), ("FallbackOps", {})]
-        return [("TotalNumber", counts.total()), ("TotalTime", 0), ("AvgTime", 0)]
+            (misses,) = others
+            stats = {"TotalHit": total, "RecipeHit": {**counts}, "TotalMiss": misses.total(), "RecipeMiss": {**misses}}
+        elif self._name == "cpu_fallback":
+            stats["FallbackOps"] = {**counts}
+        elif self._name == "memory_defragmentation":
+            stats.update(TotalSuccessful=0, AvgTime=0, MaxTime=0)
+        else:
+            stats.update(TotalTime=total * COMPILE_MICROSECONDS, AvgTime=COMPILE_MICROSECONDS if total else 0)
+            if switch(os.environ, "PT_HPU_METRICS_GC_DETAILS", False):
+                stats["recipe"] = [(recipe, COMPILE_MICROSECONDS) for recipe in counts]
+        return list(stats.items())
 
 
-def start_global_metrics() -> None:
-    for name in _EVENTS:
-        if name != "recipe_cache" or DEVICE.flags.cache_metrics:
-            _global_metrics[name] = Metric(name)
+class _MetricFile:
+    """Created at the first write. As in the bridge, its name gains the rank, and a number if it is taken."""
+
+    def __init__(self, name: str, format: str) -> None:
+        if format not in ("json", "text"):
+            raise InputError(f"metrics cannot be written as {format!r}: use json or text")
+        self._path, self._is_json = Path(name), format == "json"
+        self._stream: TextIO | None = None
+
+    def _create(self) -> TextIO:
+        path = self._path
+        if "RANK" in os.environ:
+            path = path.with_stem(f"{path.stem}-rank{os.environ['RANK']}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        suffixes = itertools.chain([""], map(".{}".format, itertools.count(1)))
+        while True:
+            with contextlib.suppress(FileExistsError):
+                return Path(f"{path}{next(suffixes)}").open("x")
+
+    def write(self, trigger: str, metrics: Iterable[Metric], *event: Any) -> None:
+        stream = self._stream = self._stream or self._create()
+        for metric in metrics:
+            name, now, stats = metric.name(), datetime.now().isoformat(), dict(metric.stats())
+            if self._is_json:
+                record = {"metric_name": name, "triggered_by": trigger, "generated_on": now, "statistics": stats}
+                stream.write((",\n" if stream.tell() else "[") + json.dumps(record))
+            else:
+                lines = "".join(f"\t{key}: {value}\n" for key, value in stats.items())
+                stream.write(f"Metric name: {name}\nTriggered by: {trigger}\nGenerated on: {now}\n")
+                stream.write(f"Statistics:\n{lines}\n")
+        stream.flush()
+
+    def close(self) -> None:
+        if self._stream is not None:
+            with self._stream as stream:
+                stream.write("]\n" if self._is_json else "")
+
+
+def start_global_metrics(with_recipe_cache: bool) -> None:
+    _global_metrics.update({name: Metric(name) for name in _EVENTS if name != "recipe_cache" or with_recipe_cache})
+    if not (name := os.environ.get("PT_HPU_METRICS_FILE")):
+        return
+    file, everything = _MetricFile(name, os.environ.get("PT_HPU_METRICS_FILE_FORMAT", "json")), _global_metrics.values()
+    atexit.register(file.close)
+    subscribe = EventDispatcher.instance().subscribe
+    for trigger in os.environ.get("PT_HPU_METRICS_DUMP_TRIGGERS", "process_exit").split(","):
+        if trigger == "process_exit":  # A process that never used the device writes nothing.
+            atexit.register(lambda: file.write("process_exit", everything) if COUNTS["launches"] else None)
+        elif trigger == "mark_step":
+            subscribe(EventId.MARK_STEP, functools.partial(file.write, trigger, everything))
+        elif trigger == "metric_change":
+            for metric in everything:
+                for event in _EVENTS[metric.name()]:
+                    subscribe(event, functools.partial(file.write, trigger, [metric]))
+        else:
+            raise InputError(
+                f"PT_HPU_METRICS_DUMP_TRIGGERS has no trigger {trigger!r}: use process_exit, mark_step or metric_change"
+            )
+
+
+def metrics_dump(file_name: str, format: str = "json") -> None:
+    with contextlib.closing(_MetricFile(file_name, format)) as file:
+        file.write("user", _global_metrics.values())
 
 
 def metric_global(name: str) -> Metric | None:
-    if name == "memory_defragmentation":
-        raise NotEmulatedError(f"the metric {name!r}")
     return _global_metrics.get(name)
 
 

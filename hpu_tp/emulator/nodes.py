@@ -1,23 +1,15 @@
 """The pending graph: compute and collectives that wait for the next step."""
 
-import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
-from hpu_tp.emulator.memory import Buffer, Operand, resolve
-
-if TYPE_CHECKING:
-    from hpu_tp.emulator.exchanges import Exchange
+from hpu_tp.emulator.exchanges import Exchange
+from hpu_tp.emulator.memory import DeviceBuffer, Operand, resolve
+from hpu_tp.hooks import stack_walker
 
 Kernel = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
-_PACKAGE = Path(__file__).parent.parent
-_NOT_THE_PROGRAM = tuple(
-    f"{folder}{os.sep}" for folder in (_PACKAGE / "emulator", _PACKAGE / "tracing", Path(torch.__file__).parent)
-)
+_issuing_frame = stack_walker(("hpu_tp.emulator.", "hpu_tp.tracing.", "hpu_tp.hooks.", "torch."))
 
 
 class Node:
@@ -30,17 +22,17 @@ class Node:
         self.number = 0
         self.after: list[Node] = []
         self.operands: list[Operand] = []
-        self.overwrites: Sequence[Buffer] = ()
-        self.results: Sequence[Buffer] = ()
+        self.overwrites: Sequence[DeviceBuffer] = ()
+        self.results: Sequence[DeviceBuffer] = ()
 
-    def touches(self, buffer: Buffer) -> bool:
+    def touches(self, buffer: DeviceBuffer) -> bool:
         return any(operand is buffer for operand, _ in self.operands) or self.writes(buffer)
 
-    def writes(self, buffer: Buffer) -> bool:
+    def writes(self, buffer: DeviceBuffer) -> bool:
         return buffer in self.overwrites or buffer in self.results
 
 
-class Compute(Node):
+class ComputeNode(Node):
     """`name` and `line` say what was issued and where, for when the kernel fails in a later launch."""
 
     __slots__ = ("kernel", "line", "name")
@@ -49,7 +41,8 @@ class Compute(Node):
         super().__init__(key)
         self.kernel = kernel
         self.name = name
-        self.line = _issuing_line()
+        frame, _ = _issuing_frame()
+        self.line = frame.f_code.co_filename, frame.f_lineno
 
     def run(self) -> None:
         try:
@@ -63,30 +56,23 @@ class Compute(Node):
             buffer.data = result
 
 
-class Collective(Node):
-    """Its operands are the source, then the target. `scrambled`: the source's permutation was lost (H6)."""
+class CollectiveNode(Node):
+    """Its operands are the source, then the target. `scrambled`: the source's permutation was lost."""
 
     __slots__ = ("exchange", "scrambled")
 
-    def __init__(self, exchange: "Exchange") -> None:
+    def __init__(self, exchange: Exchange) -> None:
         super().__init__(exchange.key)
         self.exchange = exchange
         self.scrambled = False
 
     @property
-    def source(self) -> Buffer:
+    def source(self) -> DeviceBuffer:
         return self.operands[0][0]
 
     @property
-    def target(self) -> Buffer:
+    def target(self) -> DeviceBuffer:
         return self.operands[1][0]
-
-
-def _issuing_line() -> tuple[str, int]:
-    frame = sys._getframe(2)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_PROGRAM):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
 
 
 def post_order(roots: Iterable[Node]) -> list[Node]:

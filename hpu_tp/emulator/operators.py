@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 
-from hpu_tp.emulator import copies, rng
+from hpu_tp.emulator import COUNTS, copies, rng
 from hpu_tp.emulator.compiling import hidden_from_dynamo
 from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.handles import handle_for, lazy_of, repoint
-from hpu_tp.emulator.memory import Buffer, LazyTensor, OnHost, allocate
-from hpu_tp.emulator.nodes import Compute
-from hpu_tp.emulator.schemas import Operator
-from hpu_tp.emulator.signatures import Fresh, Signature, fill
+from hpu_tp.emulator.memory import DeviceBuffer, OnHost
+from hpu_tp.emulator.metrics import EventDispatcher, EventId
+from hpu_tp.emulator.nodes import ComputeNode
+from hpu_tp.emulator.signatures import Fresh, Operator, Signature, fill
+from hpu_tp.emulator.tensors import LazyTensor, allocate, handle_for, lazy_of, repoint
 
 _MAX_SIGNATURES = 4096  # Scalars are part of a signature, and may differ at every step.
 _signatures: dict[tuple[Any, ...], Signature] = {}
 _operator = functools.cache(Operator)
 
 
-class Call:
+class OperatorCall:
     """The tensors of one call, and a key that is equal for calls that differ only in their tensors' values."""
 
     __slots__ = ("generator", "key", "on_host", "operands", "tensors")
@@ -46,8 +46,6 @@ class Call:
                 if value.is_cpu:
                     self.on_host.append(len(self.tensors))
                     lazy = copies.from_host(value)
-                    if lazy.shape:  # A tensor without dimensions travels as a scalar.
-                        copies.count_upload(non_blocking=False)
                 else:
                     lazy = lazy_of(value)
                 self.tensors.append(value)
@@ -68,7 +66,7 @@ class Call:
 
 @hidden_from_dynamo
 def dispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    call = Call(name, args, kwargs)
+    call = OperatorCall(name, args, kwargs)
     key = tuple(call.key)
     signature = _signatures.get(key)
     if signature is None:
@@ -80,8 +78,10 @@ def dispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
         if len(_signatures) >= _MAX_SIGNATURES:
             _signatures.clear()
         _signatures[key] = signature
+    if signature.falls_back:
+        return _run_on_host(signature, call)
     if call.on_host:
-        _check_devices(signature, call)
+        _accept_host_operands(signature, call)
     if DEVICE.flags.lazy_collectives:
         _guard(signature, call.operands)
     returned = _make_views(signature, call) if signature.operator.is_view else _record(signature, call)
@@ -96,18 +96,22 @@ def _recipe_key(operator: Operator, key: tuple[Any, ...]) -> int:
     return hash(key)
 
 
-def _check_devices(signature: Signature, call: Call) -> None:
+def _accept_host_operands(signature: Signature, call: OperatorCall) -> None:
+    """The lazy bridge uploads any input that is on the host. Eager mode takes only indices and scalars from there."""
+    operator = signature.operator
     for position in call.on_host:
-        is_index = signature.owners[position] in signature.operator.optional_lists
-        if position in signature.written or (call.operands[position].shape and not is_index):
+        is_scalar, is_index = not call.operands[position].shape, signature.owners[position] in operator.optional_lists
+        if position in signature.written or not (is_scalar or is_index or DEVICE.flags.lazy_mode):
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, hpu:0 and cpu! "
-                f"(argument {signature.owners[position]} of {signature.operator.qualified_name})"
+                f"(argument {signature.owners[position]} of {operator.qualified_name})"
             )
+        if not is_scalar:
+            copies.count_upload(non_blocking=not is_index)
 
 
 def _guard(signature: Signature, operands: list[LazyTensor]) -> None:
-    """Steps for a flagged operand, except where the bridge's accumulation thread leaves a hole (H11, H12)."""
+    """Steps for a flagged operand, except where the bridge's accumulation thread leaves a hole."""
     operator = signature.operator
     for position, lazy in enumerate(operands):
         if not (lazy.flagged or (lazy.parent is not None and lazy.has_flagged_ancestor())):
@@ -122,7 +126,7 @@ def _guard(signature: Signature, operands: list[LazyTensor]) -> None:
             DEVICE.step()
 
 
-def _make_views(signature: Signature, call: Call) -> Any:
+def _make_views(signature: Signature, call: OperatorCall) -> Any:
     source, tensor = call.operands[0], call.tensors[0]
     views = [source.view(geometry) for geometry in signature.results]
     if signature.operator.changes_metadata:
@@ -134,7 +138,7 @@ def _make_views(signature: Signature, call: Call) -> Any:
         return fill(signature.returned, (), [handle_for(view) for view in views])
 
 
-def _record(signature: Signature, call: Call) -> Any:
+def _record(signature: Signature, call: OperatorCall) -> Any:
     operator, operands = signature.operator, call.operands
     for position, shape in signature.resized.items():
         DEVICE.step()
@@ -142,13 +146,13 @@ def _record(signature: Signature, call: Call) -> Any:
         repoint(call.tensors[position], operands[position])
     if operator.is_rewritten and _is_intermediate_in_transit(operands[0]):
         copies.rewrite_out_of_place(operands[0])
-    results = [LazyTensor(Buffer(result.shape, result.dtype)) for result in signature.results]
+    results = [LazyTensor(DeviceBuffer(result.shape, result.dtype)) for result in signature.results]
     if _may_be_permuted(operator, operands):
         for result in results:
             result.buffer.permuted = len(result.shape) >= 3
     kernel = rng.seeded(signature, call.generator) if operator.is_random else signature
     DEVICE.add(
-        Compute(signature.key, kernel, operator.qualified_name),
+        ComputeNode(signature.key, kernel, operator.qualified_name),
         operands,
         [operands[position] for position in signature.written],
         results,
@@ -160,7 +164,7 @@ def _record(signature: Signature, call: Call) -> Any:
     return _as_returned(signature, call, results)
 
 
-def _as_returned(signature: Signature, call: Call, results: list[LazyTensor]) -> Any:
+def _as_returned(signature: Signature, call: OperatorCall, results: list[LazyTensor]) -> Any:
     returned = fill(signature.returned, call.tensors, [handle_for(result) for result in results])
     return tuple(returned) if len(signature.operator.overload._schema.returns) > 1 else returned
 
@@ -175,7 +179,7 @@ def _may_be_permuted(operator: Operator, operands: list[LazyTensor]) -> bool:
     return operator.is_elementwise and any((lazy.base or lazy).buffer.permuted for lazy in operands)
 
 
-def _depends_on_values(signature: Signature, call: Call) -> bool:
+def _depends_on_values(signature: Signature, call: OperatorCall) -> bool:
     operator = signature.operator
     if operator.takes_masks:
         indices = zip(signature.owners, call.operands, strict=True)
@@ -185,10 +189,10 @@ def _depends_on_values(signature: Signature, call: Call) -> bool:
     return operator.has_dynamic_shape or operator.reads_values
 
 
-def _run_now(signature: Signature, call: Call) -> Any:
+def _run_now(signature: Signature, call: OperatorCall) -> Any:
     """The host needs a value from the device: a result's size, or the result itself."""
     operator, operands = signature.operator, call.operands
-    _check_devices(signature, call)
+    _accept_host_operands(signature, call)
     _guard(signature, operands)
     if signature.written and not operator.takes_masks:
         raise operator.refusal("with an out= argument")
@@ -202,7 +206,7 @@ def _run_now(signature: Signature, call: Call) -> Any:
         returned[:] = [signature.run(tensors)]
         return []
 
-    _launch_with(Compute(signature.key, kernel, operator.qualified_name), operands)
+    _launch_with(ComputeNode(signature.key, kernel, operator.qualified_name), operands)
     with OnHost():
         if not returned:  # Nothing ran, so the host reads whatever is in memory.
             kernel([copies.peek(lazy) for lazy in operands])
@@ -214,16 +218,25 @@ def _run_now(signature: Signature, call: Call) -> Any:
     return _as_returned(signature, call, [copies.from_host(value) for value in values])
 
 
-def _launch_with(node: Compute, operands: list[LazyTensor]) -> None:
+def _run_on_host(signature: Signature, call: OperatorCall) -> Any:
+    """A Gaudi has no complex numbers. The bridge computes them on the CPU, and leaves them there."""
+    EventDispatcher.instance().publish(EventId.CPU_FALLBACK, [("op_name", signature.operator.qualified_name)])
+    COUNTS["blocking_reads"] += len(call.operands) - len(call.on_host)
+    tensors = [copies.download(lazy) for lazy in call.operands]
+    with OnHost(torch.is_inference_mode_enabled()):
+        return signature.run([tensor.clone() for tensor in tensors])
+
+
+def _launch_with(node: ComputeNode, operands: list[LazyTensor]) -> None:
     size = allocate((), torch.int32)  # Stands for what the host reads, and keeps the node live.
     DEVICE.add(node, operands, results=[size])
     DEVICE.step()
 
 
-def _put_by_mask(signature: Signature, call: Call) -> Any:
+def _put_by_mask(signature: Signature, call: OperatorCall) -> Any:
     """The bridge steps, turns the mask into indices with `nonzero`, and leaves the write itself pending."""
     DEVICE.step()
-    _launch_with(Compute(hash(("nonzero", signature.key)), lambda tensors: []), call.operands)
+    _launch_with(ComputeNode(hash(("nonzero", signature.key)), lambda tensors: []), call.operands)
     DEVICE.start_stage_submission()
     with OnHost():
         target = torch.empty(call.operands[0].shape, dtype=call.operands[0].dtype)

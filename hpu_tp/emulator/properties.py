@@ -9,8 +9,8 @@ import torch
 
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.flags import free_bytes
-from hpu_tp.emulator.handles import lazy_of
 from hpu_tp.emulator.memory import BUFFERS, OnHost, resolve
+from hpu_tp.emulator.tensors import lazy_of
 
 _peak = [0]
 
@@ -35,6 +35,12 @@ def _data_ptr(tensor: torch.Tensor) -> int:
 
 def tune_compiler(*args: object, **options: object) -> None:
     """Stands for the switches that only Intel's graph compiler reads. They change no value and no launch."""
+
+
+@contextlib.contextmanager
+def sdp_kernel(enable_recompute: bool = True) -> Iterator[None]:
+    """Whether attention recomputes in the backward pass changes no value either."""
+    yield
 
 
 def is_available() -> bool:

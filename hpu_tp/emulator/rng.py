@@ -26,7 +26,7 @@ class Generator(metaclass=_AnyGenerator):
 
 
 def register() -> None:
-    torch.Generator = Generator  # type: ignore[misc, assignment]
+    torch.Generator = Generator  # type: ignore[misc]
 
 
 def seeded(kernel: Kernel, generator: torch.Generator | None) -> Kernel:

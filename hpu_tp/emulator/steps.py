@@ -10,7 +10,7 @@ import torch
 
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.flags import switch
-from hpu_tp.emulator.handles import lazy_of
+from hpu_tp.emulator.tensors import lazy_of
 from hpu_tp.emulator.unsupported import NotEmulatedError
 
 _closures: list[Callable[[], Any]] = []

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from hpu_tp.emulator import copies
-from hpu_tp.emulator.handles import repoint
 from hpu_tp.emulator.memory import OnHost
+from hpu_tp.emulator.tensors import repoint
 from hpu_tp.emulator.unsupported import NotEmulatedError
 
 _BEFORE_TORCHS_OWN_LOADERS = 15

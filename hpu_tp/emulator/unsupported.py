@@ -1,9 +1,11 @@
-"""How the emulator refuses what it does not model."""
+"""How the emulator refuses what it does not model, and a torch that cannot host it."""
 
 from collections.abc import Callable
 from typing import NoReturn
 
-from hpu_tp.errors import HpuTpError
+import torch
+
+from hpu_tp.errors import HpuTpError, InputError
 
 
 class NotEmulatedError(HpuTpError, NotImplementedError):
@@ -18,3 +20,14 @@ def missing_attributes(module: str) -> Callable[[str], NoReturn]:
         raise AttributeError(f"{module}.{name} is not emulated by hpu_tp")
 
     return refuse
+
+
+def check_torch() -> None:
+    has_python_devices = hasattr(getattr(torch._C, "_acc", None), "create_empty_tensor")
+    if not (has_python_devices and torch.distributed.is_available() and torch.distributed.is_gloo_available()):
+        raise InputError(
+            f"the emulator cannot run on torch {torch.__version__}, which lacks gloo or devices written in Python: "
+            "pip install torch==2.13.0"
+        )
+    if (backend := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise InputError(f"the emulator needs torch's slot for an extra device, which {backend!r} took: uninstall that")

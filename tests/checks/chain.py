@@ -114,7 +114,7 @@ def _serve(rank, folder, sites, unused, wire, pipe):
     import hpu_tp
     from hpu_tp import bridge
     from hpu_tp.collectives import startup
-    from hpu_tp.emulator.transport import Transport
+    from hpu_tp.emulator.transport import GlooWire
     from hpu_tp.plans import gate
 
     def swap(transport, label, parts):
@@ -135,7 +135,7 @@ def _serve(rank, folder, sites, unused, wire, pipe):
                 x = x if number in unused else total
             return x
 
-    Transport.swap = swap
+    GlooWire.swap = swap
     if wire is None:
         dist.ProcessGroupGloo = lambda *args: None
         startup.agree = lambda group, statement, seconds: statement

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import traceback
 import warnings
 
@@ -98,8 +99,10 @@ def _run(module, variable):
     cases = getattr(__import__(module, fromlist=[variable]), variable)
     warnings.filterwarnings("ignore", category=FutureWarning)
     failures = {name: [] for name in cases}
+    gc.freeze()
     for mode in cases.modes:
         for name, case in cases.items():
+            gc.collect()  # An earlier case's HPU graph would otherwise end this one's capture.
             try:
                 with torch.inference_mode() if mode == "inference" else contextlib.nullcontext():
                     mark_step()

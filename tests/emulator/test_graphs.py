@@ -226,6 +226,12 @@ def the_direct_group_cannot_be_captured():
 
 
 @eager.add
+def eager_mode_refuses_an_input_that_is_on_the_host():
+    with pytest.raises(RuntimeError, match="two devices"):
+        ready(3) + torch.ones(3)
+
+
+@eager.add
 def eager_mode_has_no_graphs():
     with pytest.raises(NotImplementedError, match="an HPU graph with PT_HPU_LAZY_MODE=0 is not emulated"):
         torch.hpu.HPUGraph().capture_begin()

@@ -64,6 +64,21 @@ def all_to_all_checks_the_splits_of_its_output():
 
 
 @both
+def gather_reaches_its_root():
+    rows = [torch.empty(2, device="hpu") for _ in range(3)] if dist.get_rank() == 1 else None
+    dist.gather(pending(2), rows, dst=1)
+    assert rows is None or same(torch.stack(rows), torch.stack(every_rank(2)))
+
+
+@both
+def a_rank_can_send_to_itself():
+    sent, received, rank = ready(4), torch.empty(4, device="hpu"), dist.get_rank()
+    for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, received, rank), dist.P2POp(dist.isend, sent, rank)]):
+        work.wait()
+    assert same(received, every_rank(4)[rank])
+
+
+@both
 def int16_travels_only_through_fp32():
     x = ready(4, dtype=torch.int16)
     with pytest.raises(RuntimeError, match=r"all_gather cannot take torch\.int16"):
@@ -182,8 +197,6 @@ def what_the_bridge_garbles_is_named_and_poisoned():
 def unsupported_calls_are_named():
     with pytest.raises(NotImplementedError, match="all_to_all of lists"):
         dist.all_to_all(list(ready(3, 2)), list(ready(3, 2)))
-    with pytest.raises(NotImplementedError, match="gather is not emulated"):
-        dist.gather(ready(2), list(ready(3, 2)) if dist.get_rank() == 0 else None)
     with pytest.raises(RuntimeError, match="cannot pair 4 x"):
         dist.all_gather_into_tensor(ready(4), ready(4))
     mark_step()

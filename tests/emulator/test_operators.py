@@ -218,7 +218,7 @@ def a_dispatch_mode_sees_only_the_programs_ops():
 @cases.add
 def mistakes_fail_at_the_call():
     with pytest.raises(RuntimeError, match="two devices"):
-        ready(3) + torch.ones(3)
+        torch.ones(3).add_(ready(3))
     with pytest.raises(RuntimeError, match="must match the size"):
         ready(3) + ready(4)
     with pytest.raises(RuntimeError, match="cannot broadcast"):
@@ -233,15 +233,13 @@ def load_the_old_format():
 
 # name: (a call, what its error says). docs/emulator.md lists these.
 NOT_EMULATED = {
-    "function": (lambda: torch.hpu.enable_quantization(), r"hpu\.enable_quantization is not emulated"),
+    "function": (lambda: torch.hpu.enable_dynamic_shape(), r"hpu\.enable_dynamic_shape is not emulated"),
     "module": (lambda: importlib.import_module("habana_frameworks.torch.jit"), "No module named .*jit"),
     "custom op": (lambda: torch.ops.hpu.softmax_fa2, "no attribute 'softmax_fa2'"),
-    "metric": (lambda: torch.hpu.metrics.metric_global("memory_defragmentation"), "defragmentation' is not emulated"),
     "timing": (lambda: torch.hpu.Event(True).elapsed_time(torch.hpu.Event(True)), "device time .* is not emulated"),
     "lstm": (lambda: nn.LSTM(3, 2).to("hpu")(ready(2, 3)), "Could not run 'aten::_thnn_fused_lstm_cell"),
     "gru": (lambda: nn.GRU(3, 2).to("hpu")(ready(2, 3)), "Could not run 'aten::_thnn_fused_gru_cell"),
     "sparse": (lambda: ready(3).to_sparse(), "to_sparse.* is not emulated"),
-    "conjugate": (lambda: torch.polar(ready(3), ready(3)).conj(), "_conj .* is not emulated"),
     "assertion": (lambda: torch._assert_async(ready(1)), "_assert_async .* is not emulated"),
     "new storage": (lambda: torch.ones(2).untyped_storage().to(device="hpu"), "a raw storage .* is not emulated"),
     "shared storage": (lambda: ready(3).set_(ready(3).untyped_storage()), "set_ with a storage is not emulated"),
@@ -267,15 +265,37 @@ def a_wide_int64_is_named():
 
 
 @cases.add
-def mixture_of_experts_adds_the_local_experts():
-    hidden, gate_up, down = torch.randn(3, 4), torch.randn(2, 10, 4), torch.randn(2, 4, 5)
-    routes, weights = torch.tensor([[2, 0], [3, 2], [1, 0]]), torch.rand(3, 2)
-    expected = torch.zeros(3, 4)
-    for token, slot in (routes >= 2).nonzero().tolist():
-        gate, up = (gate_up[routes[token, slot] - 2] @ hidden[token]).chunk(2)
-        expected[token] += weights[token, slot] * (down[routes[token, slot] - 2] @ (F.silu(gate) * up))
-    routing, experts = [t.to("hpu") for t in (hidden, routes, weights)], [list(t.to("hpu")) for t in (gate_up, down)]
-    torch.testing.assert_close(torch.ops.hpu.mixture_of_experts(*routing, *experts, True, "silu", 2, 3).cpu(), expected)
+def the_lazy_bridge_uploads_inputs_that_are_on_the_host():
+    assert torch.eq(torch.tensor([1.0, 2.0]), torch.tensor([1.0, 3.0]).to("hpu")).tolist() == [True, False]
+    assert torch.allclose(values(0, 3) * 2, ready(3) + values(0, 3))
+
+
+@cases.add
+def complex_results_stay_on_the_host():
+    with torch.hpu.metric_localcontext("cpu_fallback") as fallbacks:
+        result = torch.complex(ready(3) * 2, ready(3)).mul_(2)
+    assert result.is_cpu and torch.equal(result, torch.complex(values(0, 3) * 4, values(0, 3) * 2))
+    assert dict(fallbacks.stats()) == {"TotalNumber": 1, "FallbackOps": {"aten::complex": 1}}
+
+
+@cases.add
+def an_upload_keeps_the_bytes_of_bools():
+    floats = torch.randn(4)
+    assert same(floats.view(torch.bool).to("hpu").view(torch.float32), floats)
+
+
+@cases.add
+def a_loader_can_pin_its_batches():
+    (batch,) = torch.utils.data.DataLoader(list(values(0, 2, 3)), batch_size=2, pin_memory=True)
+    assert batch.is_pinned() and not batch.clone().is_pinned()
+    assert same(batch.to("hpu", non_blocking=True), values(0, 2, 3))
+
+
+@cases.add
+def a_kernel_that_fails_later_names_its_op_and_line():
+    rows, line = ready(3).index_select(0, torch.tensor([7]).to("hpu")), sys._getframe().f_lineno
+    with pytest.raises(IndexError, match=rf"aten::index_select, issued at .*test_operators.py:{line}, failed at its"):
+        rows.cpu()
 
 
 @pytest.mark.parametrize("name", cases)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import hpu_tp
 from hpu_tp import bridge
 from hpu_tp.analysis.events import Trace
-from hpu_tp.emulator.transport import Transport
+from hpu_tp.emulator.transport import GlooWire
 from tests.fuzz.eager import comparable, inputs
 from tests.fuzz.programs import NAMES, SHAPE
 
@@ -53,7 +53,7 @@ class Pair:
         dist.barrier()
         self._pipe = listener.accept() if listener else Client(socket_path)
         self._peer_ended = False
-        Transport.swap = lambda _, *arguments: self._swap(*arguments)
+        GlooWire.swap = lambda _, *arguments: self._swap(*arguments)
         # The search of all modules for mark_step would be a fifth of each traced run, so it is made only once.
         self._marks = bridge.intercept_marks(lambda cause: None)
         self._marks.__enter__()

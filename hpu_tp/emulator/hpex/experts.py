@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from hpu_tp.emulator.hpex import hpu_operator
 from hpu_tp.emulator.hpex.fp8 import largest, saturated
-from hpu_tp.emulator.hpex.library import hpu_operator
 
 Tensors = Sequence[torch.Tensor]
 Projection = Callable[[int, torch.Tensor], torch.Tensor]

@@ -1,4 +1,4 @@
-"""The fused RMS norm, rotary embedding and attention, with the functions through which programs call them."""
+"""The fused layers, such as the RMS norm and attention, with the functions through which programs call them."""
 
 import enum
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hpu_tp.emulator.hpex.library import hpu_operator
+from hpu_tp.emulator.hpex import hpu_operator
 from hpu_tp.emulator.unsupported import NotEmulatedError
 
 
@@ -84,6 +84,16 @@ class RotaryPosEmbeddingHelperV2:
     apply = staticmethod(apply_rotary_pos_emb)
 
 
+class RotaryPosEmbeddingHelperV3:
+    @staticmethod
+    def apply(tensor: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
+        """ChatGLM's form: the sequence comes first, and `cache` holds a cosine and a sine for each pair that turns."""
+        width, pairs = 2 * cache.shape[-2], cache[: len(tensor)].reshape(len(tensor), -1, 1, *cache.shape[-2:])
+        cos, sin = pairs.to(tensor.dtype).repeat_interleave(2, dim=-2).unbind(-1)
+        turned = apply_rotary_pos_emb(tensor[..., :width], cos, sin, mode=RotaryPosEmbeddingMode.PAIRWISE)
+        return torch.cat([turned, tensor[..., width:]], dim=-1)
+
+
 @hpu_operator(
     "fused_sdpa(Tensor q, Tensor k, Tensor v, Tensor? attention_mask, bool is_causal, float scale, "
     "Tensor? valid_seq_len, bool pads_left, int[] window) -> Tensor",
@@ -143,3 +153,13 @@ class FusedSDPA:
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         options = (is_causal, scale, lengths, padding_side.lower() == "left", list(window))
         return _call(torch.ops.hpu.fused_sdpa, _attend, query, key, value, mask, *options)
+
+
+class CustomSoftmax:
+    @staticmethod
+    def apply(tensor: torch.Tensor, flavor: int) -> torch.Tensor:
+        return tensor.softmax(-1)
+
+
+class CTCLoss:
+    apply = staticmethod(torch.nn.functional.ctc_loss)

@@ -17,7 +17,7 @@ from hpu_tp import bridge
 from hpu_tp.collectives.metadata_format import ObjectCodec
 from hpu_tp.collectives.scheduling import routes
 from hpu_tp.collectives.scheduling.routes import Framed, Routes
-from hpu_tp.emulator.transport import Transport as EmulatedTransport
+from hpu_tp.emulator.transport import GlooWire
 from hpu_tp.errors import HpuTpError, InputError
 from tests.collectives.scheduling.support import assert_same, communicator, data, device, launches_of, on_ranks
 
@@ -195,10 +195,10 @@ def test_a_rank_that_skips_a_dict_is_told_so_on_every_route():
         model(x)
         assert sent(comm, {"step": 0}, route=route) == {"step": 0}
         if comm.rank == 0:
-            with mock.patch.object(EmulatedTransport, "swap", queued):  # Its device broadcast meets nobody.
+            with mock.patch.object(GlooWire, "swap", queued):  # Its device broadcast meets nobody.
                 sent(comm, {"step": 1}, route=route)
         else:
-            with mock.patch.object(EmulatedTransport, "swap", queued):
+            with mock.patch.object(GlooWire, "swap", queued):
                 model(x)
             with pytest.raises(HpuTpError, match="out of step with rank 0"):
                 sent(comm, None, route=route)

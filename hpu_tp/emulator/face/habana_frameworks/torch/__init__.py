@@ -1,7 +1,7 @@
 """As with Intel's package, importing this reads the PT_HPU_* flags and gives torch the device "hpu"."""
 
 # ruff: noqa: E402
-from hpu_tp.emulator.compatibility import check_torch
+from hpu_tp.emulator.unsupported import check_torch
 
 check_torch()
 
@@ -15,7 +15,6 @@ from . import _hpu_C, core, hpu, utils
 boot(hpu)
 
 from . import distributed
-from .distributed import hccl as _hccl  # noqa: F401
+from .distributed import hccl as _hccl
 
-__all__ = ["_hpu_C", "core", "distributed", "hpu", "torch", "utils"]
 __getattr__ = missing_attributes(__name__)

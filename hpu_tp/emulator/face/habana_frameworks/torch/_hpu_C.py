@@ -3,5 +3,4 @@
 from hpu_tp.emulator.steps import get_view_hash
 from hpu_tp.emulator.unsupported import missing_attributes
 
-__all__ = ["get_view_hash"]
 __getattr__ = missing_attributes(__name__)

@@ -3,5 +3,4 @@
 from hpu_tp.emulator.groups import ProcessGroupHCCL
 from hpu_tp.emulator.unsupported import missing_attributes
 
-__all__ = ["ProcessGroupHCCL"]
 __getattr__ = missing_attributes(__name__)

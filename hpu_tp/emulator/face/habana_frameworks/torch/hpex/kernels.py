@@ -1,19 +1,15 @@
-"""Attention and rotary embedding."""
+"""Fused layers."""
 
 from hpu_tp.emulator.hpex.layers import (
+    CTCLoss,
+    CustomSoftmax,
     FusedSDPA,
     RotaryPosEmbeddingHelperV1,
     RotaryPosEmbeddingHelperV2,
+    RotaryPosEmbeddingHelperV3,
     RotaryPosEmbeddingMode,
     apply_rotary_pos_emb,
 )
 from hpu_tp.emulator.unsupported import missing_attributes
 
-__all__ = [
-    "FusedSDPA",
-    "RotaryPosEmbeddingHelperV1",
-    "RotaryPosEmbeddingHelperV2",
-    "RotaryPosEmbeddingMode",
-    "apply_rotary_pos_emb",
-]
 __getattr__ = missing_attributes(__name__)

@@ -2,6 +2,8 @@
 
 import sys
 
-from hpu_tp.emulator import graph_cache
+from hpu_tp.emulator import graphs, training_graphs
 
-sys.modules[__name__] = graph_cache
+for name in ("ModuleCacher", "TensorPacker", "make_graphed_callables"):
+    setattr(graphs, name, getattr(training_graphs, name))
+sys.modules[__name__] = graphs

@@ -9,5 +9,4 @@ from hpu_tp.emulator.properties import (
 )
 from hpu_tp.emulator.unsupported import missing_attributes
 
-__all__ = ["max_memory_allocated", "mem_get_info", "memory_allocated", "memory_stats", "reset_peak_memory_stats"]
 __getattr__ = missing_attributes(__name__)

@@ -4,5 +4,4 @@ from hpu_tp.emulator.rng import get_rng_state, initial_seed, manual_seed, set_rn
 from hpu_tp.emulator.rng import manual_seed as manual_seed_all
 from hpu_tp.emulator.unsupported import missing_attributes
 
-__all__ = ["get_rng_state", "initial_seed", "manual_seed", "manual_seed_all", "set_rng_state"]
 __getattr__ = missing_attributes(__name__)

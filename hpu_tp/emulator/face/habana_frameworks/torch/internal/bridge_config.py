@@ -3,5 +3,4 @@
 from hpu_tp.emulator.steps import env_setting, get_pt_compile_only_mode
 from hpu_tp.emulator.unsupported import missing_attributes
 
-__all__ = ["env_setting", "get_pt_compile_only_mode"]
 __getattr__ = missing_attributes(__name__)

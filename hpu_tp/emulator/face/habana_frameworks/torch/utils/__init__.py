@@ -4,5 +4,4 @@ from hpu_tp.emulator.unsupported import missing_attributes
 
 from . import debug, event_dispatcher, experimental, internal
 
-__all__ = ["debug", "event_dispatcher", "experimental", "internal"]
 __getattr__ = missing_attributes(__name__)

@@ -1,6 +1,6 @@
 """Events."""
 
-from hpu_tp.emulator.events import EventDispatcher, EventId
+from hpu_tp.emulator.metrics import EventDispatcher, EventId
 from hpu_tp.emulator.unsupported import missing_attributes
 
 __all__ = ["EventDispatcher", "EventId"]

@@ -3,5 +3,4 @@
 from hpu_tp.emulator.steps import is_lazy
 from hpu_tp.emulator.unsupported import missing_attributes
 
-__all__ = ["is_lazy"]
 __getattr__ = missing_attributes(__name__)
