@@ -60,7 +60,7 @@ def kinds(rank: AnalyzedRank) -> list[report.StepKind]:
             name=name,
             steps=count,
             is_headline=shown is steps[typical],
-            per_step=shown and counts(rank, shown),
+            per_step=counts(rank, shown) if shown else None,
             captures=sum(len(step.captures) for step in members),
             new_recipes=sum(len(step.new_recipes) for step in members) if predicts_recipes else None,
             recompilations=sum(event.cause == "recompilation" for step in members for event in step.compilations),
@@ -92,7 +92,7 @@ def after_warm_up(rank: AnalyzedRank) -> list[report.LineCount]:
 
 
 def gaps(ranks: list[AnalyzedRank]) -> list[report.LineCount]:
-    rows = {}
+    rows: dict[object, report.LineCount] = {}
     for rank in ranks:
         found = ((what, at, "") for step in rank.recorded.steps for what, at in step.gaps)
         rows |= {(row.what, row.file, row.line): row for row in _by_line(rank, found)}

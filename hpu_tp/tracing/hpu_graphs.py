@@ -187,7 +187,7 @@ def _key_text(value: Any) -> str:
         return repr(int(value))
     if isinstance(value, int | float | str | torch.dtype | None):
         return repr(value)
-    hashed = f" with hash {hash(value):#x}" if type(value).__hash__ is not None else ""  # type: ignore[comparison-overlap]
+    hashed = f" with hash {hash(value):#x}" if type(value).__hash__ is not None else ""
     return f"a {type(value).__name__}{hashed}"
 
 
@@ -197,7 +197,7 @@ class _SameTensor(torch.autograd.Function):
         return tensor.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         return gradient
 
 

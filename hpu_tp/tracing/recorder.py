@@ -130,7 +130,7 @@ class Recorder(TorchDispatchMode):
                 self.emit(ev.Gap(ev.UNSEEN_RESULT, number, self._locate()))
         return number
 
-    def find(self, tensor: Tensor) -> ev.TensorId:
+    def find(self, tensor: Tensor | None) -> ev.TensorId:
         """0 if it has no number yet."""
         return self._numbers.get(id(tensor), 0)
 
