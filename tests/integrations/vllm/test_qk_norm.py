@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from hpu_tp.checks.runner.checkpoints import LAYERS, TinyModel
 from hpu_tp.checks.runner.engines import EngineSetup
 from hpu_tp.errors import InputError
+from tests.integrations.vllm.test_replay import generate_with_replay
 
 WITHOUT_THE_NORMS = 2 * LAYERS + 2
 FUSED = WITHOUT_THE_NORMS + LAYERS
@@ -33,9 +34,8 @@ def projections(checkpoint, letters):
     return {name: checkpoint.reference.get_submodule(name) for name in names}
 
 
-@pytest.mark.parametrize(("qk_norm", "collectives"), [("split", FUSED + LAYERS), ("replicated", WITHOUT_THE_NORMS)])
-def test_the_strategies_that_ignore_the_threshold(own_engine, qk_norm, collectives):
-    assert_right(own_engine(qk_norm=qk_norm, env={"HPU_TP_QK_NORM_TOKENS": "0"}), collectives)
+def test_the_split_norm(own_engine):
+    assert_right(own_engine(qk_norm="split"), FUSED + LAYERS)
 
 
 def add_biases(checkpoint):
@@ -125,10 +125,13 @@ def assume_no_tied_weights():
     ShardedStateLoader._filter_subtensors = staticmethod(dict)
 
 
-def test_a_sharded_load_format_that_the_stock_model_saved(engine, own_engine, tmp_path):
+def test_the_replicated_norm_with_shards_that_were_saved_without_it(engine, own_engine, tmp_path):
     engine(mode="off").on_workers(save_shard, str(tmp_path))
     options = {"load_format": "sharded_state", "model_weights": str(tmp_path)}
-    assert_right(own_engine(assume_no_tied_weights, options=options), WITHOUT_THE_NORMS)
+    served = own_engine(
+        assume_no_tied_weights, qk_norm="replicated", options=options, env={"HPU_TP_QK_NORM_TOKENS": "0"}
+    )
+    assert_right(served, WITHOUT_THE_NORMS)
 
 
 def use_adapter(llm, folder):
@@ -216,6 +219,14 @@ def load_and_normalise(vllm_config):
 def test_in_bf16_and_fp8_it_errs_as_little_as_the_fused_norm(rig, fp8, env, dtype):
     setup = EngineSetup(fp32=False, model=TinyModel(layers=1, fp8=fp8), env=env)
     assert_errs_as_fused(rig.on_ranks(setup, load_and_normalise)[0], rig.checkpoint(setup.model), dtype)
+
+
+def test_an_fp8_factor_compiles_and_replays_with_its_layer(own_engine):
+    """The prompts lie above the threshold."""
+    model, env = TinyModel(layers=1, fp8="block"), {"HPU_TP_QK_NORM_TOKENS": "8"}
+    served = own_engine(mode="auto", lazy=False, fp32=False, model=model, env=env)
+    assert generate_with_replay(served, layers=1).typical_error < 0.1
+    assert served.decode_step().collectives == 4
 
 
 def save_measurements(worker):
