@@ -99,6 +99,8 @@ class Choice:
     def _check_vllm(self, model: str) -> None:
         if not model.strip() or model.startswith("-"):
             raise InputError("--vllm needs a model: give its folder or name, as to `vllm serve`")
+        if model.startswith((".", "/", "~")) and not Path(model).exists():
+            raise InputError(f"there is no model at {model}: give --vllm its folder or name, as to `vllm serve`")
         if self.output or self.nproc != Choice.nproc:
             raise InputError("--vllm takes no --output or --nproc: after --, give vLLM its --tensor-parallel-size")
         if self.emulate and not (bridge.version() or "").endswith("+emulated"):

@@ -29,6 +29,10 @@ _LONGEST_SETTLING_SECONDS = 10.0
 _KEEPER_SECONDS = 60.0
 
 
+class OverdueError(Exception):
+    """For an `on_poll` that keeps a deadline, to end the ranks with."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     statuses: tuple[int | None, ...]

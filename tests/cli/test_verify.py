@@ -152,6 +152,7 @@ def test_tune_approves_only_what_it_saw_at_work(run, monkeypatch, tmp_path, body
         ("verify --vllm m --tp 4", "give vLLM its --tensor-parallel-size"),
         ("verify --vllm m --dtype bfloat16", "give vLLM's own options after --"),
         ("tune --vllm --enforce-eager", "--vllm needs a model"),
+        ("tune --vllm ./gone", "there is no model at ./gone"),
         ("verify --output x", "give that command after --"),
         ("verify --layers 2 -- true", "--layers is for the built-in workload"),
         ("verify -- no-such-program", "cannot find the command"),

@@ -11,7 +11,7 @@ from hpu_tp.checks.probe.cases import SETUPS, Heading, ProbeRequest, Raised, Rec
 from hpu_tp.checks.probe.rank import probe_rank
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.job import Job
-from hpu_tp.launch.ranks import Outcome
+from hpu_tp.launch.ranks import Outcome, OverdueError
 from hpu_tp.plans.fit import relevant_flags
 from hpu_tp.plans.probe_file import Case, Costs, Probe, Status
 from hpu_tp.settings import PREFIX, given_values
@@ -20,10 +20,6 @@ MAX_RANKS = 16  # The cases' sums stay exact in bf16 up to here.
 MAX_RESTARTS = 10
 _MAX_FAILED_STARTS = 2
 START_UP_SECONDS = 300.0
-
-
-class _OverdueError(Exception):
-    pass
 
 
 class Prober:
@@ -94,11 +90,11 @@ class Prober:
 
         def watch() -> None:
             if time.monotonic() > deadline:
-                raise _OverdueError
+                raise OverdueError
 
         # A plan or a trace of the user's would change what is probed.
         env = {PREFIX + name.upper(): "" for name in given_values()} | SETUPS[request.setup]
-        with contextlib.suppress(_OverdueError):
+        with contextlib.suppress(OverdueError):
             return Job(probe_rank, request, self._nproc, self._emulate, env).run(keep, watch)
         return None
 

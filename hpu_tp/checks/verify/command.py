@@ -11,14 +11,10 @@ from hpu_tp.checks.verify.outputs import Output, parse_text, read_file
 from hpu_tp.checks.verify.workload import Accept, Workload, stamp
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch import own_ranks
-from hpu_tp.launch.ranks import Outcome, launch
+from hpu_tp.launch.ranks import Outcome, OverdueError, launch
 from hpu_tp.plans.trial import Trial
 
 DEFAULT_TOLERANCE = 1e-3
-
-
-class _OverdueError(Exception):
-    pass
 
 
 class CommandWorkload(Workload):
@@ -64,7 +60,7 @@ class CommandWorkload(Workload):
 
         def check_deadline() -> None:
             if time.monotonic() - start > limit:
-                raise _OverdueError
+                raise OverdueError
 
         wrapped = ["-m", own_ranks.__name__, *self._command]
         try:
@@ -77,7 +73,7 @@ class CommandWorkload(Workload):
                 capture=True,
                 on_poll=check_deadline,
             )
-        except _OverdueError:
+        except OverdueError:
             return workload.describe_overdue(limit)
         if not outcome.ok:
             return workload.describe_ending(outcome) if self._is_script else _describe_exit(outcome)

@@ -8,11 +8,13 @@ from hpu_tp.checks.runner.checkpoints import TinyModel
 from hpu_tp.checks.runner.engines import EMULATE_VLLM
 from hpu_tp.plans.plan_file import load_plan
 
-SMALL = "-tp 2 --dtype float32 --max-model-len 192 --max-num-batched-tokens 128 --max-num-seqs 2"
+FEW_BUCKETS = "--max-model-len 192 --max-num-batched-tokens 128 --max-num-seqs 2"
+FEWEST_BUCKETS = "--max-model-len 128 --max-num-batched-tokens 128 --max-num-seqs 1"
 
 
-def tune(rig, folder, model, *options, engine_options=SMALL, **variables):
-    command = ["hpu-tp", "tune", "--repeats", "1", *options, "--vllm", model, "--", *engine_options.split()]
+def tune(rig, folder, model, *options, buckets=FEW_BUCKETS, **variables):
+    engine_options = f"-tp 2 --dtype float32 {buckets}".split()
+    command = ["hpu-tp", "tune", "--repeats", "1", *options, "--vllm", model, "--", *engine_options]
     env = rig.env | {"HPU_EMULATOR_FP32": "1", "HF_HUB_OFFLINE": "1", **variables}
     return subprocess.run([EMULATE_VLLM, *command], cwd=folder, env=env, capture_output=True, text=True, timeout=1100)
 
@@ -52,7 +54,7 @@ def test_in_compile_mode_the_plan_approves_replay(rig, own_engine, tmp_path):
         return replayer_of(worker.model_runner.get_model()).replayed_steps
 
     model = TinyModel(layers=1)
-    done = tune(rig, tmp_path, rig.checkpoint(model).path, "--no-stock", PT_HPU_LAZY_MODE="0")
+    done = tune(rig, tmp_path, rig.checkpoint(model).path, "--no-stock", buckets=FEWEST_BUCKETS, PT_HPU_LAZY_MODE="0")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stderr.count("Starting vLLM") == 1
     plan = load_plan(tmp_path / "plan.json")
