@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.replay.backend import nothing, stand_in
+from benchmarks.replay.backend import nothing
 
 RANKS = 2
 MOST_BLOCKS = 128
@@ -44,7 +44,6 @@ def import_vllm(gaudi: Path, folder: Path) -> None:
         importlib.import_module(f"vllm_gaudi.ops.hpu_{name}")
     model = importlib.import_module("vllm_gaudi.models.minimax_m2").HpuMiniMaxM2ForCausalLM
     ModelRegistry.register_model("MiniMaxM2ForCausalLM", model)
-    stand_in("vllm.v1.spec_decode.ngram_proposer", NgramProposer=None)  # It needs numba.
     torch.hpu.Stream = torch.hpu.Event = object
 
 

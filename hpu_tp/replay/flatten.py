@@ -21,6 +21,7 @@ Slots = tuple[tuple[int, int], ...]
 Launch = Callable[[Sequence[Any], Slots], Sequence[Any]]
 """Takes a call's live values, and its recording's numbers."""
 
+_MODE_WRAPPERS = "torch._dynamo.output_graph"
 _VIEW = torch.ops.aten.view.default
 _flat_graphs: "weakref.WeakKeyDictionary[Any, _FlatGraph | None]" = weakref.WeakKeyDictionary()
 
@@ -67,7 +68,7 @@ def autocast_devices() -> tuple[str, ...]:
 def _under_the_mode_of(graph: Any, launch: Launch) -> Launch:
     """Newer torch has a wrapper that keeps tensor subclasses from seeing each operator twice. It must stay."""
     while isinstance(graph, types.FunctionType):
-        if graph.__globals__["__name__"] == "torch._dynamo.output_graph" and len(graph.__closure__ or ()) == 1:
+        if graph.__globals__["__name__"] == _MODE_WRAPPERS:
             return types.FunctionType(graph.__code__, graph.__globals__, closure=(types.CellType(launch),))
         graph = getattr(graph, "__wrapped__", None)
     return launch
@@ -97,6 +98,8 @@ class _Inspector:
             boxed = len(given) == 1 and type(given[0]) is list
             first, self.module, self._inside = self.module is None, module, id(frame)
             return first and identical(given[0] if boxed else given, self._arguments)
+        if frame.f_globals.get("__name__") == _MODE_WRAPPERS:
+            return len(code.co_freevars) == 1
         if frame.f_globals.get("__name__", "torch").partition(".")[0] in ("torch", "contextlib"):
             return True
         return (self.module is None) == (event == "call") and _passes_on(code)

@@ -25,6 +25,8 @@ class Layer:
         self.verdict = LayerVerdict(False, "it has not yet been called twice with the same kind of inputs")
         self.index: int | None = None
         self.audited = self.new_keys = 0
+        self.ran_a_graph = False
+        """In its last observed call. If so, a new bucket most likely runs a known one."""
         self.keys_met: dict[int, None] = {}
         self.forget()
 

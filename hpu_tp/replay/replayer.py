@@ -16,13 +16,14 @@ from hpu_tp.replay.layers import Layer, LayerVerdict, find_layers
 from hpu_tp.replay.loop import Loop
 from hpu_tp.replay.observe import Observation, can_observe, observe
 from hpu_tp.replay.recording import Before, Recording, record
+from hpu_tp.replay.snapshots import CAN_WATCH
 from hpu_tp.replay.watch import GRAPH_PREFIX, SHARED, Watch
 from hpu_tp.settings import Settings
 from hpu_tp.tracing import notes
 
 _MOST_KEYS = 1024
 _NEW_KEYS_IN_A_ROW = 32  # After these, a key must come twice before a call with it is observed.
-_SURVEYS_IN_A_ROW = 8  # After these, with nothing replayed, the model is left alone for one period of the audit.
+_SURVEYS_IN_A_ROW = 8  # After these, with nothing replayed, the model is left alone, for longer each time.
 _PROVED = LayerVerdict(True, "it is one graph, which takes only the layer's inputs and tensors that the layer holds")
 
 _Bucket = dict[Hashable, Recording | str]
@@ -71,7 +72,6 @@ class Replayer:
         self._loop = Loop(*self._hints.plain_loop) if self._hints.plain_loop else None
         self._layers: list[Layer] = []
         self._watch: Watch | None = None
-        self._stale = False
         self._buckets: dict[Hashable, _Bucket] = {}
         self._graph_counts: dict[int, tuple[dict[str, Any], int, int]] = {}
         self._epoch = self._since_audit = self._surveys = self._rest_until = 0
@@ -123,7 +123,7 @@ class Replayer:
             self._find_layers()
         if not self._layers or self.steps < self._rest_until:
             return
-        if refusal := gate.replay_refusal(self._settings):
+        if refusal := gate.replay_refusal(self._settings) if CAN_WATCH else "replay needs CPython 3.10 to 3.12":
             self.forget()
             self._judge(self._layers, False, refusal)
         elif not self._hints.skips_step():
@@ -181,7 +181,8 @@ class Replayer:
             return layer.guarded(*args, **kwargs)
         before = Before(inputs)
         call = functools.partial(layer.guarded, *args, **kwargs)
-        seen = observe(call, self._hints.inert, layer.rewritten.values() if recording else ())
+        seen = observe(call, self._hints.inert, layer.rewritten.values() if recording or layer.ran_a_graph else ())
+        layer.ran_a_graph = seen.graph is not None
         try:
             outcome = self._outcome(layer, seen, before, auditing=bool(recording and recording.run))
             self._learn(layer, outcome, bucket, key, recording)
@@ -201,7 +202,7 @@ class Replayer:
                 examined = self._examine(index)
             self._first_call = False
             if examined is None:
-                self._stale, self._thread = self._watch is not None, None
+                self._thread = None
                 return None
             shared, bucket = examined
             inputs = Inputs(shared.watch, index, shared)
@@ -219,13 +220,14 @@ class Replayer:
         modes = thread_modes()
         if modes not in self._torch_states:
             self._torch_states[modes] = torch_state()
-        if (watch := self._watch) is None or self._stale:
+        if (watch := self._watch) is None or watch.change:
             return None
         if self._loop:
             sections = [watch.whole if self._first_call else watch.sections[SHARED]]
         else:
             sections = [watch.sections[SHARED], watch.sections[index]]
         if not all(section.unchanged() for section in sections):
+            watch.end()
             return None
         if any(len(namespace) != size for namespace, size, _ in self._graph_counts.values()):
             self._count_graphs()
@@ -241,13 +243,14 @@ class Replayer:
     def _survey(self) -> bool:
         """Takes the layers' state as it is now, unless that has kept changing."""
         self._surveys += 1
-        if self._watch and self._surveys > _SURVEYS_IN_A_ROW:
-            self._judge(self._layers, False, f"{self._watch.first_change()} keeps changing")
-            self._surveys, self._rest_until = 0, self.steps + self._settings.replay_audit
+        rests, since_resting = divmod(self._surveys, _SURVEYS_IN_A_ROW)
+        if self._watch and not since_resting:
+            self._judge(self._layers, False, f"{self._watch.change} keeps changing")
+            self._rest_until = self.steps + _SURVEYS_IN_A_ROW ** (rests + 2)
             self.forget()
             return False
         roots = [(layer.name, (layer.guarded, layer.module)) for layer in self._layers]
-        self._watch, self._stale = Watch(roots, self._hints.inert, self._watch), False
+        self._watch = Watch(roots, self._hints.inert, self._watch)
         self._drop_recordings()
         return True
 
@@ -280,7 +283,7 @@ class Replayer:
         if seen.obstacle or seen.graph is None or seen.rewritten is None:
             return seen.obstacle
         if not (auditing or all(watch.sections[owner].unchanged() for owner in (SHARED, before.inputs.owner))):
-            self._stale = True
+            watch.end()
             return None
         code, namespace, name = seen.rewritten
         if watch.extend(code, namespace, set(map(type, before.inputs.values))):

@@ -15,8 +15,8 @@ MISSING = object()
 WHOLE = object()
 """In place of a key: all of a list, a set, a closure's cell or an object with slots."""
 
-# Up to 3.12, CPython gives a dict a new version at each change (PEP 509). Without versions all entries are compared.
-_HAS_VERSIONS = sys.implementation.name == "cpython" and sys.version_info < (3, 13) and sys.maxsize > 2**32
+CAN_WATCH = sys.implementation.name == "cpython" and sys.version_info < (3, 13) and sys.maxsize > 2**32
+"""Up to 3.12, CPython gives a dict a new version at each change (PEP 509). Comparing entries costs more than guards."""
 _WORD = 8
 _CLASS_OFFSET = object.__basicsize__ - _WORD
 _VERSION_OFFSET = object.__basicsize__ + _WORD
@@ -106,14 +106,12 @@ class _QuickTest:
         self.addresses = [address for _, address in section.addresses]
         words = [id(each.container) + _VERSION_OFFSET for each in self.dicts]
         words += [id(instance) + _CLASS_OFFSET for instance, _ in self.instances]
-        self.words = _Words(words) if _HAS_VERSIONS and words else None
+        self.words = _Words(words)
 
     def passes(self) -> bool:
-        touched = self.words.changed() if self.words else range(len(self.dicts) + len(self.instances))
-        if any(map(self._differs, touched)):
+        if any(map(self._differs, self.words.changed())):
             return False
-        if self.words:
-            self.words.accept()
+        self.words.accept()
         return (
             identical(gc.get_referents(*self.others), self.held)
             and list(map(len, self.sized)) == self.sizes
@@ -131,15 +129,16 @@ class _Words:
     """Reads words in the headers of living objects with one gather, which takes a tenth of the time of any loop."""
 
     def __init__(self, addresses: Sequence[int]) -> None:
-        start = min(addresses)
-        self._memory = (ctypes.c_char * (max(addresses) - start + _WORD)).from_address(start)
-        self._indices = torch.tensor([(address - start) // _WORD for address in addresses], device="cpu")
+        start = min(addresses, default=id(self))
+        self._memory = (ctypes.c_char * (max(addresses, default=start) - start + _WORD)).from_address(start)
+        indices = [(address - start) // _WORD for address in addresses]
+        self._indices, self._order = torch.tensor(indices, dtype=torch.int64, device="cpu").sort()
         self._accepted = self._read = torch.zeros_like(self._indices)
 
     def changed(self) -> list[int]:
         # Most of that span is not mapped, so no tensor over it may outlive this line.
         self._read = torch.frombuffer(self._memory, dtype=torch.int64).index_select(0, self._indices)
-        return [] if self._read.equal(self._accepted) else self._read.ne(self._accepted).nonzero().view(-1).tolist()
+        return [] if self._read.equal(self._accepted) else self._order[self._read != self._accepted].tolist()
 
     def accept(self) -> None:
         self._accepted = self._read

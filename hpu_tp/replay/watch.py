@@ -66,7 +66,9 @@ class Watch:
         self.sections = [Section() for _ in range(len(roots) + 1)]
         self.whole = Section()
         self.inert = inert
-        self._varying = earlier._varying_now() if earlier else {}
+        self.change: str | None = None
+        """What has ended this watch."""
+        self._varying = earlier._varying if earlier else {}
         self._reached: list[Any] = []  # Ids are unique only among living objects.
         self._snapshots: dict[int, Snapshot] = {}
         self._instances: list[tuple[object, type]] = []
@@ -94,9 +96,12 @@ class Watch:
         self._walk()
         return places != [section.places for section in self.sections]
 
-    def first_change(self) -> str:
-        changes = (snapshot.describe(key) for snapshot in self._snapshots.values() for key in snapshot.changes())
-        return next(changes, "the class of an object or the memory of a tensor")
+    def end(self) -> None:
+        """Notes what has changed, for the next watch. By the next step it may have changed back."""
+        if self.change is None:
+            changes = (snapshot.describe(key) for snapshot in self._snapshots.values() for key in snapshot.changes())
+            self.change = next(changes, "the class of an object or the memory of a tensor")
+            self._varying = self._varying_now()
 
     def _varying_now(self) -> dict[int, tuple[Any, set[Hashable]]]:
         """Data that has changed once is expected to change again, so it moves from the watch to the key."""
@@ -105,7 +110,11 @@ class Watch:
             container, held, keys = snapshot.container, snapshot.held, set(snapshot.varying)
             for key in snapshot.changes():
                 if key is not WHOLE:
-                    if _is_data(held.get(key)) and _is_data(container.get(key)):
+                    old, new = held.get(key), container.get(key)
+                    is_first_value = (
+                        old is None and type(new) not in SCALARS
+                    )  # Much is made on first use, and then stays.
+                    if _is_data(old) and _is_data(new) and not is_first_value:
                         keys.add(key)
                 elif not isinstance(container, dict) and _is_data(held) and _is_data(gc.get_referents(container)):
                     keys.add(key)

@@ -68,6 +68,11 @@ class Twins:
         hints = hints._replace(plain_loop=(self.model, "layers") if plain else None)
         self.replayer = attach(self.model, Settings(mode="auto", replay_audit=audit), hints)
 
+    def compile(self):
+        """Otherwise the first layer is a step behind the others, since its first call compiles."""
+        self.twin(torch.randn(3, WIDTH))
+        return self
+
     def change(self, change, index=-1):
         for each in (self.model, self.twin):
             torch.manual_seed(self.replayer.steps)

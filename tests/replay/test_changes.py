@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from hpu_tp.replay import snapshots
+from hpu_tp.replay import replayer
 from tests.replay.stacks import WIDTH, Layer, Model, Twins, computing, forward_only, in_place, original, wrap
 
 FACTOR = 3
@@ -82,10 +82,9 @@ def test_a_change_to_a_layer(name):
     twins.learn()
 
 
-@pytest.mark.parametrize("name", ["weight rebound", "attribute", "class swapped"])
-def test_a_python_whose_dicts_have_no_versions(name, monkeypatch):
-    monkeypatch.setattr(snapshots, "_HAS_VERSIONS", False)
-    test_a_change_to_a_layer(name)
+def test_a_python_whose_dicts_have_no_versions(monkeypatch):
+    monkeypatch.setattr(replayer, "CAN_WATCH", False)
+    assert Twins().refusal() == "replay needs CPython 3.10 to 3.12"
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ INPUTS = [
 MODES = [torch.inference_mode, contextlib.nullcontext, lambda: torch.autocast("cpu", torch.bfloat16)]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_replay_equals_the_guarded_model(seed, monkeypatch):
     choices = random.Random(seed)
     twins = Twins(

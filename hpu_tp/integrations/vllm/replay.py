@@ -6,8 +6,7 @@ from typing import Any
 from torch import nn
 
 from hpu_tp import bridge
-from hpu_tp.integrations.vllm import logger
-from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger
 from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.replay import Hints, Replayer, attach
 from hpu_tp.replay.watch import forward_hooks

@@ -1,11 +1,13 @@
 """Replay on the whole of vllm-gaudi. replay_features.py has the slower cases."""
 
 import gc
+import subprocess
 import weakref
 
 import torch
 
 from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS, VOCABULARY
+from tests.integrations.vllm.manual import ROOT
 
 # The step at which each request joins, and how many tokens it asks for. The batch grows to 4, and shrinks to 1.
 ARRIVALS = [(0, 12), (0, 60), (16, 10), (16, 30), (17, 14), (28, 8), (40, 6)]
@@ -142,3 +144,13 @@ def test_a_weight_that_is_replaced_behind_vllms_back(engine):
     finally:
         for served in (safe, auto):
             served.on_workers(scale_a_norm, 0.5)
+
+
+def test_replay_under_intels_own_backend(rig):
+    options = ["--layers=3", "--experts=20", "--rounds=1", "--buckets=2", "--compare"]
+    done = subprocess.run([ROOT / "benchmarks/replay/run", *options], env=rig.env, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "| default | 8 |" in done.stdout
+    assert "| replay | 4 |" in done.stdout
+    assert "replayed steps equal the guarded ones bit for bit" in done.stdout
