@@ -23,32 +23,36 @@ _AUTO = EngineSetup(mode="auto")
 _EXPERT_PARALLEL = {"enable_expert_parallel": True}
 _FP8 = TinyModel(fp8="block")
 _LONG_PROMPTS = [[(7 * index + prompt[0]) % 256 for index in range(300)] for prompt in PROMPTS]
+# Rounding errors differ much from one sequence to the next, so two modes can be compared only over many.
+_MANY_PROMPTS = [[(token + 37 * shift) % 256 for token in prompt] for shift in range(8) for prompt in PROMPTS]
 _FEW_BUCKETS = {"max_model_len": 128, "max_num_batched_tokens": 128, "max_num_seqs": 2, "num_gpu_blocks_override": 4}
 
 
-class Case(NamedTuple):
+class EngineCase(NamedTuple):
     setup: EngineSetup
     prompts: list[list[int]] = PROMPTS
 
 
 CASES = {
-    "stock": Case(replace(_AUTO, mode=None)),
-    "off": Case(replace(_AUTO, mode="off")),
-    "safe-fused": Case(replace(_AUTO, mode="safe", qk_norm="fused")),
-    "safe-adaptive": Case(replace(_AUTO, mode="safe")),
-    "auto-adaptive": Case(_AUTO),
-    "llama": Case(replace(_AUTO, fp32=False, model=TinyModel("Llama"))),
-    "tp4-ep": Case(replace(_AUTO, tp=4, options=_EXPERT_PARALLEL)),
-    "tp8": Case(replace(_AUTO, tp=8, model=TinyModel(kv_heads=8))),
-    "dp2": Case(replace(_AUTO, dp=2, options=_EXPERT_PARALLEL)),
-    "pp2": Case(replace(_AUTO, options={"pipeline_parallel_size": 2})),
-    "fp8": Case(replace(_AUTO, fp32=False, model=_FP8)),
-    "fp8-blocks": Case(replace(_AUTO, fp32=False, model=_FP8, env={"VLLM_HPU_FORCE_CHANNEL_FP8": "false"})),
-    "fp8-static": Case(replace(_AUTO, fp32=False, model=TinyModel(fp8="static"))),
-    "chunked-prefill": Case(
+    "stock": EngineCase(replace(_AUTO, mode=None)),
+    "off": EngineCase(replace(_AUTO, mode="off")),
+    "safe-fused": EngineCase(replace(_AUTO, mode="safe", qk_norm="fused")),
+    "safe-adaptive": EngineCase(replace(_AUTO, mode="safe")),
+    "auto-adaptive": EngineCase(_AUTO),
+    "llama": EngineCase(replace(_AUTO, fp32=False, model=TinyModel("Llama")), _MANY_PROMPTS),
+    "tp4-ep": EngineCase(replace(_AUTO, tp=4, options=_EXPERT_PARALLEL)),
+    "tp8": EngineCase(replace(_AUTO, tp=8, model=TinyModel(kv_heads=8))),
+    "dp2": EngineCase(replace(_AUTO, dp=2, options=_EXPERT_PARALLEL)),
+    "pp2": EngineCase(replace(_AUTO, options={"pipeline_parallel_size": 2})),
+    "fp8": EngineCase(replace(_AUTO, fp32=False, model=_FP8), _MANY_PROMPTS),
+    "fp8-blocks": EngineCase(
+        replace(_AUTO, fp32=False, model=_FP8, env={"VLLM_HPU_FORCE_CHANNEL_FP8": "false"}), _MANY_PROMPTS
+    ),
+    "fp8-static": EngineCase(replace(_AUTO, fp32=False, model=TinyModel(fp8="static")), _MANY_PROMPTS),
+    "chunked-prefill": EngineCase(
         replace(_AUTO, options={"enable_chunked_prefill": True, "max_num_batched_tokens": 128}), _LONG_PROMPTS
     ),
-    "warm-up": Case(replace(_AUTO, env={"VLLM_SKIP_WARMUP": "false"}, options=_FEW_BUCKETS)),
+    "warm-up": EngineCase(replace(_AUTO, env={"VLLM_SKIP_WARMUP": "false"}, options=_FEW_BUCKETS)),
 }
 MODEL_ONLY_CASES = ["stock", "off", "safe-fused", "safe-adaptive", "auto-adaptive", "pp2"]
 
@@ -60,7 +64,7 @@ class CaseResult(NamedTuple):
     log: str
 
 
-def run_case(rig: Rig, case: Case) -> CaseResult:
+def run_case(rig: Rig, case: EngineCase) -> CaseResult:
     try:
         with contextlib.closing(rig.start(case.setup)) as engine:
             answers, line = engine.generate(case.prompts), engine.log_line
@@ -81,7 +85,7 @@ def run_case(rig: Rig, case: Case) -> CaseResult:
     return _judged(case, passed, detail, line)
 
 
-def run_model_only(rig: Rig, case: Case) -> CaseResult:
+def run_model_only(rig: Rig, case: EngineCase) -> CaseResult:
     try:
         ranks, log = rig.on_ranks(case.setup, model_only.logprobs_of_prompt)
     except ForkFailedError as crash:
@@ -91,18 +95,18 @@ def run_model_only(rig: Rig, case: Case) -> CaseResult:
     return _judged(case, error <= TOLERANCE, f"error {error:.1e}", line)
 
 
-def _judged(case: Case, passed: bool, detail: str, line: str) -> CaseResult:
+def _judged(case: EngineCase, passed: bool, detail: str, line: str) -> CaseResult:
     if bool(line) != bool(case.setup.mode):
         return CaseResult("WRONG", "the plugin's log line is missing", line)
     return CaseResult("ok" if passed else "WRONG", detail, line)
 
 
-def _answers_in_mode(rig: Rig, case: Case, mode: str | None) -> Answers:
+def _answers_in_mode(rig: Rig, case: EngineCase, mode: str | None) -> Answers:
     with contextlib.closing(rig.start(replace(case.setup, mode=mode))) as engine:
         return engine.generate(case.prompts)
 
 
-def _cause_without_plugin(rig: Rig, case: Case) -> str | None:
+def _cause_without_plugin(rig: Rig, case: EngineCase) -> str | None:
     try:
         _answers_in_mode(rig, case, None)
     except ForkFailedError as crash:
@@ -117,7 +121,7 @@ def _cause(crash: ForkFailedError) -> str:
     return errors[-1] if errors else text.splitlines()[-1]
 
 
-def chosen(names: list[str], modes: list[str], layers: int, fork: bool) -> Iterator[tuple[str, str, Case]]:
+def chosen(names: list[str], modes: list[str], layers: int, fork: bool) -> Iterator[tuple[str, str, EngineCase]]:
     for mode in modes:
         for name in names:
             setup = CASES[name].setup

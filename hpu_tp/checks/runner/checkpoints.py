@@ -114,12 +114,12 @@ def _random_model(model: TinyModel) -> Any:
 
 def _write_tokenizer(folder: Path) -> None:
     """One token for each byte."""
-    from transformers import PreTrainedTokenizerFast
-
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, merges=[]))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_CHAT).save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT}  # transformers 4 knows it too.
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def _quantization_config(scheme: str) -> dict[str, Any]:

@@ -17,8 +17,13 @@ from hpu_tp.errors import InputError
 from hpu_tp.launch.scratch import scratch_folder
 
 _MODES = ["lazy", "compile"]
-# Its contiguous attention needs a larger cache than ours.
-_FORK = {"VLLM_PLUGINS": "hpu_tp", "VLLM_USE_V1": "0", "VLLM_BUILD": "1.22.0.0", "VLLM_CONTIGUOUS_PA": "false"}
+_FORK = {
+    "VLLM_PLUGINS": "hpu_tp",
+    "VLLM_USE_V1": "0",
+    "VLLM_BUILD": "1.22.0.0",
+    "VLLM_CONTIGUOUS_PA": "false",  # It needs a larger cache than ours.
+    "VLLM_DELAYED_SAMPLING": "false",  # With it, the log-probabilities are not those of the tokens.
+}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -112,12 +112,10 @@ class ForkedEngine:
 
     def decode_step(self) -> StepCounts:
         """What the first worker's device does in a whole steady step of a greedy batch, sampling included."""
-        return StepCounts(*self.call(inside.count_decode_step)[:2])
+        return StepCounts(*self.call(inside.count_decode_step))
 
     def compiled_decode_step(self) -> CompiledCounts:
-        """The same in compile mode, after enough steps for replay to have begun."""
-        self.on_workers(inside.count_guard_checks)
-        return CompiledCounts(*self.call(inside.count_decode_step, 12)[1:])
+        return CompiledCounts(*self.call(inside.count_compiled_step))
 
     def pause(self) -> None:
         for fork in self._forks:

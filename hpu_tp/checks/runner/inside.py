@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import set_guard_complete_hook
 
 from hpu_tp import bridge
 from hpu_tp.checks.runner.checkpoints import PROMPTS, VOCABULARY
@@ -27,7 +28,7 @@ _EVERY_ENGINE_IMPORTS = (
     "vllm_gaudi.models.minimax_m2",
 )
 _llm: Any = None
-_guard_checks = 0
+_totals: list[tuple[int, int, int]] = []
 
 
 def preload() -> None:
@@ -75,26 +76,46 @@ def _greedy(llm: Any, prompts: Sequence[list[int]], new_tokens: int, **options: 
     return [request.outputs[0] for request in requests]
 
 
-def count_decode_step(llm: Any, first_tokens: int = 3) -> list[float]:
-    """Half the difference between answers of 3 tokens and of 5, once their graphs have been captured or compiled."""
+def count_decode_step(llm: Any) -> list[float]:
+    """Half the difference between answers of 3 tokens and of 5, once their graphs have been captured."""
     totals = []
-    for new_tokens in (first_tokens, 3, 5):
+    for new_tokens in (3, 3, 5):
         _greedy(llm, PROMPTS, new_tokens)
         totals.append(torch.tensor(on_workers(llm, _device_totals)[0]))
     return ((totals[2] - 2 * totals[1] + totals[0]) / 2).tolist()
 
 
-def _device_totals(worker: Any) -> tuple[int, ...]:
-    return bridge.launches(), COUNTS["collectives"], COUNTS["recipes"], _guard_checks
+def _device_totals(worker: Any) -> tuple[int, int]:
+    return bridge.launches(), COUNTS["collectives"]
 
 
-def count_guard_checks(worker: Any) -> None:
-    def count(passed: bool) -> bool:
-        global _guard_checks
-        _guard_checks += 1
+def count_compiled_step(llm: Any) -> list[int]:
+    """The median step of an answer that is long enough for replay to have begun."""
+    on_workers(llm, _note_each_step)
+    _greedy(llm, PROMPTS, 16)
+    return torch.tensor(on_workers(llm, _stop_noting)[0]).diff(dim=0).median(dim=0).values.tolist()
+
+
+def _note_each_step(worker: Any) -> None:
+    execute, checks = worker.execute_model, []
+
+    def note_check(passed: bool) -> bool:
+        checks.append(passed)
         return passed
 
-    torch._C._dynamo.eval_frame.set_guard_complete_hook(count)
+    def note_and_execute(*args: Any, **kwargs: Any) -> Any:
+        _totals.append((COUNTS["collectives"], COUNTS["recipes"], len(checks)))
+        return execute(*args, **kwargs)
+
+    _totals.clear()
+    worker.execute_model = note_and_execute
+    set_guard_complete_hook(note_check)
+
+
+def _stop_noting(worker: Any) -> list[tuple[int, int, int]]:
+    del worker.execute_model
+    set_guard_complete_hook(None)
+    return _totals
 
 
 def as_rank(path: str, arguments: dict[str, Any], store: str, function: Callable[[Any], Any]) -> Any:

@@ -34,10 +34,10 @@ def logprobs_of_prompt(config: Any) -> Tensor | None:
     from vllm.sequence import IntermediateTensors
 
     torch.accelerator.empty_cache = lambda: None  # As one of the skipped patches has it.
-    minimax_m2.Attention = _Attention
+    minimax_m2.Attention = _PlainAttention
     model = get_model(vllm_config=config).to("hpu")
     for layer in model.model.layers[model.model.start_layer : model.model.end_layer]:
-        layer.block_sparse_moe = _Experts(layer.block_sparse_moe, model.config.num_experts_per_tok)
+        layer.block_sparse_moe = _PlainExperts(layer.block_sparse_moe, model.config.num_experts_per_tok)
     tokens, stages, received = torch.tensor(PROMPTS[0]), get_pp_group(), None
     if not stages.is_first_rank:
         sent = stages.recv_object(stages.rank_in_group - 1)
@@ -50,7 +50,7 @@ def logprobs_of_prompt(config: Any) -> Tensor | None:
     return None
 
 
-class _Attention(nn.Module):
+class _PlainAttention(nn.Module):
     def __init__(self, heads: int, head_dim: int, scale: float, **options: Any) -> None:
         super().__init__()
         self.heads, self.head_dim, self.scale = heads, head_dim, scale
@@ -63,7 +63,7 @@ class _Attention(nn.Module):
         return (scores.softmax(-1) @ v).transpose(0, 1).flatten(1)
 
 
-class _Experts(nn.Module):
+class _PlainExperts(nn.Module):
     def __init__(self, block: Any, count: int) -> None:
         super().__init__()
         weights = {name.rpartition(".")[2]: weight for name, weight in block.experts.named_parameters()}

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from hpu_tp.checks.runner import command, sample
-from hpu_tp.checks.runner.cases import CASES, Case, run_case
+from hpu_tp.checks.runner.cases import CASES, EngineCase, run_case
 from hpu_tp.checks.runner.checkpoints import LAYERS
 from hpu_tp.checks.runner.engines import EngineSetup
 from tests.integrations.vllm.manual import ROOT
@@ -28,7 +28,7 @@ def test_the_stock_model_is_wrong_and_the_default_pays_for_the_correction(rig, n
     [(EngineSetup(tp=3), "not run", "must be divisible"), (EngineSetup(qk_norm="none"), "CRASH", "HPU_TP_QK_NORM")],
 )
 def test_only_a_crash_that_happens_without_the_plugin_is_excused(rig, setup, verdict, cause):
-    result = run_case(rig, Case(setup))
+    result = run_case(rig, EngineCase(setup))
 
     assert (result.verdict, cause in result.detail) == (verdict, True)
 

@@ -66,3 +66,10 @@ def test_the_plugin_adds_no_graph_break_and_nothing_compiles_again(engine):
 
     assert served.on_workers(compiled_graphs) == graphs
     assert set(graphs[0][1]) <= set(stock.on_workers(compiled_graphs)[0][1])
+
+
+def test_in_compile_mode_each_all_reduce_saved_is_a_recipe_saved(engine):
+    off, safe = (engine(mode=mode, lazy=False).compiled_decode_step() for mode in ("off", "safe"))
+
+    assert (off.collectives, safe.collectives) == (FEWEST_COLLECTIVES + LAYERS, FEWEST_COLLECTIVES)
+    assert off.recipes - safe.recipes == LAYERS
