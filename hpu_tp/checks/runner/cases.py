@@ -124,8 +124,13 @@ def _cause(crash: ForkFailedError) -> str:
 def chosen(names: list[str], modes: list[str], layers: int, fork: bool) -> Iterator[tuple[str, str, EngineCase]]:
     for mode in modes:
         for name in names:
-            setup = CASES[name].setup
-            setup = replace(setup, lazy=mode == "lazy", model=replace(setup.model, layers=layers))
-            if fork and setup.model.family == "MiniMaxM2":  # It reads a field that transformers 5 has moved.
-                setup = replace(setup, options={**setup.options, "hf_overrides": {"rope_theta": ROPE_THETA}})
-            yield mode, name, CASES[name]._replace(setup=setup)
+            setup, prompts = CASES[name]
+            case = EngineCase(replace(setup, lazy=mode == "lazy", model=replace(setup.model, layers=layers)), prompts)
+            yield mode, name, _for_the_fork(case) if fork and setup.model.family == "MiniMaxM2" else case
+
+
+def _for_the_fork(case: EngineCase) -> EngineCase:
+    """Its MiniMax-M2 reads a field that transformers 5 has moved, and rounds its routing to bf16 even in fp32."""
+    options = {**case.setup.options, "hf_overrides": {"rope_theta": ROPE_THETA}}
+    prompts = _MANY_PROMPTS if case.prompts is PROMPTS else case.prompts
+    return EngineCase(replace(case.setup, fp32=False, options=options), prompts)
