@@ -1,4 +1,4 @@
-"""Intel's extension cannot be installed here, so these use stand-ins. scripts/check-runner uses the real one."""
+"""Intel's extension cannot be installed here, so these use stand-ins. tests/integrations/vllm uses the real one."""
 
 import subprocess
 import sys

@@ -16,7 +16,7 @@ _ROUTING = {"shape", "view", "gate", "to", "torch", "float32"}
 
 
 class ExpertMapping(Part):
-    """0.24.0 and 0.26.0 ask FusedMoE for the names of the experts' weights, though vLLM has made it a function."""
+    """0.26.0 asks FusedMoE for the names of the experts' weights, though vLLM has made it a function."""
 
     subject = "the loading of the experts"
     corrects_stock = adapts_drafts = True
