@@ -129,12 +129,14 @@ class DecodeInputs:
             tables = [table.tolist() for table in np.split(blocks, ends[:-1])]
             return tuple(runner.get_habana_paged_attn_buffers(tables, slots.tolist(), batch, block_size=block_size))
         size += runner.get_dp_padding(size)
+        if contiguous:  # As the newest runner does. Older ones would reach past the end of the cache.
+            size = min(size, in_cache)
 
         owners, usage = np.arange(len(lengths)).repeat(lengths), np.full(len(blocks), block_size)
         usage[ends - 1] = slots[: len(lengths), 0] % block_size + 1
 
         def placed(values: np.ndarray, padding: int) -> Tensor:
-            buffer = np.full(min(size, in_cache) if contiguous else size, padding, np.int64)
+            buffer = np.full(size, padding, np.int64)
             buffer[blocks if contiguous else slice(needed)] = values
             return torch.from_numpy(buffer)
 
