@@ -8,8 +8,8 @@ import jinja2
 
 from benchmarks.figures.targets import JudgedFigure, Target
 from hpu_tp.checks.bench.rank import FLOOR, OPERANDS
-from hpu_tp.checks.bench.results import Figure, Report, Table
-from hpu_tp.reports.bench import Grid, cell_text, grid_of
+from hpu_tp.checks.bench.results import BenchReport, Figure, Table
+from hpu_tp.reports.bench import Cells, cell_text, cells_of
 
 _WHERE = {"counted-on-emulator": "Counted on the emulator, not on a Gaudi", "counted-on-Gaudi": "Counted on a Gaudi"}
 
@@ -37,15 +37,15 @@ def chart(launches: Table) -> str:
     )
 
 
-def targets_grid(targets: list[Target]) -> Grid:
+def targets_grid(targets: list[Target]) -> Cells:
     rows = [
         [each.what, cell_text(each.value), f"{each.bound} {each.limit:g}", "met" if each.met else "MISSED"]
         for each in targets
     ]
-    return Grid(["Figure", "Value", "Target", "Result"], rows)
+    return Cells(["Figure", "Value", "Target", "Result"], rows)
 
 
-def refreshed(page: str, report: Report) -> str:
+def refreshed(page: str, report: BenchReport) -> str:
     """`page`, with each figure between its `<!-- bench NAME -->` and `<!-- end -->`, which are added if missing."""
     newline = "\r\n" if "\r\n" in page else "\n"
     for name, figure in report.figures.items():
@@ -63,13 +63,13 @@ def refreshed(page: str, report: Report) -> str:
 def _paragraphs(figure: Figure, machine: str) -> Iterator[str]:
     for table in figure.tables:
         yield f"{_escaped(table.title)}. **{table.source}**" + (f" ({machine})" * table.source.startswith("timed"))
-        yield _markdown(grid_of(table))
+        yield _markdown(cells_of(table))
     if isinstance(figure, JudgedFigure) and figure.targets:
         yield _markdown(targets_grid(figure.targets))
     yield from (f"    {note}" if note.startswith("export ") else note for note in figure.notes)
 
 
-def _markdown(grid: Grid) -> str:
+def _markdown(grid: Cells) -> str:
     lines = [grid.headings, ["---"] + ["--:"] * (len(grid.headings) - 1), *grid.rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

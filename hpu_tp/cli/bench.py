@@ -15,7 +15,7 @@ from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
 
 if TYPE_CHECKING:
-    from hpu_tp.checks.bench.results import Report
+    from hpu_tp.checks.bench.results import BenchReport
     from hpu_tp.checks.bench.session import Session
 
 Emulate = Annotated[bool, typer.Option("--emulate", help="Use the emulator even where there is a Gaudi.")]
@@ -145,7 +145,7 @@ def open_session(
     )
 
 
-def conclude(report: "Report", json: Path | None) -> None:
+def conclude(report: "BenchReport", json: Path | None) -> None:
     from hpu_tp.reports.bench import render
 
     Console().print(render(report), crop=False)

@@ -7,12 +7,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from hpu_tp.checks.bench.results import Report, Spread, Table
+from hpu_tp.checks.bench.results import BenchReport, Spread, Table
 
 _SPREAD = "Cells are medians, with the quartiles in brackets."
 
 
-class Grid(NamedTuple):
+class Cells(NamedTuple):
     headings: list[str]
     rows: list[list[str]]
 
@@ -26,26 +26,26 @@ def cell_text(spread: Spread) -> str:
     return number(spread.median) + quartiles
 
 
-def grid_of(table: Table) -> Grid:
+def cells_of(table: Table) -> Cells:
     columns = list(next(iter(table.rows.values())))
-    return Grid(["", *columns], [[name, *(cell_text(row[c]) for c in columns)] for name, row in table.rows.items()])
+    return Cells(["", *columns], [[name, *(cell_text(row[c]) for c in columns)] for name, row in table.rows.items()])
 
 
-def render(report: Report) -> Group:
+def render(report: BenchReport) -> Group:
     parts: list[RenderableType] = []
     for figure in report.figures.values():
         for table in figure.tables:
-            parts += [Text(f"{table.title} [{table.source}]", style="bold"), rich_table(grid_of(table))]
+            parts += [Text(f"{table.title} [{table.source}]", style="bold"), rich_table(cells_of(table))]
         parts += [Text(note, overflow="ignore", no_wrap=True) for note in figure.notes]
     if any(table.source.startswith("timed") for figure in report.figures.values() for table in figure.tables):
         parts.append(Text(f"{_SPREAD} {report.machine}."))
     return Group(*parts)
 
 
-def rich_table(grid: Grid) -> RichTable:
+def rich_table(cells: Cells) -> RichTable:
     table = RichTable(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
-    for index, heading in enumerate(grid.headings):
+    for index, heading in enumerate(cells.headings):
         table.add_column(Text(heading), justify="right" if index else "left", overflow="fold")
-    for row in grid.rows:
+    for row in cells.rows:
         table.add_row(*(Text(cell) for cell in row))
     return table

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.figures.__main__ import figures
 from benchmarks.figures.page import chart, refreshed
-from hpu_tp.checks.bench.results import Figure, Report, Spread, Table
+from hpu_tp.checks.bench.results import BenchReport, Figure, Spread, Table
 from hpu_tp.errors import InputError
 from tests.commands import ROOT, output_of
 
@@ -38,7 +38,7 @@ def test_bad_outputs_are_refused_before_anything_is_measured(tmp_path):
 
 def report_titled(title):
     rows = {name: {"TP 2, bf16": Spread.of([4]), "TP 2, FP8": Spread.of([5])} for name in ("a", "floor: collectives")}
-    return Report("", {"launches": Figure([Table(title, "counted-on-emulator", rows)])})
+    return BenchReport("", {"launches": Figure([Table(title, "counted-on-emulator", rows)])})
 
 
 def test_refreshing_keeps_the_users_text():

@@ -9,7 +9,7 @@ import pytest
 from hpu_tp import bridge
 from hpu_tp.analysis.events import Stack
 from hpu_tp.checks.bench import figures
-from hpu_tp.checks.bench.results import Report
+from hpu_tp.checks.bench.results import BenchReport
 from hpu_tp.plans.probe_file import Case, Costs, Probe, save_probe
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "performance.md").read_text()
@@ -31,7 +31,7 @@ def test_it_counts_launches_on_the_emulator(run):
     status, out, err = run("bench", "--only", "Launches, thresholds", "--layers", 1, "--tp", 2, "--json", "bench.json")
     assert status == 0, err
     assert "counted-on-emulator" in out
-    report = msgspec.json.decode(Path("bench.json").read_bytes(), type=Report)
+    report = msgspec.json.decode(Path("bench.json").read_bytes(), type=BenchReport)
     assert [cell.median for cell in report.figures["launches"].tables[0].rows["stock"].values()] == [15, 16]
 
 
@@ -58,7 +58,7 @@ def test_an_installed_bridge_is_used_and_a_failure_is_reported(run, monkeypatch,
 
     def run_bench(session, chosen, _show):
         asked.append((session.backend, session.tp_sizes, session.batch, tuple(chosen)))
-        return Report("", {}, {"device": "a rank died"})
+        return BenchReport("", {}, {"device": "a rank died"})
 
     monkeypatch.setattr(bridge, "installed", lambda: True)
     monkeypatch.setattr(figures, "run_bench", run_bench)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from hpu_tp.analysis import costs
-from hpu_tp.checks.bench.results import Figure, Report, Samples, Spread, Table, describe_machine, percentile
+from hpu_tp.checks.bench.results import BenchReport, Figure, Samples, Spread, Table, describe_machine, percentile
 from hpu_tp.checks.bench.session import Session
 from hpu_tp.checks.variants import AUTO_ADAPTIVE, SAFE_FUSED, STOCK, UNGUARDED, VARIANTS
 from hpu_tp.errors import HpuTpError, InputError
@@ -71,7 +71,7 @@ FIGURES: dict[str, Callable[[Session], Figure]] = {
 
 def run_bench(
     session: Session, chosen: Mapping[str, Callable[[Session], Figure]], on_progress: Callable[[str, int, int], None]
-) -> Report:
+) -> BenchReport:
     """A figure whose ranks fail costs none of the others."""
     figures, failures = {}, {}
     for done, (name, measure) in enumerate(chosen.items()):
@@ -82,7 +82,7 @@ def run_bench(
             if isinstance(error, InputError) and not figures:
                 raise
             failures[name] = str(error)
-    return Report(describe_machine(), figures, failures)
+    return BenchReport(describe_machine(), figures, failures)
 
 
 def transposed(samples: Samples) -> Samples:

@@ -52,7 +52,7 @@ class Figure(Struct, frozen=True):
     notes: list[str] = []
 
 
-class Report(Struct, frozen=True):
+class BenchReport(Struct, frozen=True):
     """`failures` says why a figure is missing."""
 
     machine: str

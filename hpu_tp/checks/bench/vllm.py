@@ -11,7 +11,7 @@ from typing import Any, get_args
 from msgspec import Struct
 
 from hpu_tp import bridge
-from hpu_tp.checks.bench.results import Figure, Report, Samples, Source, Table, describe_machine
+from hpu_tp.checks.bench.results import BenchReport, Figure, Samples, Source, Table, describe_machine
 from hpu_tp.checks.vllm_engine import Engine, EngineChoice, engine_job, started
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import PREFIX, Mode, Settings, given_values
@@ -46,7 +46,7 @@ class BatchTimes(Struct, frozen=True, tag=True):
     mode: Mode
 
 
-def bench_vllm(request: TimingRequest, on_progress: Callable[[str, int, int], None]) -> Report:
+def bench_vllm(request: TimingRequest, on_progress: Callable[[str, int, int], None]) -> BenchReport:
     """One engine for each mode. Once `off` has run, a mode whose engine fails costs none of the others."""
     found: dict[str, list[BatchTimes]] = {}
     failures = {}
@@ -58,7 +58,7 @@ def bench_vllm(request: TimingRequest, on_progress: Callable[[str, int, int], No
                 raise
             print(error, file=sys.stderr)
             failures[mode] = "its engine failed"  # The error may name paths, and the report is for sending.
-    return Report(describe_machine(), {"vllm": _figure(facts, found)}, failures)
+    return BenchReport(describe_machine(), {"vllm": _figure(facts, found)}, failures)
 
 
 def _time_mode(
