@@ -11,7 +11,7 @@ from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.settings import PREFIX, Settings, given_values
 from tests.commands import ROOT, finished, output_of
 
-PAGES = [ROOT / "README.md", ROOT / "env/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("*.md"), ROOT / "env/README.md", ROOT / "benchmarks/README.md", *ROOT.glob("docs/*.md")]
 
 
 def blocks(page, language):
@@ -30,7 +30,7 @@ def test_the_settings_page_lists_every_variable_with_its_default():
     assert Settings(**given_values({name: text for name, text in rows.items() if text != "unset"})) == Settings()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -47,12 +47,12 @@ def test_the_readme_example_runs_and_is_analyzed(tmp_path):
     assert "example.py:11" in run_command(analyze, tmp_path)
 
 
-def test_the_readme_repeats_the_figures_of_the_demo_page():
+def test_the_readme_repeats_the_figures_of_the_page_on_runners():
     def figures(page):
-        return re.findall(r"^\| `(\w+)`.* \| \**(\d+)\** \| (\d+) \|$", (ROOT / page).read_text(), re.MULTILINE)
+        return re.findall(r"(?m)^[^\n]*?\| (\d{3}) \| \**(\d{3})\** \|", (ROOT / page).read_text())
 
     assert len(figures("README.md")) == 5
-    assert figures("README.md") == figures("docs/minimax-m2.md")
+    assert figures("README.md") == figures("docs/runners.md")
 
 
 def test_the_communicator_example_runs(tmp_path):
