@@ -49,7 +49,7 @@ class BatchTimes(Struct, frozen=True, tag=True):
 def bench_vllm(request: TimingRequest, on_progress: Callable[[str, int, int], None]) -> BenchReport:
     """One engine for each mode. Once `off` has run, a mode whose engine fails costs none of the others."""
     found: dict[str, list[BatchTimes]] = {}
-    failures = {}
+    failures: dict[str, str] = {}
     for mode in MODES:
         try:
             facts, found[mode] = _time_mode(mode, request, on_progress)
