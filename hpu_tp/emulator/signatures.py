@@ -96,6 +96,12 @@ class Signature:
         return _CPU if isinstance(value, torch.device) else value
 
     def __call__(self, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self.written:  # A Gaudi reads an input that overlaps the target first, where a CPU kernel would refuse.
+            target = tensors[self.written[0]].untyped_storage()
+            tensors = [
+                tensor.clone() if tensor.untyped_storage() is target and position not in self.written else tensor
+                for position, tensor in enumerate(tensors)
+            ]
         returned = self.run(tensors)
         if type(self.returned) is Fresh:
             return (returned,)

@@ -271,6 +271,12 @@ def the_lazy_bridge_uploads_inputs_that_are_on_the_host():
 
 
 @cases.add
+def an_input_may_overlap_the_target():
+    x = ready(3, 2)
+    assert same(x.index_copy_(0, torch.tensor([1]), x[:1]), values(0, 3, 2)[[0, 0, 2]])
+
+
+@cases.add
 def complex_results_stay_on_the_host():
     with torch.hpu.metric_localcontext("cpu_fallback") as fallbacks:
         result = torch.complex(ready(3) * 2, ready(3)).mul_(2)
