@@ -6,7 +6,7 @@ import enum
 import functools
 import gc
 import types
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ class Inputs:
 
     def __init__(self, watch: Watch, owner: int, shared: "Inputs | None" = None) -> None:
         self.watch, self.owner = watch, owner
-        self.key: list[Hashable] = []
+        self.key: list[Any] = []
         self.values: list[Any] = shared.values.copy() if shared else []
         self.positions: dict[int, int] = shared.positions.copy() if shared else {}
         self.shared_values = len(self.values)

@@ -109,7 +109,7 @@ class Before:
         self.shared_places = inputs.watch.sections[SHARED].places
         places = self.shared_places + inputs.watch.sections[inputs.owner].places
         self.places = [(each, key, each.container.get(key, MISSING)) for each, key in places if key is not WHOLE]
-        self.containers = [
+        self.containers: list[tuple[int, Any, Any]] = [
             (position, value, dict(value) if isinstance(value, dict) else held_by(value))
             for position, value in enumerate(inputs.values)
             if not isinstance(value, torch.Tensor)

@@ -163,7 +163,7 @@ class Replayer:
             return layer.guarded(*args, **kwargs)
         inputs, bucket, key = identified
         recording = bucket.get(key)
-        if isinstance(recording, Recording) and recording.run:
+        if isinstance(recording, Recording) and (run := recording.run):
             if recording.overlaps and not recording.overlaps_as_recorded(inputs.values):
                 recording = None
             elif layer.audited == self._epoch:
@@ -172,7 +172,7 @@ class Replayer:
                 if not layer.verdict.replayed:
                     self._judge([layer], *_PROVED)
                 self.replayed_calls += 1
-                output = recording.run(inputs.values)
+                output = run(inputs.values)
                 if loop:
                     loop.follow(previous, layer, None if kwargs else args, inputs, recording, output)
                 return output
@@ -313,6 +313,9 @@ class Replayer:
             self._judge([layer], *_PROVED)
         elif outcome is None:
             bucket.pop(key, None)
+        elif isinstance(outcome, str) and outcome != layer.verdict.reason:
+            bucket.pop(key, None)  # It gets another try: a signal handler or a finalizer may have cut in.
+            self._judge([layer], False, outcome)
         else:
             if earlier and isinstance(outcome, Recording) and not other_graph and outcome.overlaps == earlier.overlaps:
                 outcome = "two calls with the same inputs did different things"

@@ -68,7 +68,7 @@ class Watch:
         self.inert = inert
         self.change: str | None = None
         """What has ended this watch."""
-        self._varying = earlier._varying if earlier else {}
+        self._varying: dict[int, tuple[Any, set[Hashable]]] = earlier._varying if earlier else {}
         self._reached: list[Any] = []  # Ids are unique only among living objects.
         self._snapshots: dict[int, Snapshot] = {}
         self._instances: list[tuple[object, type]] = []

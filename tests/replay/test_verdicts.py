@@ -174,6 +174,18 @@ def test_a_hook_keeps_the_guards_unless_it_is_known_to_do_nothing():
     twins.learn()
 
 
+def test_python_that_cuts_in_once_does_not_keep_the_guards(monkeypatch):
+    def observe_interrupted(call, *options):
+        monkeypatch.undo()
+        return observe(lambda: Box(0) and call(), *options)
+
+    twins, observe = Twins(depth=1).compile(), replayer_module.observe
+    monkeypatch.setattr(replayer_module, "observe", observe_interrupted)
+
+    assert twins.refusal(steps=1).endswith("outside a compiled graph")
+    twins.learn()
+
+
 def test_gradients_keep_the_guards():
     with torch.enable_grad():
         assert Twins().refusal().startswith("gradients are on")
