@@ -97,11 +97,12 @@ def count_compiled_step(llm: Any) -> list[int]:
 
 
 def _note_each_step(worker: Any) -> None:
-    execute, checks = worker.execute_model, []
+    execute = worker.execute_model
+    checks: list[bool] = []
 
-    def note_check(passed: bool) -> bool:
-        checks.append(passed)
-        return passed
+    def note_check(cache_hit: bool) -> bool:
+        checks.append(cache_hit)
+        return cache_hit
 
     def note_and_execute(*args: Any, **kwargs: Any) -> Any:
         _totals.append((COUNTS["collectives"], COUNTS["recipes"], len(checks)))

@@ -66,7 +66,7 @@ class DispatchBuffers(Part):
         make: Any = getattr(buffers, "make", None)
         if bridge.state() is bridge.State.EAGER or _SPLITS not in _names_in(make) or not getattr(parallel, _SPLITS):
             return
-        experts = [module.moe_config for module in self.model.modules() if hasattr(module, "moe_config")]
+        experts: list[Any] = [module.moe_config for module in self.model.modules() if hasattr(module, "moe_config")]
         if parallel.data_parallel_size > 1 and experts and not any(each.is_sequence_parallel for each in experts):
             require_parameters(make, "vllm_config", "num_tokens")
             buffers.make = staticmethod(functools.partial(_for_whole_batches, make))
