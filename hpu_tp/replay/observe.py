@@ -17,7 +17,8 @@ import torch
 from hpu_tp.replay.flatten import call_and_inspect
 from hpu_tp.replay.watch import GRAPH_PREFIX, is_library
 
-_FETCHES = ("__getattr__", "__getattribute__", "__torch_function__")  # Guards and the rewritten code call these.
+# Guards and the rewritten code call these.
+_FETCHES = ("__getattr__", "__getattribute__", "__len__", "__torch_function__")
 _one_at_a_time = threading.Lock()
 
 
