@@ -19,6 +19,7 @@ REASONS = {
     r"test_hpu_hooks.py::test_fun:": "It counts the hooks with which the bridge names modules for its profiler.",
     r"test_const_serialization_cache": "It reads the files in which Intel's graph compiler keeps constants.",
     r"test_record_stream.*(re-used|assert 0 != 0)": "It compares addresses, and data_ptr() is 0 here.",
+    r"resize_empty_out.*not close": "It compares unwritten memory of the host, which sometimes holds NaN.",
     r"check_gc_details": "It expects new compilations of graphs that an earlier test has compiled. Alone, it passes.",
 }
 _failures: dict[str | None, list[str]] = collections.defaultdict(list)
