@@ -120,14 +120,19 @@ def is_view(tensor: "torch.Tensor") -> bool:
     return bool(sys.modules[_PACKAGE]._hpu_C.get_view_hash(tensor))
 
 
+def graphs_module() -> Any:
+    """`torch.hpu` has it as an attribute only in lazy mode."""
+    return _module("hpu.graphs")
+
+
 def wrap_in_hpu_graph(module: "torch.nn.Module", **options: Any) -> "torch.nn.Module":
     protect_captures()
-    return _module("hpu.graphs").wrap_in_hpu_graph(module, **options)
+    return graphs_module().wrap_in_hpu_graph(module, **options)
 
 
 def input_hash(inputs: object) -> int:
     """The key under which `wrap_in_hpu_graph` looks for a graph."""
-    return _module("hpu.graphs").input_hash(inputs)
+    return graphs_module().input_hash(inputs)
 
 
 class WalkedInputs(list[Any]):
@@ -141,7 +146,7 @@ class WalkedInputs(list[Any]):
 @functools.cache
 def accept_walked_inputs() -> bool:
     """Has `wrap_in_hpu_graph` take the word of WalkedInputs, if this bridge allows it. If not, they are plain lists."""
-    walkers = [getattr(_module("hpu.graphs"), name, None) for name in ("input_hash", "get_user_input_tensor_list")]
+    walkers = [getattr(graphs_module(), name, None) for name in ("input_hash", "get_user_input_tensor_list")]
     # Each must reach nested inputs by calling itself, under its own name.
     if not all(isinstance(walk, FunctionType) and walk.__name__ in walk.__code__.co_names for walk in walkers):
         return False
@@ -256,7 +261,7 @@ def _patch_graphs() -> None:
 
         return announced
 
-    graph_class = _module("hpu.graphs").HPUGraph
+    graph_class = graphs_module().HPUGraph
     for name in {*_GRAPH_METHODS, *followers} & vars(graph_class).keys():
         _graphs.patch(graph_class, name, functools.partial(announcing, name))
 

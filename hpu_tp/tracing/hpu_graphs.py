@@ -218,7 +218,7 @@ def _renamed(value: Any, results: list[Tensor]) -> Any:
 
 
 def _install() -> None:
-    graphs = torch.hpu.graphs  # type: ignore[attr-defined]
+    graphs = bridge.graphs_module()
     for name in vars(graphs.HPUGraph).keys() & _METHODS:
         _interception.patch(graphs.HPUGraph, name, functools.partial(_intercepted_method, name))
     _interception.patch(graphs, WRAPPER, _intercepted_call)
