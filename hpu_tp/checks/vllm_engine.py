@@ -127,7 +127,7 @@ def started(choice: EngineChoice, check: Callable[[Any], None] = lambda config: 
 def _parsed(choice: EngineChoice) -> Any:
     import vllm.engine.arg_utils as arg_utils
 
-    class Parser(arg_utils.FlexibleArgumentParser):  # type: ignore[misc]
+    class Parser(arg_utils.FlexibleArgumentParser):
         def error(self, message: str) -> NoReturn:
             raise InputError(f"vLLM refuses the options after --: {message}")
 

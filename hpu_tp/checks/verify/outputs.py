@@ -71,7 +71,7 @@ def read_file(path: Path) -> Output:
 def _load(path: Path) -> Any:
     suffix = path.suffix.lower()
     if suffix == ".npy":
-        saved = []
+        saved: list[np.ndarray] = []
         with path.open("rb") as file:
             while not saved or file.peek(1):  # A program may save one array after another.
                 saved.append(np.load(file, allow_pickle=False))

@@ -172,7 +172,7 @@ class _Residents:
 
     def order(self, switch_to: Path | None, brief: bool) -> None:
         self._idle = False
-        order, draft = Order(self.orders, switch_to and str(switch_to), brief), self._folder / "draft"
+        order, draft = Order(self.orders, str(switch_to) if switch_to else None, brief), self._folder / "draft"
         self.orders += 1
         draft.write_bytes(msgspec.json.encode(order))
         draft.rename(self._folder / f"{order.number}.order")

@@ -122,7 +122,7 @@ class Verifier:
             self.on_progress(f"Running {doing}", len(results), repeats)
 
         self.on_progress(f"Running {doing}", 0, repeats)
-        sightings = self.attempt(Trial(mode, self.qk_norm, plan and str(plan.absolute())), repeats, note)
+        sightings = self.attempt(Trial(mode, self.qk_norm, str(plan.absolute()) if plan else None), repeats, note)
         baseline = self._baseline_trial.mode
         name = f"{doing} matches {'its earlier runs' if mode == baseline else f'mode {baseline}'}"
         failure = results[-1]

@@ -22,21 +22,21 @@ def tune(rig, folder, model, *options, buckets=FEW_BUCKETS, **variables):
 def test_a_fault_that_moves_no_token_is_pinned_and_the_plan_then_serves(rig, own_engine, tmp_path):
     model = TinyModel(layers=2)
     # The worker tries one all-reduce at start-up. Then each step has one for the embedding, and in each layer one for
-    # the attention's output and one for the experts'. No step is long enough for the adaptive norm to need one.
-    fault = {"HPU_EMULATOR_FAULTS": "wrong=3 period=5 error=0.002"}
-    done = tune(rig, tmp_path, rig.checkpoint(model).path, PT_HPU_LAZY_MODE="1", HPU_TP_QK_NORM="adaptive", **fault)
+    # the q/k norm, the attention's output and the experts'.
+    fault = {"HPU_EMULATOR_FAULTS": "wrong=4 period=7 error=0.002"}
+    done = tune(rig, tmp_path, rig.checkpoint(model).path, PT_HPU_LAZY_MODE="1", HPU_TP_QK_NORM="fused", **fault)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "This starts vLLM twice" in done.stderr
     assert done.stderr.count("Starting vLLM") == 2
     plan = load_plan(tmp_path / "plan.json")
     [pinned] = plan.sites.keys() - plan.relaxed
-    assert (pinned, len(plan.sites)) == (list(plan.sites)[1], 6)
+    assert (pinned, len(plan.sites)) == (list(plan.sites)[2], 8)
     assert pinned.startswith("linear.py:")
     # Tokens are compared first.
     assert plan.sites[pinned].evidence.startswith("without this break, the log-probabilities of request")
 
     unplanned, planned = (
-        own_engine(mode="auto", model=model, env=fault | variables)
+        own_engine(mode="auto", qk_norm="fused", model=model, env=fault | variables)
         for variables in ({}, {"HPU_TP_PLAN": str(tmp_path / "plan.json")})
     )
     wrong, right = unplanned.generate(), planned.generate()
