@@ -158,6 +158,9 @@ def record_buckets(connection: Connection, runner: Any, buckets: int) -> None:
                 return
         raise RuntimeError(f"a batch of {batch} is not replayed: {set(replayer.verdicts.values())}")
 
+    for batch in range(2, 2 + buckets):  # vllm-gaudi compiles its attention metadata for each, with or without replay.
+        backend.RECIPES.forget_results()
+        model.step(runner, model.decode_inputs(batch, 1))
     before = memory()
     replayer = start_replay(runner)
     for batch in range(2, 2 + buckets):

@@ -118,7 +118,7 @@ def load_runner(config: Any) -> Any:
     runner = object.__new__(source.HPUModelRunner)
     runner.vllm_config, runner.sampler = config, torch.nn.Identity()
     runner.model = source.HpuModelAdapter(model, config)
-    torch._dynamo.config.cache_size_limit = 64
+    torch._dynamo.config.cache_size_limit = MOST_BLOCKS
     return runner
 
 

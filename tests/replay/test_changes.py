@@ -247,6 +247,12 @@ def test_an_argument_that_is_one_of_the_layers_weights():
     assert twins.step(x, other) == 0
 
 
+def test_aliases_of_another_argument():
+    twins, (x, y) = Twins(computing(lambda self, x, a, b: x * 2 + a - b), depth=1), torch.randn(2, 3, WIDTH)
+    x, y = x.clone(), y.clone()
+    assert twins.learn(lambda: (x, y, x)).step(x, y, y) == 0
+
+
 def test_keywords_in_another_order():
     class Difference(nn.Module):
         def forward(self, x, a, b):
@@ -327,7 +333,7 @@ def test_an_attribute_of_a_weight():
 
 
 def test_an_item_moved_from_one_list_to_the_next():
-    twins = Twins(computing(lambda self, x: x * sum(self.a) + sum(self.b), a=[2, 3], b=[3, 2]), depth=1).learn()
+    twins = Twins(computing(lambda self, x: x * sum(self.a) + sum(self.b), a=[2, 2], b=[2, 2]), depth=1).learn()
     twins.change(lambda layer: layer.b.append(layer.a.pop(0)))
     assert twins.step() == 0
 
