@@ -76,7 +76,7 @@ class Replayer:
         self._graph_counts: dict[int, tuple[dict[str, Any], int, int]] = {}
         self._epoch = self._since_audit = self._surveys = self._rest_until = 0
         self._news: list[Layer] = []
-        self._logged: set[LayerVerdict] = set()
+        self._logged: set[tuple[str, LayerVerdict]] = set()
         # The rest is about the step in progress.
         self._in_step = threading.Lock()
         self._thread: int | None = None
@@ -327,7 +327,7 @@ class Replayer:
         self.stopped, self._thread = reason, None
         self.forget()
         self._judge(self._layers, False, reason)
-        self._logged.add(self._layers[0].verdict)
+        self._logged |= {(layer.name, layer.verdict) for layer in self._layers}
         gate.note_replay_failure(reason)
         self._hints.logger.error("hpu_tp: replay is now off, because %s. docs/replay.md says what that means.", reason)
 
@@ -341,16 +341,14 @@ class Replayer:
         names = collections.defaultdict(list)
         for layer in dict.fromkeys(self._news):
             notes.replay_verdict(layer.name, *layer.verdict)
-            names[layer.verdict].append(layer.name)
+            if (layer.name, layer.verdict) not in self._logged:
+                self._logged.add((layer.name, layer.verdict))
+                names[layer.verdict].append(layer.name)
         self._news.clear()
         for verdict, (first, *others) in names.items():
-            if verdict not in self._logged:
-                self._logged.add(verdict)
-                which = first + (f" and {len(others)} more" if others else "")
-                level, action = (
-                    (logging.INFO, "replays") if verdict.replayed else (logging.WARNING, "keeps the guards of")
-                )
-                self._hints.logger.log(level, "hpu_tp %s %s, because %s.", action, which, verdict.reason)
+            which = first + (f" and {len(others)} more" if others else "")
+            level, action = (logging.INFO, "replays") if verdict.replayed else (logging.WARNING, "keeps the guards of")
+            self._hints.logger.log(level, "hpu_tp %s %s, because %s.", action, which, verdict.reason)
 
 
 def _put(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> Any:

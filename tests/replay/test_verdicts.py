@@ -113,8 +113,8 @@ def with_a_new_object(self, x):
 )
 def test_what_cannot_be_proved_keeps_its_guards_and_says_why_once(forward, reason, caplog):
     assert reason in Twins(computing(forward, last=None)).compile().refusal()
-    (line,) = [record.getMessage() for record in caplog.records if reason in record.getMessage()]
-    assert line.startswith("hpu_tp keeps the guards of layers.0")
+    named = [record.args[1] for record in caplog.records if reason in record.getMessage()]
+    assert sorted(named) in (["layers.0 and 1 more"], ["layers.0", "layers.1"])
 
 
 def test_a_tensor_that_only_happens_to_repeat_is_never_frozen():
