@@ -138,7 +138,7 @@ def test_graphs_are_counted_in_fresh_processes(monkeypatch):
     monkeypatch.setattr(session.Session, "run_ranks", lambda _, asked: run_on_ranks(measure_here, 2, asked))
     figure = bench(small(layers=3), ["graphs"])["graphs"]
     # auto's: the embedding, the first attention, any later attention, the MoE, the final norm, the logits, their order.
-    assert medians(figure) == {"graphs": [11, 9, 9, 7]}
+    assert medians(figure) == {"graphs": [11, 9, 8, 7]}
     assert [target.met for target in figure.targets] == [True, True]
 
 

@@ -17,7 +17,7 @@ USUAL = ("launches", "graphs", "thresholds")
 
 
 def documented(option):
-    return shlex.split(re.search(rf"^hpu-tp (bench .*{option}.*)$", MANUAL, re.MULTILINE)[1])
+    return shlex.split(re.search(rf"^hpu-tp (bench (?!--vllm).*{option}.*)$", MANUAL, re.MULTILINE)[1])
 
 
 def write_probe(version="1.22.0"):

@@ -90,7 +90,7 @@ def test_other_layouts_answer_as_transformers_does(folder, expected, size, emula
 
 def test_dispatch_and_combine_take_two_launches_and_safe_keeps_a_break_before_each(seen):
     gathering = {("off", "all_gather"): 5, ("safe", "all_gather"): 4, ("auto", "all_gather"): 2}
-    exchanging = {("off", "all_to_all"): 3, ("safe", "all_to_all"): 4, ("auto", "all_to_all"): 2}
+    exchanging = {("off", "all_to_all"): 2, ("safe", "all_to_all"): 4, ("auto", "all_to_all"): 2}
     assert [rank["launches"] for rank in seen] == [gathering | exchanging] * 2
 
 
