@@ -75,7 +75,7 @@ def in_fresh_process(function: Callable[..., Any], *args: object) -> Any:
         return pool.submit(function, *args).result()
 
 
-def growth_of_awkward_shapes() -> Iterator[float]:
+def growth_of_awkward_shapes(longest: int) -> Iterator[float]:
     shapes = runpy.run_path(str(EXAMPLE.parents[1] / "tests" / "analysis" / "shapes.py"))
 
     def seconds(trace: ev.Trace) -> float:
@@ -84,7 +84,8 @@ def growth_of_awkward_shapes() -> Iterator[float]:
         return time.process_time() - start
 
     for shape in shapes["SHAPES"]:
-        short, long = (min(seconds(shapes["trace_of"](shape, size)) for _ in range(RUNS)) for size in (800, 8000))
+        sizes = (longest // 10, longest)
+        short, long = (min(seconds(shapes["trace_of"](shape, size)) for _ in range(RUNS)) for size in sizes)
         print(f"With {shape.__name__.replace('_', ' ')}: {long / short:.1f} times.")
         yield long / short
 
@@ -99,7 +100,7 @@ def main(events: int) -> int:
             print(f"{size:>9,} events, {launches:>6,} launches: {best:5.2f} s of CPU, {megabytes:4.0f} MB at the peak")
     growth = seconds[1] / seconds[0]
     print(f"Ten times the events take {growth:.1f} times as long.")
-    growth = max(growth, *growth_of_awkward_shapes())
+    growth = max(growth, *growth_of_awkward_shapes(events // 125))
     return int(seconds[1] >= MOST_SECONDS or megabytes >= MOST_MEGABYTES or growth > MOST_GROWTH)
 
 

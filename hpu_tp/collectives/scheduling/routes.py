@@ -135,28 +135,31 @@ class _Queue:
         """Returns once every peer has reached this rank."""
         for peer, outbox in self._outboxes.items():
             outbox.connect(f"{self._address}-{self._rank}-{peer}")
-            outbox.send(b"")
+            self._exchange(outbox.send, peer, peer, b"")
         for peer in self._peers:
             self._take(peer, peer)
 
     def send(self, message: bytes, src: int) -> None:
         for peer in self._peers:
             self._take(peer, src)
-        for outbox in self._outboxes.values():
-            outbox.send(message)
+        for peer, outbox in self._outboxes.items():
+            self._exchange(outbox.send, peer, src, message)
 
     def receive(self, src: int) -> bytes:
-        self._outboxes[src].send(b"")  # Ready.
+        self._exchange(self._outboxes[src].send, src, src, b"")  # Ready.
         if message := self._take(src, src):
             return message
         self._failure = HpuTpError(f"rank {src} is itself waiting for a dict from this rank: pass the same src on all")
         raise self._failure
 
     def _take(self, peer: int, src: int) -> bytes:
+        return self._exchange(self._inboxes[peer].recv, peer, src)
+
+    def _exchange(self, call: Callable[..., bytes], peer: int, src: int, *message: bytes) -> bytes:
         """After one failure nobody knows what the queues hold, so every later call fails too."""
         if self._failure is None:
             with contextlib.suppress(self._zmq.Again):
-                return self._inboxes[peer].recv()
+                return call(*message)
             self._failure = _gave_up(src, peer, self._seconds)
         raise self._failure
 
