@@ -55,6 +55,7 @@ def verify(
     _write_junit(junit, title(verifier), verifier.checks)
     if not verifier.ok:
         raise typer.Exit(1)
+    print("Every check passed.")
 
 
 def _candidate(mode: Candidate | None, plan: Path | None) -> tuple[Mode | None, Path | None]:
