@@ -17,6 +17,8 @@ from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.tracing.groups import intercept_collectives, intercept_waits
 from tests.collectives.scheduling.support import MODES, assert_same, communicator, data, device, launches_of, on_ranks
 
+HOST_OVERLAPS = torch.__version__ >= "2.8"  # Before that, torch cannot count the aliases of a parameter.
+
 
 class Net(nn.Module):
     """Its parameters are registered out of order. One is read outside its module, and one is never read."""
@@ -160,7 +162,7 @@ def test_the_base_of_parameters_that_are_views_sees_the_new_values():
 @on_ranks("gloo 2")
 def test_no_dispatch_mode_or_hook_outlasts_the_first_forward_pass():
     model, _, _ = refreshed(bucket_bytes=1)
-    assert torch._C._len_torch_dispatch_stack() == 1
+    assert torch._C._len_torch_dispatch_stack() == HOST_OVERLAPS
     model(inputs())  # It never reads `unused`.
     assert (torch._C._len_torch_dispatch_stack(), len(model._forward_hooks)) == (0, 0)
 
@@ -228,6 +230,8 @@ def test_buckets_leave_in_order_of_use_and_are_awaited_at_it():
     with intercept_collectives(note):
         model, broadcast, _ = refreshed(warm=True)
     assert sizes == [30, 25, 20]  # borrowed | first | last and unused
+    if model.first.weight.is_cpu and not HOST_OVERLAPS:
+        return
     with intercept_waits(lambda work, wait: waits.append(work) or wait()):
         model.zero_grad()
         assert [(x.shape, x.dtype, x.numel()) for x in model.first.parameters()][1] == ((5,), torch.float32, 5)
