@@ -1,4 +1,4 @@
-"""Fewer graph launches in tensor-parallel inference on Intel Gaudi."""
+"""Less host time in tensor-parallel inference on Intel Gaudi."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
