@@ -15,7 +15,7 @@ from hpu_tp.cli.verify import verify
 from hpu_tp.errors import HpuTpError, InputError
 
 app = typer.Typer(
-    help="Fewer graph launches in tensor-parallel inference on Intel Gaudi.",
+    help="Less host time in tensor-parallel inference on Intel Gaudi.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
