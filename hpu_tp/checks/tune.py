@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from hpu_tp.analysis.rules import RULES
 from hpu_tp.analysis.verdicts import CAUTION
-from hpu_tp.bridge import State
 from hpu_tp.checks.verify.verifier import NOTHING_TO_REMOVE, Verifier
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.scratch import scratch_folder
@@ -100,7 +99,7 @@ def _record(verifier: Verifier, doubts: Doubts) -> Plan:
     stack, *others = sightings.stacks
     if others:
         raise InputError(f"the ranks do not share one stack, so no plan fits all: {stack_misfit(stack, others[0])}")
-    may_replay = stack.bridge_mode in (State.EAGER.value, State.ABSENT.value)
+    may_replay = not stack.bridge_mode.startswith("lazy")
     if not (sightings.sites or (may_replay and _replays(verifier))):
         raise InputError(
             f"the workload has no breaks to remove and replays no step ({stack.bridge_mode}, "

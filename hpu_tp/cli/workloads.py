@@ -17,6 +17,7 @@ from hpu_tp.cli.outputs import checkpoint_files
 from hpu_tp.cli.progress import progress_bar
 from hpu_tp.errors import InputError
 from hpu_tp.settings import Mode, QkNorm, Settings, given_values
+from hpu_tp.version import is_emulated
 
 if TYPE_CHECKING:
     from hpu_tp.checks.verify.verifier import Verifier
@@ -103,7 +104,7 @@ class Choice:
             raise InputError(f"there is no model at {model}: give --vllm its folder or name, as to `vllm serve`")
         if self.output or self.nproc != Choice.nproc:
             raise InputError("--vllm takes no --output or --nproc: after --, give vLLM its --tensor-parallel-size")
-        if self.emulate and not (bridge.version() or "").endswith("+emulated"):
+        if self.emulate and not is_emulated(bridge.version()):
             raise InputError("--emulate cannot set vLLM up: drop it, and put scripts/emulate-vllm before the command")
 
     @property

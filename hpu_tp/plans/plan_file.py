@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from hpu_tp.analysis.verdicts import Grade, Verdict
 from hpu_tp.plans.documents import Document
+from hpu_tp.version import is_emulated
 
 FORMAT = "hpu_tp plan"
 VERSION = 2
@@ -24,9 +25,13 @@ class PlanStack(Struct, frozen=True, kw_only=True):
     settings: dict[str, str]
     packages: dict[str, str] = {}
 
+    def __post_init__(self) -> None:
+        if self.bridge_mode == "eager":  # The bridge's word for compile mode, which stored plans may have.
+            msgspec.structs.force_setattr(self, "bridge_mode", "compile")
+
     @property
     def emulated(self) -> bool:
-        return (self.bridge or "").endswith("+emulated")
+        return is_emulated(self.bridge)
 
 
 class PlannedSite(Struct, frozen=True, omit_defaults=True):

@@ -8,6 +8,7 @@ from hpu_tp.analysis.costs import Costs
 from hpu_tp.analysis.events import Stack
 from hpu_tp.analysis.rules import RULES
 from hpu_tp.plans.documents import Document
+from hpu_tp.version import is_emulated
 
 FORMAT = "hpu_tp probe"
 VERSION = 1
@@ -47,7 +48,7 @@ class Probe(Struct, frozen=True, kw_only=True):
 
     @property
     def emulated(self) -> bool:
-        return is_emulated(self.stack)
+        return is_emulated(self.stack.bridge_version)
 
     @property
     def failures(self) -> list[Case]:
@@ -63,10 +64,6 @@ class Probe(Struct, frozen=True, kw_only=True):
         """For any operand, as a step that is not traced needs it to. So it fails with any rule that isolates."""
         statuses = {case.status for case in self.cases if case.section == "isolation"} - {"skipped"}
         return statuses == {"agrees"} and all(RULES[rule].verdict != "isolate" for rule in self.contradicted_rules)
-
-
-def is_emulated(stack: Stack) -> bool:
-    return (stack.bridge_version or "").endswith("+emulated")
 
 
 _PROBES = Document(Probe, "probe", "hpu-tp probe", VERSION, MAX_BYTES)

@@ -29,7 +29,8 @@ error = trial.corruption.size if trial.corruption else 0
 early_error = 0 if error and trial.corruption.site == t.REPLAY else error
 bold = mode == "auto" and not trial.dry_run and (not trial.plan or plan_file.load_plan(trial.plan).replays)
 def join(mode, replayed=(t.Replayed(), t.Replayed()), sites=()):
-    stack = plan_file.PlanStack(bridge=None, bridge_mode="eager", flags={}, world_size=2, qk_norm="split", settings={})
+    facts = dict(bridge=None, bridge_mode="compile", flags={}, world_size=2, qk_norm="split", settings={})
+    stack = plan_file.PlanStack(**facts)
     for rank, step in enumerate(replayed):
         t.write_sighting(folder, rank, t.Joined(stack, "2 ranks", mode))
         if bold and step:

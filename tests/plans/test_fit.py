@@ -55,7 +55,7 @@ def test_a_verdict_holds_only_for_its_code_and_its_operand(shapes, change, reaso
     ("change", "reason"),
     [
         ({"bridge": "1.19.0"}, "bridge 1.19.0+emulated, and this run has bridge 1.19.0"),
-        ({"bridge_mode": "eager"}, "bridge mode eager"),
+        ({"bridge_mode": "compile"}, "bridge mode compile"),
         ({"world_size": 4}, "world size 2, and this run has world size 4"),
         ({"qk_norm": "fused"}, "HPU_TP_QK_NORM=fused"),
         ({"settings": {"HPU_TP_WIRE": "bf16"}}, "HPU_TP_WIRE=(unset), and this run has HPU_TP_WIRE=bf16"),
@@ -84,3 +84,11 @@ def test_flags_count_by_their_meaning():
 
 def test_groups_of_one_kind_have_one_description():
     assert describe_group([0, 1]) == describe_group([6, 7]) != describe_group([0, 4]) == describe_group([3, 7])
+
+
+def test_a_plan_that_calls_compile_mode_eager_still_fits(tmp_path):
+    text = FIXTURE.with_name("plan-2.json").read_text()
+    for word in ("eager", "compile"):
+        (tmp_path / word).write_text(text.replace("lazy with lazy collectives", word))
+    stored, today = load_plan(tmp_path / "eager"), load_plan(tmp_path / "compile")
+    assert (stored, plan_misfit(stored, today.stack), today.stack.bridge_mode) == (today, None, "compile")

@@ -23,9 +23,8 @@ from hpu_tp.models.minimax_m2 import ModelOptions
 from hpu_tp.models.qk_norm import REPLICATING
 from hpu_tp.models.runner import Runner
 from hpu_tp.models.shard import Shard
-from hpu_tp.plans.probe_file import is_emulated
 from hpu_tp.settings import Settings
-from hpu_tp.tracing.recorder import current_stack
+from hpu_tp.version import is_emulated
 from hpu_tp.watchdog import watch as watchdog
 
 FLOOR = "floor: collectives"
@@ -197,4 +196,4 @@ def in_world(measure: Callable[[Measurement], Samples], asked: Measurement) -> I
     with joined_world(asked.backend):
         if asked.backend != "gloo" and bridge.state() is not bridge.State.LAZY_COLLECTIVES:
             raise InputError("this figure needs HPU graphs: set PT_HPU_LAZY_MODE=1 PT_HPU_ENABLE_LAZY_COLLECTIVES=true")
-        yield RankSamples(measure(asked), is_emulated(current_stack()))
+        yield RankSamples(measure(asked), is_emulated(bridge.version()))

@@ -15,6 +15,7 @@ from hpu_tp.checks.bench.results import BenchReport, Figure, Samples, Source, Ta
 from hpu_tp.checks.vllm_engine import Engine, EngineChoice, engine_job, started
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import PREFIX, Mode, Settings, given_values
+from hpu_tp.version import is_emulated
 
 MODES: tuple[Mode, ...] = get_args(Mode)
 _PROMPT_TOKENS, _NEW_TOKENS = 100, 64
@@ -157,7 +158,7 @@ def facts_of(engine: Engine) -> EngineFacts:
         _MODE_NAMES.get(state, state.value),
     ]
     software = ", ".join(f"{name} {_version_of(name)}" for name in ("vllm", "vllm-gaudi", "habana-torch-plugin"))
-    on_gaudi = bool(device) and not (bridge.version() or "").endswith("+emulated")
+    on_gaudi = bool(device) and not is_emulated(bridge.version())
     return EngineFacts(
         ", ".join(parts),
         f"{software}, on {device if on_gaudi else 'CPUs'}.",

@@ -3,7 +3,8 @@
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis.explain import PUBLISHED_COST, Explanation, LaunchCost, explain
 from hpu_tp.analysis.rules import RULES
-from hpu_tp.plans.probe_file import Probe, is_emulated
+from hpu_tp.plans.probe_file import Probe
+from hpu_tp.version import is_emulated
 
 
 def explain_with_probe(traces: list[ev.Trace], isolate_bytes: int, probe: Probe) -> Explanation:
@@ -17,7 +18,7 @@ def explain_with_probe(traces: list[ev.Trace], isolate_bytes: int, probe: Probe)
 
 def caveats(probe: Probe, stack: ev.Stack) -> list[str]:
     found = []
-    if probe.emulated and not is_emulated(stack):
+    if probe.emulated and not is_emulated(stack.bridge_version):
         found.append("The probe is of the emulator, so its times are not used: run hpu-tp probe on the device.")
     elif probe.stack != stack:
         found.append("The probe is of another bridge or other flags than this run's, so it may not apply.")
@@ -29,7 +30,7 @@ def caveats(probe: Probe, stack: ev.Stack) -> list[str]:
 def _launch_cost(probe: Probe, stack: ev.Stack) -> LaunchCost:
     """A removed break saves a launch that holds either compute or only a collective."""
     times = [time for time in (probe.costs.launch_us, probe.costs.break_us) if time]
-    if not times or (probe.emulated and not is_emulated(stack)):
+    if not times or (probe.emulated and not is_emulated(stack.bridge_version)):
         return PUBLISHED_COST
     where = "the emulator, not on a Gaudi" if probe.emulated else f"{probe.device}, bridge {probe.stack.bridge_version}"
     other = "" if probe.stack == stack else "; another stack than this run's"
