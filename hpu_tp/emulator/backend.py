@@ -26,7 +26,7 @@ _libraries: list[torch.library.Library] = []  # A library's kernels last only as
 
 
 def boot(device_module: ModuleType) -> None:
-    DEVICE.configure(Flags.from_env(os.environ))
+    DEVICE.configure(Flags(os.environ))
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("hpu", backend_module=device_module)
     aten = torch.library.Library("aten", "IMPL")
     every_namespace = torch.library.Library("_", "IMPL")
@@ -39,9 +39,9 @@ def boot(device_module: ModuleType) -> None:
     if DEVICE.flags.lazy_mode:
         aten.impl("matmul", HiddenMatmul.apply, "AutogradPrivateUse1")
     autocast.register(aten, every_namespace)
-    rng.register()
     storages.register(aten)
     metrics.start_global_metrics(DEVICE.flags.cache_metrics)
+    torch.Generator = rng.Generator  # type: ignore[misc]
     torch.accelerator.synchronize = _refuse_synchronize  # Some releases of torch would return without a step.
     torch.Tensor.record_stream = lambda self, s: None  # type: ignore[method-assign]  # All work runs in one order.
     torch._C._accelerator_emptyHostCache = lambda: None  # It would crash, for lack of an allocator of pinned memory.

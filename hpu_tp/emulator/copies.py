@@ -7,7 +7,7 @@ import torch
 
 from hpu_tp.emulator import COUNTS
 from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.memory import DeviceBuffer, OnHost, Shape, poison, resolve
+from hpu_tp.emulator.memory import OnHost, Shape, poison, resolve
 from hpu_tp.emulator.nodes import ComputeNode
 from hpu_tp.emulator.tensors import LazyTensor, allocate
 
@@ -85,7 +85,7 @@ def step_for_resize(lazy: LazyTensor) -> None:
 
 
 def resized(source: LazyTensor, shape: Shape) -> LazyTensor:
-    result = LazyTensor(DeviceBuffer(shape, source.dtype))
+    result = allocate(shape, source.dtype)
     kept = min(source.numel, math.prod(shape))
 
     def kernel(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

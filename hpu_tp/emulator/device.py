@@ -11,7 +11,7 @@ from hpu_tp.emulator import COUNTS
 from hpu_tp.emulator.flags import Flags
 from hpu_tp.emulator.launch import GraphLaunch, InFlight
 from hpu_tp.emulator.memory import DeviceBuffer, OnHost
-from hpu_tp.emulator.metrics import COMPILE_MICROSECONDS, EventDispatcher, EventId
+from hpu_tp.emulator.metrics import COMPILE_MICROSECONDS, DISPATCHER, EventId
 from hpu_tp.emulator.nodes import ComputeNode, Node, post_order
 from hpu_tp.emulator.tensors import LazyTensor
 
@@ -22,13 +22,13 @@ class Device:
         self.in_flight = InFlight()
         self.generator = torch.Generator()
         self.step_number = 0
+        self.compiled: set[int] = set()
         self._pending: dict[int, weakref.ref[LazyTensor]] = {}
         self._node_numbers = itertools.count()
-        self._compiled: set[int] = set()
         self._nodes_since_step = self._ops_since_step = 0
         self._staging = self._in_compiled_region = False
         self.dry_run = self.compile_only = False
-        self.configure(Flags())
+        self.configure(Flags({}))
 
     def configure(self, flags: Flags) -> None:
         self.flags = flags
@@ -103,7 +103,7 @@ class Device:
             self._op_limit = self.flags.first_stage_ops
 
     def mark_step(self) -> None:
-        EventDispatcher.instance().publish(EventId.MARK_STEP, [])
+        DISPATCHER.publish(EventId.MARK_STEP, [])
         self._staging = False
         self._op_limit = self.flags.max_compound_ops
         self.step()
@@ -144,23 +144,15 @@ class Device:
     def count_launch(self, key: int, has_recipe: bool) -> None:
         COUNTS["launches"] += 1
         COUNTS["recipes"] += has_recipe
-        events = EventDispatcher.instance()
         recipe_id = f"{key & 0xFFFF_FFFF_FFFF_FFFF:x}"
-        if key in self._compiled:
-            events.publish(EventId.CACHE_HIT, [("recipe_id", recipe_id)])
+        if key in self.compiled:
+            DISPATCHER.publish(EventId.CACHE_HIT, [("recipe_id", recipe_id)])
             return
-        self._compiled.add(key)
-        events.publish(EventId.CACHE_MISS, [("recipe_id", recipe_id)])
+        self.compiled.add(key)
+        DISPATCHER.publish(EventId.CACHE_MISS, [("recipe_id", recipe_id)])
         if has_recipe:
             COUNTS["new_recipes"] += 1
-            events.publish(EventId.GRAPH_COMPILATION, [("recipe", recipe_id), ("duration", COMPILE_MICROSECONDS)])
-
-    def forget_recipes(self) -> None:
-        self._compiled.clear()
-
-    def synchronize(self) -> None:
-        self.step()
-        self.in_flight.wait_for_all()
+            DISPATCHER.publish(EventId.GRAPH_COMPILATION, [("recipe", recipe_id), ("duration", COMPILE_MICROSECONDS)])
 
     def spare_pending_readers(self, buffer: DeviceBuffer) -> None:
         """Gives compute a copy of `buffer`, which the host is about to overwrite. Collectives get none."""

@@ -38,10 +38,6 @@ class Exchange:
     undefined: bool = False
 
     @property
-    def key(self) -> int:
-        return hash(self)
-
-    @property
     def is_point_to_point(self) -> bool:
         return self.kind in ("send", "recv")
 

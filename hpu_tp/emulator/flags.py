@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from hpu_tp.errors import InputError
 
@@ -18,45 +17,24 @@ _FIXED_NUMBERS = {"PT_HPU_LAZY_ACC_VIEW_OPS_MODE": 0, "PT_HPU_STAGE_SUBMISSION_M
 _FIXED_EMPTY = ("PT_HPU_AUTOCAST_FP32_OPS_LIST", "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST")
 
 
-@dataclass(frozen=True)
 class Flags:
-    lazy_mode: int = 1
-    lazy_collectives: bool = False
-    signal_from_graph: bool = False
-    output_permute: bool = True
-    view_fusion: bool = True
-    accumulation_thread: bool = True
-    asynchronous_streams: bool = True
-    store_sync: bool = False
-    cache_metrics: bool = False
-    int64: bool = False
-    stage_submission: bool = True
-    first_stage_ops: float = 10
-    max_compound_ops: float = math.inf
-    max_accumulated_ops: float = math.inf
-    generation: int = 3
-
-    @classmethod
-    def from_env(cls, env: Mapping[str, str]) -> "Flags":
+    def __init__(self, env: Mapping[str, str]) -> None:
         _refuse_unemulated(env)
-        lazy_mode = int(env.get("PT_HPU_LAZY_MODE", "1"))
-        return cls(
-            lazy_mode=lazy_mode,
-            lazy_collectives=switch(env, "PT_HPU_ENABLE_LAZY_COLLECTIVES", False) and lazy_mode != 0,
-            signal_from_graph=switch(env, "PT_HPU_ENABLE_SFG", False),
-            output_permute=switch(env, "PT_HPU_ENABLE_SYNAPSE_OUTPUT_PERMUTE", True),
-            view_fusion=switch(env, "PT_HPU_ENABLE_COLLECTIVE_VIEW_FUSE", True),
-            accumulation_thread=lazy_mode == 1 and _number(env, "PT_HPU_LAZY_ACC_PAR_MODE", 1) != 0,
-            asynchronous_streams=switch(env, "PT_ENABLE_HABANA_STREAMASYNC", True),
-            store_sync=switch(env, "PT_HPU_USE_PT_STORE_SYNC", False),
-            cache_metrics=switch(env, "PT_HPU_ENABLE_CACHE_METRICS", False),
-            int64=switch(env, "PT_ENABLE_INT64_SUPPORT", False),
-            stage_submission=switch(env, "PT_HPU_ENABLE_STAGE_SUBMISSION", True),
-            first_stage_ops=_number(env, "PT_HPU_MAX_COMPOUND_OP_SIZE_SS", 10),
-            max_compound_ops=_number(env, "PT_HPU_MAX_COMPOUND_OP_SIZE", math.inf),
-            max_accumulated_ops=_number(env, "PT_HPU_MAX_ACCUM_SIZE", math.inf),
-            generation=int(_own(env, "HPU_EMULATOR_GAUDI", "[23]", "2 or 3") or 3),
-        )
+        self.lazy_mode = int(env.get("PT_HPU_LAZY_MODE", "1"))
+        self.lazy_collectives = switch(env, "PT_HPU_ENABLE_LAZY_COLLECTIVES", False) and self.lazy_mode != 0
+        self.signal_from_graph = switch(env, "PT_HPU_ENABLE_SFG", False)
+        self.output_permute = switch(env, "PT_HPU_ENABLE_SYNAPSE_OUTPUT_PERMUTE", True)
+        self.view_fusion = switch(env, "PT_HPU_ENABLE_COLLECTIVE_VIEW_FUSE", True)
+        self.accumulation_thread = self.lazy_mode == 1 and _number(env, "PT_HPU_LAZY_ACC_PAR_MODE", 1) != 0
+        self.asynchronous_streams = switch(env, "PT_ENABLE_HABANA_STREAMASYNC", True)
+        self.store_sync = switch(env, "PT_HPU_USE_PT_STORE_SYNC", False)
+        self.cache_metrics = switch(env, "PT_HPU_ENABLE_CACHE_METRICS", False)
+        self.int64 = switch(env, "PT_ENABLE_INT64_SUPPORT", False)
+        self.stage_submission = switch(env, "PT_HPU_ENABLE_STAGE_SUBMISSION", True)
+        self.first_stage_ops = _number(env, "PT_HPU_MAX_COMPOUND_OP_SIZE_SS", 10)
+        self.max_compound_ops = _number(env, "PT_HPU_MAX_COMPOUND_OP_SIZE", math.inf)
+        self.max_accumulated_ops = _number(env, "PT_HPU_MAX_ACCUM_SIZE", math.inf)
+        self.generation = int(_own(env, "HPU_EMULATOR_GAUDI", "[23]", "2 or 3") or 3)
 
 
 def switch(env: Mapping[str, str], name: str, default: bool) -> bool:

@@ -18,9 +18,8 @@ from hpu_tp.emulator.launch import GraphLaunch
 from hpu_tp.emulator.memory import DeviceBuffer, OnHost
 from hpu_tp.emulator.steps import get_view_hash, mark_step
 from hpu_tp.emulator.tensors import LazyTensor, lazy_of
-from hpu_tp.emulator.unsupported import NotEmulatedError, missing_attributes
+from hpu_tp.emulator.unsupported import NotEmulatedError
 
-__getattr__ = missing_attributes("habana_frameworks.torch.hpu.graphs")
 _HOST_SCALES = (torch.float32, torch.bfloat16)
 
 
@@ -80,16 +79,12 @@ class HPUGraph:
         self._replay([(static.root.buffer, given) for static, given in pairs])
 
     def replayV3(self, tlistI: Sequence[torch.Tensor], asynchronous: bool = False) -> None:
-        self._replay_on(tlistI)
-
-    def replay_with_inputs(self, tlistI: Sequence[torch.Tensor], asynchronous: bool = False) -> None:
-        self._replay_on(tlistI)
-
-    def _replay_on(self, tensors: Sequence[torch.Tensor]) -> None:
-        shapes = [tuple(tensor.shape) for tensor in tensors]
+        shapes = [tuple(tensor.shape) for tensor in tlistI]
         if self._input_shapes and shapes != self._input_shapes:
             raise RuntimeError(f"this HPU graph was captured for inputs of shapes {self._input_shapes}, not {shapes}")
-        self._replay([(buffer, lazy_of(tensors[position])) for position, buffer in self._inputs.items()])
+        self._replay([(buffer, lazy_of(tlistI[position])) for position, buffer in self._inputs.items()])
+
+    replay_with_inputs = replayV3
 
     def _replay(self, inputs: list[tuple[DeviceBuffer, LazyTensor]]) -> None:
         if DEVICE.capture is not None:

@@ -239,7 +239,3 @@ class ProcessGroupHCCL(dist.ProcessGroup):
 
 def _op(opts: Any, default: Any = dist.ReduceOp.SUM) -> Any:
     return default if opts is None else getattr(opts, "reduceOp", opts)
-
-
-def register_backend() -> None:
-    dist.Backend.register_backend("hccl", ProcessGroupHCCL, devices=["hpu"])

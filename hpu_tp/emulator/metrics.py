@@ -36,9 +36,8 @@ class EventDispatcher:
         self._handles = itertools.count(1)
 
     @staticmethod
-    @functools.cache
     def instance() -> "EventDispatcher":
-        return EventDispatcher()
+        return DISPATCHER
 
     def subscribe(self, event: EventId, callback: Callback) -> int:
         handle = next(self._handles)
@@ -54,6 +53,7 @@ class EventDispatcher:
                 callback(time.time(), params)
 
 
+DISPATCHER = EventDispatcher()
 _EVENTS = {
     "graph_compilation": [EventId.GRAPH_COMPILATION],
     "cpu_fallback": [EventId.CPU_FALLBACK],
@@ -89,11 +89,11 @@ class Metric:
         def count(timestamp: float, params: list[tuple[str, Any]]) -> None:
             self._counts[event][params[0][1]] += 1  # The recipe, or the operator that fell back.
 
-        return EventDispatcher.instance().subscribe(event, count)
+        return DISPATCHER.subscribe(event, count)
 
     def stop(self) -> None:
         while self._handles:
-            EventDispatcher.instance().unsubscribe(self._handles.pop())
+            DISPATCHER.unsubscribe(self._handles.pop())
 
     def reset(self) -> None:
         for counts in self._counts.values():
@@ -161,16 +161,15 @@ def start_global_metrics(with_recipe_cache: bool) -> None:
         return
     file, everything = _MetricFile(name, os.environ.get("PT_HPU_METRICS_FILE_FORMAT", "json")), _global_metrics.values()
     atexit.register(file.close)
-    subscribe = EventDispatcher.instance().subscribe
     for trigger in os.environ.get("PT_HPU_METRICS_DUMP_TRIGGERS", "process_exit").split(","):
         if trigger == "process_exit":  # A process that never used the device writes nothing.
             atexit.register(lambda: file.write("process_exit", everything) if COUNTS["launches"] else None)
         elif trigger == "mark_step":
-            subscribe(EventId.MARK_STEP, functools.partial(file.write, trigger, everything))
+            DISPATCHER.subscribe(EventId.MARK_STEP, functools.partial(file.write, trigger, everything))
         elif trigger == "metric_change":
             for metric in everything:
                 for event in _EVENTS[metric.name()]:
-                    subscribe(event, functools.partial(file.write, trigger, [metric]))
+                    DISPATCHER.subscribe(event, functools.partial(file.write, trigger, [metric]))
         else:
             raise InputError(
                 f"PT_HPU_METRICS_DUMP_TRIGGERS has no trigger {trigger!r}: use process_exit, mark_step or metric_change"

@@ -62,7 +62,7 @@ class CollectiveNode(Node):
     __slots__ = ("exchange", "scrambled")
 
     def __init__(self, exchange: Exchange) -> None:
-        super().__init__(exchange.key)
+        super().__init__(hash(exchange))
         self.exchange = exchange
         self.scrambled = False
 

@@ -25,10 +25,6 @@ class Generator(metaclass=_AnyGenerator):
         return torch._C.Generator("cpu" if torch.device(device).type == "hpu" else device)
 
 
-def register() -> None:
-    torch.Generator = Generator  # type: ignore[misc]
-
-
 def seeded(kernel: Kernel, generator: torch.Generator | None) -> Kernel:
     """`kernel` with a seed that is drawn now. Each replay draws a new one, and a dry run draws none."""
 
@@ -45,19 +41,3 @@ def seeded(kernel: Kernel, generator: torch.Generator | None) -> Kernel:
             return kernel(tensors)
 
     return run
-
-
-def manual_seed(seed: int) -> None:
-    DEVICE.generator.manual_seed(int(seed))
-
-
-def initial_seed() -> int:
-    return DEVICE.generator.initial_seed()
-
-
-def get_rng_state(device: object = "hpu") -> torch.Tensor:
-    return DEVICE.generator.get_state()
-
-
-def set_rng_state(new_state: torch.Tensor, device: object = "hpu") -> None:
-    DEVICE.generator.set_state(new_state)

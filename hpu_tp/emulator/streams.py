@@ -1,7 +1,6 @@
 """Streams and events. All work runs in one order, so only the steps that they cause are emulated."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 
 from hpu_tp.emulator.device import DEVICE
@@ -54,26 +53,22 @@ class Event:
         raise NotEmulatedError("device time (Event.elapsed_time)")
 
 
-_selected: list[Stream] = []
-
-
-@functools.cache
-def _default_stream() -> Stream:
-    return Stream()
+_default = _current = Stream()
 
 
 def default_stream(device: object = None) -> Stream:
-    return _default_stream()
+    return _default
 
 
 def current_stream(device: object = None) -> Stream:
-    return _selected[0] if _selected else _default_stream()
+    return _current
 
 
 def set_stream(stream: Stream | None) -> None:
+    global _current
     if stream is not None and stream is not current_stream():
         DEVICE.mark_step()
-        _selected[:] = [stream]
+        _current = stream
 
 
 @contextlib.contextmanager
@@ -87,4 +82,5 @@ def stream(stream: Stream | None) -> Iterator[None]:
 
 
 def synchronize(device: object = None) -> None:
-    DEVICE.synchronize()
+    DEVICE.step()
+    DEVICE.in_flight.wait_for_all()

@@ -1,6 +1,7 @@
 """How the emulator refuses what it does not model, and a torch that cannot host it."""
 
-from collections.abc import Callable
+import functools
+import sys
 from typing import NoReturn
 
 import torch
@@ -13,13 +14,15 @@ class NotEmulatedError(HpuTpError, NotImplementedError):
         super().__init__(f"{what} is not emulated by hpu_tp")
 
 
-def missing_attributes(module: str) -> Callable[[str], NoReturn]:
-    """A module-level `__getattr__`. It raises AttributeError, so that `hasattr` still works."""
+def name_missing_attributes(package: str) -> None:
+    """Has each loaded module of `package` refuse what it lacks, with an AttributeError so that `hasattr` works."""
 
-    def refuse(name: str) -> NoReturn:
+    def refuse(module: str, name: str) -> NoReturn:
         raise AttributeError(f"{module}.{name} is not emulated by hpu_tp")
 
-    return refuse
+    for name in list(sys.modules):
+        if name.startswith(package):
+            vars(sys.modules[name])["__getattr__"] = functools.partial(refuse, name)
 
 
 def check_torch() -> None:

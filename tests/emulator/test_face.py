@@ -73,7 +73,7 @@ def test_metrics_reach_their_files(tmp_path):
 def test_a_bad_or_unemulated_flag_is_named(setting):
     name, value = setting.split("=")
     with pytest.raises(InputError, match=f"{name}='{value}'"):
-        Flags.from_env({name: value})
+        Flags({name: value})
 
 
 def test_a_torch_without_python_devices_is_refused(monkeypatch):

@@ -10,6 +10,3 @@ from hpu_tp.emulator.hpex.layers import (
     RotaryPosEmbeddingMode,
     apply_rotary_pos_emb,
 )
-from hpu_tp.emulator.unsupported import missing_attributes
-
-__getattr__ = missing_attributes(__name__)

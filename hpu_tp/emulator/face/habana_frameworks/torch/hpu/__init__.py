@@ -1,5 +1,12 @@
 """The module that is also `torch.hpu`."""
 
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+
+from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.graphs import (
     HPUGraph,
     graph,
@@ -8,36 +15,14 @@ from hpu_tp.emulator.graphs import (
     wrap_in_hpu_graph_func,
 )
 from hpu_tp.emulator.metrics import MetricNotFound, metric_global, metric_localcontext, metrics_dump
-from hpu_tp.emulator.properties import (
-    current_device,
-    device,
-    device_count,
-    get_amp_supported_dtype,
-    get_autocast_hpu_dtype,
-    get_device_name,
-    init,
-    is_autocast_hpu_enabled,
-    is_available,
-    is_bf16_supported,
-    max_memory_allocated,
-    mem_get_info,
-    memory_allocated,
-    memory_stats,
-    reset_peak_memory_stats,
-    sdp_kernel,
-    set_device,
-    tune_compiler,
-)
-from hpu_tp.emulator.properties import is_available as is_initialized
-from hpu_tp.emulator.rng import get_rng_state, initial_seed, manual_seed, set_rng_state
-from hpu_tp.emulator.rng import manual_seed as manual_seed_all
 from hpu_tp.emulator.streams import Event, Stream, current_stream, default_stream, set_stream, stream, synchronize
 from hpu_tp.emulator.training_graphs import ModuleCacher, TensorPacker, make_graphed_callables
-from hpu_tp.emulator.unsupported import missing_attributes
 
-from . import graphs, memory, metrics, random
+from ..core.quantization import tune_compiler
+from . import graphs, metrics
+from .memory import max_memory_allocated, mem_get_info, memory_allocated, memory_stats, reset_peak_memory_stats
+from .random import get_rng_state, initial_seed, manual_seed, manual_seed_all, set_rng_state
 
-__getattr__ = missing_attributes(__name__)
 disable_dynamic_shape = enable_inference_mode = disable_inference_mode = enable_recompute_sdp = tune_compiler
 enable_quantization = disable_quantization = setDeterministic = tune_compiler
 enable_const_section_serialization = disable_const_section_serialization = tune_compiler
@@ -46,3 +31,58 @@ _initialized = True  # Without it, torch's activation checkpoints don't restore 
 
 def _is_in_bad_fork() -> bool:
     return False
+
+
+@contextlib.contextmanager
+def sdp_kernel(enable_recompute: bool = True) -> Iterator[None]:
+    """Whether attention recomputes in the backward pass changes no value either."""
+    yield
+
+
+def is_available() -> bool:
+    return True
+
+
+is_initialized = is_available
+
+
+def init() -> None:
+    """The device is ready from the import on."""
+
+
+def device_count() -> int:
+    """One for each rank of this host, and no fewer than a Gaudi server has."""
+    return max(8, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: object) -> None:
+    """As on a Gaudi, a process has one device, and its tensors are on hpu:0."""
+
+
+@contextlib.contextmanager
+def device(device: object) -> Iterator[None]:
+    yield
+
+
+def get_device_name(device: object = None) -> str:
+    return f"GAUDI{DEVICE.flags.generation} (emulated)"
+
+
+def is_bf16_supported() -> bool:
+    return True
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.bfloat16, torch.float16]
+
+
+def is_autocast_hpu_enabled() -> bool:
+    return torch.is_autocast_enabled("hpu")
+
+
+def get_autocast_hpu_dtype() -> torch.dtype:
+    return torch.get_autocast_dtype("hpu")

@@ -1,7 +1,24 @@
 """Random numbers."""
 
-from hpu_tp.emulator.rng import get_rng_state, initial_seed, manual_seed, set_rng_state
-from hpu_tp.emulator.rng import manual_seed as manual_seed_all
-from hpu_tp.emulator.unsupported import missing_attributes
+import torch
 
-__getattr__ = missing_attributes(__name__)
+from hpu_tp.emulator.device import DEVICE
+
+
+def manual_seed(seed: int) -> None:
+    DEVICE.generator.manual_seed(int(seed))
+
+
+manual_seed_all = manual_seed
+
+
+def initial_seed() -> int:
+    return DEVICE.generator.initial_seed()
+
+
+def get_rng_state(device: object = "hpu") -> torch.Tensor:
+    return DEVICE.generator.get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: object = "hpu") -> None:
+    DEVICE.generator.set_state(new_state)

@@ -1,6 +1,23 @@
 """The flags that can change while a program runs."""
 
-from hpu_tp.emulator.steps import env_setting, get_pt_compile_only_mode
-from hpu_tp.emulator.unsupported import missing_attributes
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
-__getattr__ = missing_attributes(__name__)
+from hpu_tp.emulator.device import DEVICE
+from hpu_tp.emulator.unsupported import NotEmulatedError
+
+
+def get_pt_compile_only_mode() -> bool:
+    return DEVICE.compile_only
+
+
+@contextlib.contextmanager
+def env_setting(name: str, value: Any) -> Iterator[None]:
+    if name != "PT_COMPILE_ONLY_MODE":
+        raise NotEmulatedError(f"changing {name} while a program runs")
+    before, DEVICE.compile_only = DEVICE.compile_only, bool(value)
+    try:
+        yield
+    finally:
+        DEVICE.compile_only = before

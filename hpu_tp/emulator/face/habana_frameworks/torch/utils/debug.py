@@ -1,9 +1,15 @@
 """The bridge's C++ side: its flags and its cache of recipes."""
 
+import functools
+import os
+
 from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.steps import is_enabled_lazy_collectives as _is_enabled_lazy_collectives
-from hpu_tp.emulator.unsupported import missing_attributes
+from hpu_tp.emulator.flags import switch
 
-__getattr__ = missing_attributes(__name__)
+_bridge_cleanup = DEVICE.compiled.clear
 
-_bridge_cleanup = DEVICE.forget_recipes
+
+@functools.cache
+def _is_enabled_lazy_collectives() -> bool:
+    """Read at first use, as in the bridge, so it may disagree with the process group that was loaded."""
+    return switch(os.environ, "PT_HPU_ENABLE_LAZY_COLLECTIVES", False)

@@ -1,11 +1,33 @@
 """The device's generation, and addresses."""
 
-from hpu_tp.emulator.properties import _data_ptr, _get_device_type, is_available, synDeviceType, tune_compiler
-from hpu_tp.emulator.unsupported import missing_attributes
+import enum
+
+import torch
+
+from hpu_tp.emulator.device import DEVICE
+from hpu_tp.emulator.memory import OnHost, resolve
+from hpu_tp.emulator.tensors import lazy_of
 
 from .. import hpu
+from ..core.quantization import tune_compiler
 
-__getattr__ = missing_attributes(__name__)
-
-_is_available = _is_fp16_supported = is_available
+_is_available = _is_fp16_supported = hpu.is_available
 _set_is_dynamic_quantization = _record_params = _reset_device_memory = tune_compiler
+
+
+class synDeviceType(enum.IntEnum):
+    synDeviceGaudi = 2
+    synDeviceGaudi2 = 4
+    synDeviceGaudi3 = 5
+
+
+def _get_device_type() -> synDeviceType:
+    return synDeviceType[f"synDeviceGaudi{DEVICE.flags.generation}"]
+
+
+def _data_ptr(tensor: torch.Tensor) -> int:
+    lazy = lazy_of(tensor)
+    if lazy.root.node is not None:
+        DEVICE.step()
+    with OnHost():
+        return resolve(lazy.operand).data_ptr()

@@ -3,14 +3,13 @@
 import importlib
 import os
 
+import torch
+
 from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.groups import register_backend
-from hpu_tp.emulator.unsupported import missing_attributes
 
 _GROUP = "_hccl_lazy_C" if DEVICE.flags.lazy_collectives else "_hccl_C" if DEVICE.flags.lazy_mode else "_hccl_eager_C"
 ProcessGroupHCCL = importlib.import_module(f"habana_frameworks.torch.distributed.{_GROUP}").ProcessGroupHCCL
-register_backend()
-__getattr__ = missing_attributes(__name__)
+torch.distributed.Backend.register_backend("hccl", ProcessGroupHCCL, devices=["hpu"])
 
 
 def initialize_distributed_hpu(
