@@ -25,7 +25,7 @@ _LAZY_COLLECTIVE_FLAGS = {"PT_HPU_LAZY_MODE": "1", "PT_HPU_ENABLE_LAZY_COLLECTIV
 
 class State(enum.Enum):
     ABSENT = "no bridge"
-    EAGER = "eager"
+    EAGER = "compile"
     LAZY = "lazy"
     LAZY_COLLECTIVES = "lazy with lazy collectives"
 
@@ -50,9 +50,13 @@ def installed() -> bool:
     return _PACKAGE in sys.modules or importlib.util.find_spec("habana_frameworks") is not None
 
 
-def load() -> None:
+def require() -> None:
     if not installed():
         raise InputError("Intel's habana_frameworks is not installed: use Intel's Gaudi container, or pass --emulate")
+
+
+def load() -> None:
+    require()
     importlib.import_module(_PACKAGE)
 
 
