@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from benchmarks.figures import page, rank
+from benchmarks.figures import page
 from benchmarks.figures.targets import FIGURES, JudgedFigure
 from hpu_tp.checks.bench.figures import run_bench
 from hpu_tp.cli import bench
@@ -42,7 +42,6 @@ def figures(
         check_replaceable("--markdown", markdown)
         _read_page(markdown)
     session = bench.open_session(emulate=emulate, tp=tp, layers=layers, batch=batch, model=model, rounds=rounds)
-    session.work = rank.measure_on_rank
     with progress_bar() as show:
         report = run_bench(session, chosen, show)
     if chart and "launches" in report.figures:

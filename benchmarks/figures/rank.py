@@ -5,13 +5,13 @@ import functools
 import gc
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import msgspec
 import psutil
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -20,24 +20,14 @@ from hpu_tp import bridge
 from hpu_tp.analysis import costs
 from hpu_tp.analysis import events as ev
 from hpu_tp.checks.bench import rank as product
-from hpu_tp.checks.bench.rank import (
-    OPERANDS,
-    Decoder,
-    Measurement,
-    RankSamples,
-    count_each,
-    device_of,
-    load_shard,
-    options_for,
-    tuned_settings,
-)
-from hpu_tp.checks.bench.results import Samples, differences
+from hpu_tp.checks.bench.rank import CONTEXT, OPERANDS, Measurement, count_each, decoder, tuned_settings
+from hpu_tp.checks.bench.results import Samples
 from hpu_tp.checks.bench.timing import MICROSECONDS, MILLISECONDS, Trial, interleaved, timed
-from hpu_tp.checks.variants import AUTO_ADAPTIVE, SAFE_FUSED, STOCK, VARIANTS
+from hpu_tp.checks.built_in import AUTO_ADAPTIVE, SAFE_FUSED, STOCK, VARIANTS
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.collectives.steps import step
 from hpu_tp.collectives.stock import Stock
-from hpu_tp.models.minimax_m2 import MiniMaxM2
+from hpu_tp.models.minimax_m2 import MiniMaxM2, ModelOptions
 from hpu_tp.models.shard import Shard
 from hpu_tp.settings import Settings
 from hpu_tp.tracing.recorder import Recorder
@@ -88,7 +78,7 @@ def calls(asked: Measurement) -> Samples:
     dist.Backend.register_backend("idle", _IdleGroup, devices=["cpu"])
     group = dist.new_group(backend="idle")
     comms = {name: VARIANTS[name].collectives(tuned_settings(), group) for name in (STOCK, SAFE_FUSED)}
-    x = torch.ones(asked.batch, costs.HIDDEN, dtype=torch.bfloat16).to(device_of(asked))
+    x = torch.ones(asked.batch, costs.HIDDEN, dtype=torch.bfloat16).to(asked.device)
     samples = {}
     with torch.inference_mode():
         for row, (collective, *arguments) in _COLLECTIVES.items():
@@ -103,11 +93,11 @@ def calls(asked: Measurement) -> Samples:
 @torch.inference_mode()
 def tracing(asked: Measurement) -> Samples:
     """With FP8-style operands every collective is isolated, traced or not, so both captures hold the same ops."""
-    shard = load_shard(asked, dist.get_rank(), dist.get_world_size())
+    shard = asked.shard()
     comm, inputs = VARIANTS[AUTO_ADAPTIVE].collectives(tuned_settings()), _inputs(asked, shard)
 
     def model() -> MiniMaxM2:
-        return MiniMaxM2(shard, comm, options_for(asked, VARIANTS[AUTO_ADAPTIVE], fp8_operands=True))
+        return MiniMaxM2(shard, comm, _options(asked, AUTO_ADAPTIVE, fp8_operands=True))
 
     def capture(context: Any) -> float:
         graphed, clock = bridge.wrap_in_hpu_graph(model(), disable_tensor_cache=True), {}
@@ -126,14 +116,18 @@ def emulator(asked: Measurement) -> Samples:
     """One rank, so no collectives, and no HPU graph, so that each op is both recorded and run."""
 
     def forward(on: Measurement) -> Callable[[], Tensor]:
-        shard = load_shard(on, 0, 1)
-        model, inputs = MiniMaxM2(shard, Stock(), options_for(on, VARIANTS[STOCK])), _inputs(on, shard)
+        shard = on.shard()
+        model, inputs = MiniMaxM2(shard, Stock(), _options(on, STOCK)), _inputs(on, shard)
         return lambda: model(*inputs).cpu()
 
-    steps = {"eager CPU": forward(msgspec.structs.replace(asked, backend="gloo")), "emulator": forward(asked)}
+    steps = {"eager CPU": forward(replace(asked, backend="gloo")), "emulator": forward(asked)}
     ops = _count_ops(steps["emulator"])
     trials = {name: timed(action, MICROSECONDS / ops, clock=time.thread_time) for name, action in steps.items()}
     return {f"{ops} ops": interleaved(trials, asked.rounds)}
+
+
+def _options(asked: Measurement, variant: str, **others: Any) -> ModelOptions:
+    return VARIANTS[variant].options(tuned_settings(), max_batch=asked.batch, max_length=CONTEXT, **others)
 
 
 def _inputs(asked: Measurement, shard: Shard) -> list[Tensor]:
@@ -158,7 +152,7 @@ def patterns(asked: Measurement) -> Samples:
 
 
 def pattern_decoder(asked: Measurement, pattern: Pattern, fp8_operands: bool, variant: str) -> Callable[[], Tensor]:
-    shortened = pattern._replace(layers=min(pattern.layers, asked.layers))
+    shortened = pattern._replace(layers=min(pattern.layers, asked.model.layers))
     model = PatternModel(shortened, VARIANTS[variant].collectives(tuned_settings()), fp8_operands, "hpu")
     bridge.wrap_in_hpu_graph(model, disable_tensor_cache=True)
     tokens = torch.arange(asked.batch).view(-1, 1) * 67
@@ -173,21 +167,23 @@ def pattern_decoder(asked: Measurement, pattern: Pattern, fp8_operands: bool, va
 
 def depth(asked: Measurement) -> Samples:
     """The host's costs in mode `auto`, for each layer, at several depths."""
-    decoders: dict[int, tuple[Shard, Decoder]] = {}
-    Decoder(
-        asked, load_shard(asked, dist.get_rank(), dist.get_world_size(), layers=2), VARIANTS[AUTO_ADAPTIVE]
-    )()  # Imports.
+
+    def shard_of(layers: int) -> Shard:
+        return replace(asked, model=replace(asked.model, layers=layers)).shard()
+
+    decoders: dict[int, tuple[Shard, Callable[[], Tensor]]] = {}
+    decoder(asked, shard_of(2), AUTO_ADAPTIVE)()  # Imports.
     samples: Samples = {}
-    for layers in (asked.layers * factor for factor in DEPTH_FACTORS):
+    for layers in (asked.model.layers * factor for factor in DEPTH_FACTORS):
         before = _resident_bytes()  # All depths stay alive, or a deeper one would reuse the memory of the last.
-        shard = load_shard(asked, dist.get_rank(), dist.get_world_size(), layers=layers)
-        decode = Decoder(asked, shard, VARIANTS[AUTO_ADAPTIVE])
+        shard = shard_of(layers)
+        decode = decoder(asked, shard, AUTO_ADAPTIVE)
         decode()
         decoders[layers] = shard, decode
         samples[f"{layers} layers"] = {"memory, KiB": [(_resident_bytes() - before) / 1024 / layers]}
 
     def first_step(shard: Shard) -> Trial:
-        return _cpu_time_per_layer(lambda: Decoder(asked, shard, VARIANTS[AUTO_ADAPTIVE])(), shard)
+        return _cpu_time_per_layer(lambda: decoder(asked, shard, AUTO_ADAPTIVE)(), shard)
 
     stages = {
         "first step, ms": {f"{layers} layers": first_step(shard) for layers, (shard, _) in decoders.items()},
@@ -221,6 +217,10 @@ def isolation(asked: Measurement) -> Samples:
     return samples
 
 
+def differences(larger: Sequence[float], smaller: Sequence[float]) -> list[float]:
+    return [more - less for more, less in zip(larger, smaller, strict=True)]
+
+
 def _launch(operation: Callable[[Tensor], Tensor], x: Tensor) -> Trial:
     """As a replayed graph, so that the time to record the ops does not count."""
     module = torch.nn.Module()
@@ -241,13 +241,3 @@ def steps_with_batch_threads(asked: Measurement) -> Samples:
         if thread.id != main:
             os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
     return product.steps(asked)
-
-
-MEASURES = product.MEASURES | {
-    measure.__name__: measure
-    for measure in (patterns, calls, tracing, emulator, isolation, depth, steps_with_batch_threads)
-}
-
-
-def measure_on_rank(asked: Measurement) -> Iterator[RankSamples]:
-    return product.in_world(MEASURES[asked.measure], asked)

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from benchmarks.figures.rank import REORDERING_GATHER
+from benchmarks.figures import rank
+from benchmarks.figures.rank import REORDERING_GATHER, differences
 from hpu_tp.analysis import costs
 from hpu_tp.checks.bench import figures as product
-from hpu_tp.checks.bench.figures import transposed
-from hpu_tp.checks.bench.rank import FLOOR
-from hpu_tp.checks.bench.results import Figure, Samples, Source, Spread, Table, differences, ratios
-from hpu_tp.checks.bench.session import Session
-from hpu_tp.checks.variants import AUTO_ADAPTIVE, SAFE_ADAPTIVE, SAFE_FUSED, STOCK, STOCK_FUSED, UNGUARDED
+from hpu_tp.checks.bench.figures import Session, transposed
+from hpu_tp.checks.bench.rank import FLOOR, steps
+from hpu_tp.checks.bench.results import Figure, Samples, Source, Spread, Table
+from hpu_tp.checks.built_in import AUTO_ADAPTIVE, SAFE_ADAPTIVE, SAFE_FUSED, STOCK, STOCK_FUSED, UNGUARDED, BuiltIn
 
 _LINEAR = 1.25
 """How much dearer a layer may be at ten times the depth. Quadratic growth would make it ten times."""
@@ -45,6 +46,11 @@ class JudgedFigure(Figure, frozen=True):
     targets: Sequence[Target] = ()
 
 
+def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
+    """Round by round, so that whatever slowed a whole round cancels."""
+    return [above / below for above, below in zip(numerators, denominators, strict=True)]
+
+
 def _judged(tables: list[Table], targets: list[Target]) -> JudgedFigure:
     return JudgedFigure(tables, targets=targets)
 
@@ -74,23 +80,25 @@ def patterns(session: Session) -> JudgedFigure:
     """A step has a fixed few launches with no collective, so the growth from one layer to all gives the rate."""
     variants = (STOCK, SAFE_FUSED, AUTO_ADAPTIVE)
     whole, one = (
-        session.measure("patterns", variants=variants, layers=layers, counts_launches=True)
+        session.measure(rank.patterns, variants=variants, model=BuiltIn(None, layers), counts_launches=True)
         for layers in (_ALL_LAYERS, 1)
     )
     rates = [
-        (row[AUTO_ADAPTIVE][0] - one.samples[name][AUTO_ADAPTIVE][0]) / (row[FLOOR][0] - one.samples[name][FLOOR][0])
-        for name, row in whole.samples.items()
+        (row[AUTO_ADAPTIVE][0] - one[name][AUTO_ADAPTIVE][0]) / (row[FLOOR][0] - one[name][FLOOR][0])
+        for name, row in whole.items()
     ]
     title = f"Launches per decode step: layer patterns of other models, TP {session.tp_sizes[0]}"
-    target = Target.at_most(1, "auto's launches per collective in the layers, worst case", whole.counted, [max(rates)])
-    return _judged([Table.of(title, whole.counted, whole.samples)], [target])
+    target = Target.at_most(
+        1, "auto's launches per collective in the layers, worst case", session.counted, [max(rates)]
+    )
+    return _judged([Table.of(title, session.counted, whole)], [target])
 
 
 def calls(session: Session) -> JudgedFigure:
     samples: Samples = {}
     for backend, where in ((session.backend, "lazy device"), ("gloo", "no bridge")):
-        measured = session.measure("calls", 50, backend=backend)
-        samples |= {f"{collective}, {where}": row for collective, row in measured.samples.items()}
+        measured = session.measure(rank.calls, 50, backend=backend)
+        samples |= {f"{collective}, {where}": row for collective, row in measured.items()}
     targets = [
         Target.at_most(0.8, f"Python time of {name}, over stock's", "timed-on-CPU", ratios(row[SAFE_FUSED], row[STOCK]))
         for name, row in samples.items()
@@ -102,15 +110,15 @@ def calls(session: Session) -> JudgedFigure:
 
 
 def gloo(session: Session) -> JudgedFigure:
-    cases: dict[str, tuple[str, int]] = {"as given": ("steps", 1)}
+    cases = {"as given": (steps, session.model)}
     if hasattr(os, "SCHED_BATCH"):
-        cases["SCHED_BATCH"] = "steps_with_batch_threads", 1
-    if not session.model:
-        cases[f"{_WIDER} times as wide"] = "steps", _WIDER
+        cases["SCHED_BATCH"] = rank.steps_with_batch_threads, session.model
+    if not session.model.folder:
+        cases[f"{_WIDER} times as wide"] = steps, replace(session.model, width=_WIDER)
     variants = (STOCK, STOCK_FUSED, SAFE_FUSED, SAFE_ADAPTIVE)
     samples = {
-        case: session.measure(measure, 15, backend="gloo", variants=variants, width=width).samples["ms"]
-        for case, (measure, width) in cases.items()
+        case: session.measure(measure, 15, backend="gloo", variants=variants, model=model)["ms"]
+        for case, (measure, model) in cases.items()
     }
     gains = {case: ratios(row[STOCK], row[SAFE_ADAPTIVE]) for case, row in samples.items()}
     title = f"Wall time of a decode step on {session.tp_sizes[0]} gloo ranks, ms: {session.workload}"
@@ -120,7 +128,7 @@ def gloo(session: Session) -> JudgedFigure:
 
 
 def tracing(session: Session) -> JudgedFigure:
-    samples = session.measure("tracing", 15).samples
+    samples = session.measure(rank.tracing, 15)
     (row,) = samples.values()
     extra = differences(row["traced"], row["not traced"])
     return _judged(
@@ -130,7 +138,7 @@ def tracing(session: Session) -> JudgedFigure:
 
 
 def emulator(session: Session) -> JudgedFigure:
-    samples = session.measure("emulator", 9, backend="emulator", nproc=1, model=None).samples
+    samples = session.measure(rank.emulator, 9, backend="emulator", nproc=1, model=BuiltIn(None, session.model.layers))
     (row,) = samples.values()
     extra = differences(row["emulator"], row["eager CPU"])
     return _judged(
@@ -140,7 +148,7 @@ def emulator(session: Session) -> JudgedFigure:
 
 
 def depth(session: Session) -> JudgedFigure:
-    samples = session.measure("depth", 3, model=None).samples
+    samples = session.measure(rank.depth, 3, model=BuiltIn(None, session.model.layers))
     (shallow, first), *_, (deep, last) = samples.items()
     targets = [
         Target.at_most(
@@ -156,13 +164,13 @@ def depth(session: Session) -> JudgedFigure:
 
 
 def isolation(session: Session) -> JudgedFigure:
-    measured, rates = session.measure("isolation", 5, nproc=1), costs.Rates()
+    measured, rates = session.measure(rank.isolation, 5, nproc=1), costs.Rates()
     estimates = {
         tokens: {"isolate": [costs.isolation_us(rates, int(tokens) * costs.HIDDEN * costs.BF16_BYTES)]}
-        for tokens in measured.samples
+        for tokens in measured
     }
     tables = [
-        Table.of("What the isolating op adds at the real width, µs by tokens", measured.timed, measured.samples),
+        Table.of("What the isolating op adds at the real width, µs by tokens", session.timed, measured),
         Table.of("The same by the cost model, for a Gaudi 2", "estimated", estimates),
     ]
     return _judged(tables, [])

@@ -1,15 +1,16 @@
-"""transformers' unsharded MiniMax-M2: it writes random checkpoints, and gives the answers to compare with."""
+"""transformers' unsharded MiniMax-M2: random checkpoints of it, and the answers to compare with."""
 
+import zlib
 from pathlib import Path
 from typing import Any
 
-import psutil
+import msgspec
 import torch
 from torch import Tensor
 
 from hpu_tp.errors import InputError
 from hpu_tp.models.checkpoint import Checkpoint
-from hpu_tp.models.config import read_json
+from hpu_tp.models.config import ModelConfig, read_json
 
 FP32_TOLERANCE = 1e-4
 """Of the largest error in a logit. It grows in proportion where logits exceed 10, as their rounding does."""
@@ -47,18 +48,6 @@ def load_transformers() -> Any:
     return transformers
 
 
-def check_memory(checkpoint: Checkpoint, dtype: str, *, ranks_on_host: bool, use_reference: bool) -> None:
-    on_ranks = getattr(torch, dtype).itemsize if ranks_on_host else 0
-    # transformers holds the experts twice while it stacks them. It runs after the ranks have ended.
-    in_reference = 2 * torch.float32.itemsize if use_reference else 0
-    needed, available = checkpoint.parameters * max(on_ranks, in_reference), psutil.virtual_memory().available
-    if needed > available:
-        remedy = "run fewer --layers" + (", or pass --no-reference" if use_reference else "")
-        raise InputError(
-            f"this needs about {needed / 2**30:.1f} GiB of host memory, and {available / 2**30:.1f} is free: {remedy}"
-        )
-
-
 def write_random_checkpoint(folder: Path, *, seed: int = 0, **config: Any) -> None:
     """Writes a narrow MiniMax-M2. `config` overrides the fields of NARROW."""
     random_model(seed=seed, **config).save_pretrained(folder)
@@ -66,21 +55,39 @@ def write_random_checkpoint(folder: Path, *, seed: int = 0, **config: Any) -> No
 
 def random_model(*, seed: int = 0, **config: Any) -> Any:
     transformers = load_transformers()
-    fields = {**NARROW, "bos_token_id": None, "eos_token_id": None, "use_routing_bias": True, **config}
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = transformers.MiniMaxM2ForCausalLM(transformers.MiniMaxM2Config(**fields))
-        # The usual ones and zeros would hide a wrongly sharded norm weight or an unused routing bias.
+        model = transformers.MiniMaxM2ForCausalLM(transformers.MiniMaxM2Config(**_narrow_with(config)))
         for name, weight in model.state_dict().items():
-            if name.endswith("norm.weight"):
-                weight.uniform_(0.5, 1.5)
-            elif name.endswith("e_score_correction_bias"):
-                weight.normal_(std=0.1)
-            elif name.endswith("embed_tokens.weight"):
-                weight.normal_()
-            else:
-                weight.normal_(std=0.5 * weight.shape[-1] ** -0.5)
+            _randomize(name, weight)
     return model.eval()
+
+
+def _narrow_with(config: dict[str, Any]) -> dict[str, Any]:
+    return {**NARROW, "bos_token_id": None, "eos_token_id": None, "use_routing_bias": True, **config}
+
+
+def _randomize(name: str, weight: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """The usual ones and zeros would hide a wrongly sharded norm weight or an unused routing bias."""
+    if name.endswith("norm.weight"):
+        return weight.uniform_(0.5, 1.5, generator=generator)
+    if name.endswith("e_score_correction_bias"):
+        return weight.normal_(std=0.1, generator=generator)
+    std = 1 if name.endswith("embed_tokens.weight") else 0.5 * weight.shape[-1] ** -0.5
+    return weight.normal_(std=std, generator=generator)
+
+
+class RandomCheckpoint(Checkpoint):
+    """Draws each tensor from its name, so that all ranks agree without a file, or transformers to write one."""
+
+    def __init__(self, **config: Any) -> None:
+        self.fields = _narrow_with(config)
+        self.config, self._stacked = msgspec.convert(self.fields, ModelConfig), False
+        self.shapes = dict(self._expected_shapes())
+
+    def read(self, name: str, *index: int | slice) -> Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        return _randomize(name, torch.empty(self.shapes[name]), generator)[index]
 
 
 class Reference:
@@ -88,8 +95,11 @@ class Reference:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         transformers = load_transformers()
-        fields = read_json(checkpoint.folder / "config.json")
-        fields["num_hidden_layers"] = checkpoint.config.num_hidden_layers
+        if isinstance(checkpoint, RandomCheckpoint):
+            fields = checkpoint.fields
+        else:
+            fields = read_json(checkpoint.folder / "config.json")
+            fields["num_hidden_layers"] = checkpoint.config.num_hidden_layers
         # It gets the weights dequantised, since its own FP8 loader needs further packages.
         fields.pop("quantization_config", None)
         weights = {name: checkpoint.read(name) for name in checkpoint.shapes}

@@ -15,8 +15,8 @@ from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings
 
 if TYPE_CHECKING:
+    from hpu_tp.checks.bench.figures import Session
     from hpu_tp.checks.bench.results import BenchReport
-    from hpu_tp.checks.bench.session import Session
 
 Emulate = Annotated[bool, typer.Option("--emulate", help="Use the emulator even where there is a Gaudi.")]
 TpSizes = Annotated[
@@ -69,13 +69,8 @@ def bench(
         }
         if unused := [option for option, value in others.items() if value]:
             raise InputError(f"{unused[0]} does not go with --vllm: give the engine's own options after --")
-        _bench_vllm(
-            vllm,
-            engine_options or [],
-            batch or _VLLM_BATCHES,
-            _VLLM_ROUNDS if rounds is None else rounds,
-            json or _VLLM_FILE,
-        )
+        rounds = _VLLM_ROUNDS if rounds is None else rounds
+        _bench_vllm(vllm, engine_options or [], batch or _VLLM_BATCHES, rounds, json or _VLLM_FILE)
         return
     if engine_options:
         raise InputError(f"{engine_options[0]!r} is not an option of bench: engine options need --vllm MODEL")
@@ -120,29 +115,17 @@ def chosen_names(only: list[str], known: list[str]) -> list[str]:
 def open_session(
     *, emulate: bool, tp: list[int] | None, layers: int | None, batch: int, model: Path | None, rounds: int | None
 ) -> "Session":
-    from hpu_tp.checks.bench.rank import random_config
-    from hpu_tp.checks.bench.session import Session
-    from hpu_tp.checks.reference import NARROW
-    from hpu_tp.models.checkpoint import Checkpoint
+    from hpu_tp.checks.bench.figures import Session
+    from hpu_tp.checks.built_in import BuiltIn
 
     shared.check_count("--layers", layers, shared.MAX_LAYERS)
     shared.check_count("--batch", batch, _MAX_BATCH)
     shared.check_count("--rounds", rounds, _MAX_ROUNDS)
     on_gaudi = bridge.installed() and not emulate
     sizes = tuple(dict.fromkeys(tp or ([2] if on_gaudi or model else [2, 4, 8])))
-    config = Checkpoint(model, layers=layers).config if model else random_config(layers or NARROW["num_hidden_layers"])
-    for size in sizes:
-        if size < 2:
-            raise InputError(f"--tp {size} leaves no collectives to measure: use 2 or more")
-        config.check_layout(size)
-    return Session(
-        backend="gaudi" if on_gaudi else "emulator",
-        tp_sizes=sizes,
-        layers=config.num_hidden_layers,
-        batch=batch,
-        rounds=rounds,
-        model=str(model) if model else None,
-    )
+    if min(sizes) < 2:
+        raise InputError(f"--tp {min(sizes)} leaves no collectives to measure: use 2 or more")
+    return Session("gaudi" if on_gaudi else "emulator", BuiltIn.chosen(model, layers, sizes), sizes, batch, rounds)
 
 
 def conclude(report: "BenchReport", json: Path | None) -> None:

@@ -18,7 +18,7 @@ def doctor(
     """Show the effective mode and versions, and find flags that conflict or come too late."""
     from rich.console import Console
 
-    from hpu_tp.checks.doctor.examine import examine
+    from hpu_tp.checks.doctor import examine
     from hpu_tp.reports.doctor import render
 
     check_outputs({"--json": json}, [script])

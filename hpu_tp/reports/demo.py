@@ -5,7 +5,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from hpu_tp.checks.demo.run import DemoResult, VariantResult
+from hpu_tp.checks.demo import DemoResult, VariantResult
 
 _SOURCES = {
     "gaudi": "Launches: counted by the installed Gaudi bridge",
@@ -45,7 +45,7 @@ def _notes(result: DemoResult) -> list[str]:
     elif result.backend == "gloo":
         source = "This ran on plain gloo with no bridge, so there are no launches to count."
     else:
-        source = "The bridge is in eager mode, so there are no launches to count."
+        source = "The bridge is in compile mode, so there are no launches to count."
     notes = [
         f"Counts are for one decode step. Answers are compared with {result.reference}.",
         source,

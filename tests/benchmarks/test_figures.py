@@ -1,6 +1,7 @@
 """Every figure at a small size. Times are only checked to be there."""
 
 import functools
+import pkgutil
 
 import pytest
 import torch
@@ -9,10 +10,10 @@ import torch.distributed as dist
 from benchmarks.figures import rank, targets
 from benchmarks.figures.patterns import PATTERNS
 from benchmarks.figures.targets import Target
-from hpu_tp.checks.bench import figures, session, timing
-from hpu_tp.checks.bench.rank import Measurement, RankSamples, check_equal
+from hpu_tp.checks.bench import figures, timing
+from hpu_tp.checks.bench.rank import Measurement, check_equal, steps
 from hpu_tp.checks.bench.results import Spread, percentile
-from hpu_tp.checks.variants import AUTO_ADAPTIVE, STOCK, VARIANTS
+from hpu_tp.checks.built_in import AUTO_ADAPTIVE, STOCK, VARIANTS, BuiltIn
 from hpu_tp.errors import HpuTpError
 from hpu_tp.watchdog import watch as watchdog
 from tests.ranks import run_on_ranks
@@ -23,7 +24,7 @@ COUNTING = {"PT_HPU_ENABLE_CACHE_METRICS": "1"}
 
 
 def small(backend="emulator", layers=LAYERS):
-    return session.Session(backend=backend, tp_sizes=(2,), layers=layers, batch=2, rounds=2)
+    return figures.Session(backend, BuiltIn(None, layers), tp_sizes=(2,), batch=2, rounds=2)
 
 
 def bench(chosen, names):
@@ -33,12 +34,12 @@ def bench(chosen, names):
 
 
 def measure_here(asked):
-    return RankSamples(rank.MEASURES[asked.measure](asked), emulated=True)
+    return pkgutil.resolve_name(asked.measure)(asked)
 
 
 def in_these_ranks(plans):
     """Runs all the jobs here, which saves starting ranks for each."""
-    session.Session.run_ranks = lambda _, asked: [measure_here(asked)]
+    figures.run_ranks = lambda asked: [measure_here(asked)]
     rank.TOKENS, targets._ALL_LAYERS = (1, 4), 3
     return {name: figure for chosen, names in plans for name, figure in bench(chosen, names).items()}
 
@@ -87,7 +88,7 @@ def test_other_models_take_one_launch_for_each_collective_of_their_layers(found)
 
 
 def pattern_logits():
-    asked = Measurement(measure="patterns", backend="emulator", nproc=2, layers=2, rounds=1, batch=2)
+    asked = Measurement(measure="patterns", backend="emulator", nproc=2, model=BuiltIn(None, 2), rounds=1, batch=2)
     decoders = [functools.partial(rank.pattern_decoder, asked, each, True) for each in PATTERNS.values()]
     return [[decoder(variant)() for variant in (STOCK, AUTO_ADAPTIVE)] for decoder in decoders]
 
@@ -126,16 +127,16 @@ def test_the_gaudi_figure_runs_on_the_emulator_and_is_not_passed_off_as_a_gaudis
 
 
 def test_a_real_bridge_is_labelled_as_one_and_the_worst_rank_counts(monkeypatch):
-    reports = [RankSamples({"row": {"column": taken}}, emulated=False) for taken in ([1, 5], [3, 2])]
-    monkeypatch.setattr(session.Session, "run_ranks", lambda *_: reports)
-    measured = small("gaudi").measure("steps")
-    assert measured.samples == {"row": {"column": [3, 5]}}
-    assert (measured.timed, measured.counted) == ("timed-on-Gaudi", "counted-on-Gaudi")
-    assert small("gaudi").measure("steps", backend="gloo").timed == "timed-on-CPU"
+    reports = [{"row": {"column": taken}} for taken in ([1, 5], [3, 2])]
+    monkeypatch.setattr(figures, "run_ranks", lambda *_: reports)
+    session = small("gaudi")
+    assert session.measure(steps) == {"row": {"column": [3, 5]}}
+    assert (session.timed, session.counted) == ("timed-on-Gaudi", "counted-on-Gaudi")
+    assert small("gloo").timed == "timed-on-CPU"
 
 
 def test_graphs_are_counted_in_fresh_processes(monkeypatch):
-    monkeypatch.setattr(session.Session, "run_ranks", lambda _, asked: run_on_ranks(measure_here, 2, asked))
+    monkeypatch.setattr(figures, "run_ranks", lambda asked: run_on_ranks(measure_here, 2, asked))
     figure = bench(small(layers=3), ["graphs"])["graphs"]
     # auto's: the embedding, the first attention, any later attention, the MoE, the final norm, the logits, their order.
     assert medians(figure) == {"graphs": [11, 9, 8, 7]}
@@ -146,7 +147,7 @@ def test_a_failed_figure_costs_no_other(monkeypatch):
     def die(*_):
         raise HpuTpError("a rank died")
 
-    monkeypatch.setattr(session.Session, "run_ranks", die)
+    monkeypatch.setattr(figures, "run_ranks", die)
     report = figures.run_bench(small(), {name: FIGURES[name] for name in ("tracing", "thresholds")}, lambda *_: None)
     assert (report.failures, list(report.figures)) == ({"tracing": "a rank died"}, ["thresholds"])
 

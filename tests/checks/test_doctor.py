@@ -8,10 +8,15 @@ import sys
 import pytest
 
 from hpu_tp.bridge import State
-from hpu_tp.checks.doctor.examine import examine
-from hpu_tp.checks.doctor.flags import conflicting_flags, late_flags, slow_flags, unreadable_flags
-from hpu_tp.checks.doctor.loaded_bridge import LoadedBridge
-from hpu_tp.checks.doctor.vllm import vllm_findings
+from hpu_tp.checks.doctor import (
+    LoadedBridge,
+    conflicting_flags,
+    examine,
+    late_flags,
+    slow_flags,
+    unreadable_flags,
+    vllm_findings,
+)
 from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings
 from tests.checks.waiting import wait_for
@@ -65,7 +70,7 @@ def test_a_killed_doctor_leaves_nothing_behind(tmp_path):
 
 
 def test_the_page_explains_every_rule():
-    source = "".join(path.read_text() for path in (ROOT / "hpu_tp/checks/doctor").glob("*.py"))
+    source = (ROOT / "hpu_tp/checks/doctor.py").read_text()
     rules = set(re.findall(r'"([a-z]+(?:-[a-z0-9]+)+)"', source)) - set(examine(emulate=False, environ={}).versions)
     assert len(rules) > 15
     assert rules <= set(re.findall(r"`([\w-]+)`", (ROOT / "docs/doctor.md").read_text()))

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from hpu_tp.bridge import State
-from hpu_tp.checks.doctor import examine as doctor
-from hpu_tp.checks.doctor.loaded_bridge import LoadedBridge
+from hpu_tp.checks import doctor
+from hpu_tp.checks.doctor import LoadedBridge
 
 PLAN = Path(__file__).parents[1] / "plans" / "stored" / "plan-2.json"
 

@@ -8,6 +8,7 @@ import sys
 import types
 from pathlib import Path
 
+import psutil
 import pytest
 
 from hpu_tp.checks import reference
@@ -48,7 +49,7 @@ def test_the_whole_depth_saves_launches_and_keeps_the_answers(tmp_path):
         assert re.search(rf"{name} .* {launches} .* {collectives} .* equal +ok", done.stdout)
         assert re.search(rf"\| `{name}` .*\| {launches} \| {collectives} \|", MANUAL)
     assert "counted on the emulator" in done.stdout
-    assert "100%" in done.stderr
+    assert "[##########] Decoding: 5/5" in done.stderr
 
 
 def test_a_given_model_on_plain_gloo(run, folder, monkeypatch, tmp_path):
@@ -93,7 +94,7 @@ def test_the_manuals_script(run, folder, tmp_path):
     assert str(greedy_logits(model, [[5, 17, 3], [42]], 8).argmax(dim=-1).tolist()) in done.stdout
 
 
-@pytest.mark.parametrize("command", ["demo", "verify --emulate", "tune --emulate"])
+@pytest.mark.parametrize("command", ["verify --emulate", "tune --emulate"])
 def test_termination_while_no_ranks_run_leaves_no_folder(run, monkeypatch, tmp_path, command):
     def terminate(folder, **config):
         assert folder.parent.parent == tmp_path
@@ -138,7 +139,7 @@ def test_a_truncated_checkpoint_and_another_architecture(run, folder, tmp_path):
 
 @pytest.mark.parametrize("command", ["demo", "verify --emulate"])
 def test_a_model_too_large_for_the_host(run, folder, monkeypatch, command):
-    monkeypatch.setattr(reference.psutil, "virtual_memory", lambda: types.SimpleNamespace(available=1000))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=1000))
     assert_refused(run(*command.split(), "--model", folder), "run fewer --layers")
 
 

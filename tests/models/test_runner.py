@@ -6,8 +6,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from hpu_tp.checks.demo.rank import STEPS, measure
-from hpu_tp.checks.variants import Variant
+from hpu_tp.checks.built_in import Variant
+from hpu_tp.checks.demo import STEPS, measure
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.minimax_m2 import ModelOptions

@@ -65,12 +65,3 @@ def describe_machine() -> str:
         f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, "
         f"torch {version('torch')}, hpu_tp {hpu_tp.__version__}"
     )
-
-
-def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
-    """Round by round, so that whatever slowed a whole round cancels."""
-    return [above / below for above, below in zip(numerators, denominators, strict=True)]
-
-
-def differences(larger: Sequence[float], smaller: Sequence[float]) -> list[float]:
-    return [more - less for more, less in zip(larger, smaller, strict=True)]

@@ -5,7 +5,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any, get_args
 
 from msgspec import Struct
@@ -15,11 +14,12 @@ from hpu_tp.checks.bench.results import BenchReport, Figure, Samples, Source, Ta
 from hpu_tp.checks.vllm_engine import Engine, EngineChoice, engine_job, started
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import PREFIX, Mode, Settings, given_values
-from hpu_tp.version import is_emulated
+from hpu_tp.version import installed_version, is_emulated
 
 MODES: tuple[Mode, ...] = get_args(Mode)
 _PROMPT_TOKENS, _NEW_TOKENS = 100, 64
 _MODE_NAMES = {bridge.State.EAGER: "compile mode", bridge.State.LAZY_COLLECTIVES: "lazy mode"}
+_PACKAGES = ("vllm", "vllm-gaudi", "habana-torch-plugin")
 _SILENT_SECONDS = 7200.0
 """Long enough to load a large model, or to compile the buckets of one batch size."""
 
@@ -157,20 +157,13 @@ def facts_of(engine: Engine) -> EngineFacts:
         *[f"PP {parallel.pipeline_parallel_size}"] * (parallel.pipeline_parallel_size > 1),
         _MODE_NAMES.get(state, state.value),
     ]
-    software = ", ".join(f"{name} {_version_of(name)}" for name in ("vllm", "vllm-gaudi", "habana-torch-plugin"))
+    software = ", ".join(f"{name} {installed_version(name) or 'absent'}" for name in _PACKAGES)
     on_gaudi = bool(device) and not is_emulated(bridge.version())
     return EngineFacts(
         ", ".join(parts),
         f"{software}, on {device if on_gaudi else 'CPUs'}.",
         "timed-on-Gaudi" if on_gaudi else "timed-on-CPU",
     )
-
-
-def _version_of(package: str) -> str:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return "absent"
 
 
 def _bridge_of(_worker: object) -> tuple[bridge.State, str]:

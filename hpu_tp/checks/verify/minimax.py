@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from hpu_tp import bridge
 from hpu_tp.checks import reference
+from hpu_tp.checks.built_in import BuiltIn
 from hpu_tp.checks.verify import resident
 from hpu_tp.checks.verify.outputs import Output
 from hpu_tp.checks.verify.resident import ResidentWorkload, Results
@@ -83,7 +84,8 @@ class MiniMaxWorkload(ResidentWorkload):
         if model is None:
             reference.write_random_checkpoint(scratch / "model", num_hidden_layers=layers or config.num_hidden_layers)
         self._checkpoint = Checkpoint(model or scratch / "model", layers=layers)
-        reference.check_memory(self._checkpoint, dtype, ranks_on_host=emulate, use_reference=use_reference)
+        chosen = BuiltIn(str(self._checkpoint.folder), self._checkpoint.config.num_hidden_layers, dtype)
+        chosen.check_host(ranks_on_host=emulate, use_reference=use_reference)
         self._nproc, self._emulate, self._use_reference = nproc, emulate, use_reference
         self._timeout = timeout or (_SECONDS_ON_EMULATOR if emulate else _SECONDS_ON_DEVICE)
         self._task = _MiniMaxTask(

@@ -1,17 +1,34 @@
-"""Flags that Intel's bridge cannot parse, that conflict, that cost speed, or that come too late."""
+"""`hpu-tp doctor`: the effective mode and versions, and what is wrong with the flags, the plan and the installed vLLM.
+
+It imports neither the bridge nor vLLM. Run as a process, this module loads the bridge, which a bad flag may abort.
+"""
 
 import ast
+import importlib.metadata
+import importlib.util
+import os
+import platform
 import re
+import subprocess
+import sys
+import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import msgspec
+
+from hpu_tp import bridge, emulator
 from hpu_tp.bridge import State
-from hpu_tp.checks.doctor.loaded_bridge import LoadedBridge
-from hpu_tp.checks.doctor.remarks import Remark
 from hpu_tp.errors import InputError
-from hpu_tp.settings import Settings
+from hpu_tp.plans.fit import plan_misfit, plan_stack
+from hpu_tp.plans.plan_file import load_plan
+from hpu_tp.settings import Settings, given_values
+from hpu_tp.version import VERSION, installed_version, is_emulated
 
+_PACKAGES = ("torch", "vllm", "vllm-gaudi", "vllm-hpu-extension")
+_LOAD_SECONDS = 180
+_FIRST_WITHOUT_THE_ALL_REDUCE = (0, 24)
 _MODE = "PT_HPU_LAZY_MODE"
 _COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
 _SFG = "PT_HPU_ENABLE_SFG"
@@ -107,6 +124,98 @@ _COSTLY = (
 )
 
 
+class Remark(msgspec.Struct, frozen=True):
+    severity: Literal["problem", "note"]
+    rule: str
+    reason: str
+    remedy: str
+
+
+class LoadedBridge(msgspec.Struct, frozen=True):
+    state: State = State.ABSENT
+    emulated: bool = False
+    version: str | None = None
+    loaded_by_torch: bool = False
+    """Whether `import torch` alone loads the bridge."""
+    error: str | None = None
+    """Why the bridge did not load."""
+
+
+class Checkup(msgspec.Struct, frozen=True):
+    ok: bool
+    settings: Settings
+    bridge: LoadedBridge
+    versions: dict[str, str | None]
+    flags: dict[str, str]
+    findings: list[Remark]
+
+
+def examine(*, emulate: bool, script: Path | None = None, environ: Mapping[str, str] = os.environ) -> Checkup:
+    settings = Settings.from_env(environ)
+    env = emulator.environment(environ) if emulate else dict(environ)
+    loaded = load_bridge(env)
+    findings = [
+        *unreadable_flags(env),
+        *_bridge_findings(loaded),
+        *conflicting_flags(env, loaded.state, settings, under_vllm_gaudi=bool(_gaudi_plugins())),
+        *slow_flags(env, loaded.state),
+        # The emulator's defaults would hide a flag that comes too late on a Gaudi.
+        *(late_flags(script, environ, loaded) if script else ()),
+        *plan_findings(env, loaded, settings),
+        *vllm_findings(env, settings),
+    ]
+    versions = {
+        "hpu-tp": VERSION,
+        "python": platform.python_version(),
+        "habana-torch-plugin": loaded.version or installed_version("habana-torch-plugin"),
+        **{name: installed_version(name) for name in _PACKAGES},
+    }
+    flags = {
+        name: value if value.isprintable() else repr(value)
+        for name, value in sorted(env.items())
+        if name.startswith(("PT_HPU_", "PT_ENABLE_", "VLLM_PLUGINS"))
+    }
+    findings.sort(key=lambda finding: finding.severity != "problem")
+    return Checkup(all(finding.severity == "note" for finding in findings), settings, loaded, versions, flags, findings)
+
+
+def load_bridge(env: Mapping[str, str]) -> LoadedBridge:
+    """The bridge as a process started with `env` gets it."""
+    with tempfile.TemporaryFile() as answer:  # The bridge prints to standard output.
+        command = [sys.executable, "-m", __name__, str(answer.fileno())]
+        try:
+            process = subprocess.run(
+                command, env=env, capture_output=True, timeout=_LOAD_SECONDS, pass_fds=[answer.fileno()]
+            )
+        except subprocess.TimeoutExpired:
+            return LoadedBridge(error=f"the import did not finish in {_LOAD_SECONDS} s")
+        answer.seek(0)
+        if data := answer.read():
+            return msgspec.json.decode(data, type=LoadedBridge)
+    last_words = process.stderr.decode(errors="replace").strip().splitlines()[-1:]
+    return LoadedBridge(error="".join(last_words) or f"the import ended with status {process.returncode}")
+
+
+def _load() -> LoadedBridge:
+    if not bridge.installed():
+        return LoadedBridge()
+    import torch  # noqa: F401
+
+    loaded_by_torch = bridge.state() is not State.ABSENT
+    bridge.load()
+    return LoadedBridge(bridge.state(), is_emulated(bridge.version()), bridge.version(), loaded_by_torch)
+
+
+def _bridge_findings(loaded: LoadedBridge) -> list[Remark]:
+    if loaded.error:
+        remedy = "Correct any flag named here. Otherwise use the torch of Intel's container, which lazy mode needs."
+        return [Remark("problem", "bridge-broken", f"The bridge does not load: {loaded.error}", remedy)]
+    if loaded.state is State.ABSENT:
+        reason = "Intel's habana_frameworks is not installed, so programs run on gloo and have no breaks to manage."
+        return [Remark("note", "no-bridge", reason, "Use Intel's Gaudi container, or pass --emulate.")]
+    return []
+
+
 def _is_on(env: Mapping[str, str], name: str) -> bool:
     return env.get(name, "").lower() in ("1", "true")
 
@@ -123,7 +232,7 @@ def conflicting_flags(
 ) -> Iterator[Remark]:
     # Intel's Docker server exports both flags whatever the mode, so only a mode that nobody chose is worth a word.
     if state is State.EAGER and _is_on(env, _COLLECTIVES) and _MODE not in env and not _is_on(env, _SFG):
-        reason = f"{_COLLECTIVES} is on, but the bridge is in eager mode, which ignores it."
+        reason = f"{_COLLECTIVES} is on, but the bridge is in compile mode, which ignores it."
         yield Remark("note", "lazy-collectives-in-eager-mode", reason, f"For lazy mode, set {_MODE}=1.")
     if state is State.LAZY and not _is_on(env, _COLLECTIVES):
         reason = "Lazy collectives are off, so capturing an HPU graph aborts at its first collective."
@@ -223,3 +332,80 @@ def _flag_writes(tree: ast.Module) -> Iterator[tuple[int, str, str | None]]:
 
 def _is_environ(node: ast.expr) -> bool:
     return getattr(node, "attr", getattr(node, "id", None)) == "environ"
+
+
+def plan_findings(env: Mapping[str, str], loaded: LoadedBridge, settings: Settings) -> Iterator[Remark]:
+    if not settings.plan or settings.mode != "auto":
+        return
+    try:
+        plan = load_plan(settings.plan)
+    except InputError as error:
+        yield Remark("problem", "plan-unreadable", f"No rank will start: {error}.", "Correct or unset HPU_TP_PLAN.")
+        return
+    if loaded.error:
+        return
+    actual = plan_stack(settings, env, loaded.version, loaded.state.value, plan.stack.world_size)
+    if misfit := plan_misfit(plan, actual):
+        reason = f"All ranks will fall back to mode safe, because the plan does not fit: {misfit}."
+        remedy = "Run hpu-tp tune on this machine, with the variables that you serve with."
+        yield Remark("problem", "plan-misfit", reason, remedy)
+    else:
+        removed = sum(site.verdict != "keep" for site in plan.sites.values())
+        reason = f"The plan fits this bridge and these flags, and removes {removed} of {len(plan.sites)} breaks."
+        model = " and ".join(plan.models) or "a program without hpu_tp.optimize"
+        yield Remark("note", "plan-fits", reason, f"Use it with {model}, on {plan.stack.world_size} ranks.")
+
+
+def vllm_findings(env: Mapping[str, str], settings: Settings) -> Iterator[Remark]:
+    requested = bool({"mode", "plan"} & given_values(env).keys())
+    needed = [*_gaudi_plugins(), *(["hpu_tp"] if requested else [])]
+    # vLLM splits at commas and strips nothing. An empty value loads no plugin.
+    allowed = env["VLLM_PLUGINS"].split(",") if "VLLM_PLUGINS" in env else needed
+    if dropped := [name for name in needed if name not in allowed]:
+        complete = dict.fromkeys(filter(None, [*map(str.strip, allowed), *dropped]))
+        reason = f"VLLM_PLUGINS={env['VLLM_PLUGINS']!r} is an allow-list, and leaves out {', '.join(dropped)}."
+        yield Remark("problem", "plugin-dropped", reason, f"unset VLLM_PLUGINS, or set it to {','.join(complete)}")
+    if (version := installed_version("vllm")) is None:
+        return
+    faults = dict(_minimax_faults(version))
+    for rule, fault in faults.items():
+        reason = f"With vLLM {version}, vllm-gaudi's MiniMax-M2 {fault}."
+        if requested and "hpu_tp" in allowed:
+            yield Remark("note", rule, reason, f"None: HPU_TP_MODE={settings.mode} corrects it.")
+        else:
+            yield Remark("problem", rule, reason, "Set HPU_TP_MODE to any mode, and let vLLM load hpu_tp's plugin.")
+    if not faults and not requested:
+        reason = "vLLM is installed, but hpu_tp's plugin does nothing until HPU_TP_MODE or HPU_TP_PLAN is set."
+        yield Remark("note", "plugin-inactive", reason, "export HPU_TP_MODE=safe")
+
+
+def _gaudi_plugins() -> list[str]:
+    return [
+        plugin.name
+        for group in ("vllm.platform_plugins", "vllm.general_plugins")
+        for plugin in sorted(importlib.metadata.entry_points(group=group), key=lambda plugin: plugin.name)
+        if plugin.module.partition(".")[0] == "vllm_gaudi"
+    ]
+
+
+def _minimax_faults(vllm_version: str) -> Iterator[tuple[str, str]]:
+    model = _source("vllm_gaudi", "models/minimax_m2.py")
+    experts = _source("vllm", "model_executor/layers/fused_moe/layer.py")
+    release = tuple(map(int, re.findall(r"\d+", vllm_version)[:2]))
+    wrong = "gives wrong results at TP>1"
+    if b"FusedMoE.make_expert_params_mapping(" in model and b"\ndef FusedMoE(" in experts:
+        yield "minimax-cannot-load", "cannot load its experts: it calls a method that vLLM has removed"
+    if b"RMSNormTP.forward_qk(" in model and release >= _FIRST_WITHOUT_THE_ALL_REDUCE:
+        yield "minimax-qk-norm", f"{wrong}: its q/k norm lacks an all-reduce, so each rank normalises by its own shard"
+    if b"all_reduce(final_hidden_states)" in model and b"reduce_results=False" not in model:
+        yield "minimax-moe-twice", f"{wrong}: it all-reduces the experts' output, which they have already reduced"
+
+
+def _source(package: str, path: str) -> bytes:
+    spec = importlib.util.find_spec(package)
+    files = [Path(folder, path) for folder in (spec and spec.submodule_search_locations) or ()]
+    return b"".join(file.read_bytes() for file in files if file.is_file())
+
+
+if __name__ == "__main__":
+    os.write(int(sys.argv[1]), msgspec.json.encode(_load()))

@@ -1,1 +1,0 @@
-"""`hpu-tp demo`: MiniMax-M2 under each variant."""

@@ -1,1 +1,0 @@
-"""`hpu-tp doctor`: the effective mode, and flags that conflict."""
