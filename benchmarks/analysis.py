@@ -21,7 +21,7 @@ import msgspec
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis.explain import explain
 from hpu_tp.analysis.trace_file import load_traces, save_trace
-from hpu_tp.launch.ranks import launch
+from hpu_tp.launch.ranks import Ranks
 from hpu_tp.settings import Settings
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "stock_minimax.py"
@@ -53,7 +53,7 @@ def repeated(events: list[ev.Event]) -> Iterator[ev.Event]:
 
 def write_traces(folder: Path, sizes: list[int]) -> None:
     command = [str(EXAMPLE), "--no-graphs", "--layers", "8"]
-    outcome = launch(command, nproc=2, emulate=True, env={"HPU_TP_TRACE": str(folder)})
+    outcome = Ranks(command, nproc=2, emulate=True, env={"HPU_TP_TRACE": str(folder)}).run()
     if not outcome.ok:
         sys.exit(outcome.diagnosis)
     trace = load_traces(folder)[0]

@@ -12,7 +12,7 @@ from hpu_tp.analysis import trace_file
 from hpu_tp.analysis.explain import explain
 from hpu_tp.analysis.report import Report
 from hpu_tp.errors import InputError
-from hpu_tp.launch.ranks import Outcome, launch
+from hpu_tp.launch.ranks import Outcome, Ranks
 from hpu_tp.launch.scratch import scratch_folder
 
 # The emulator compiles nothing, so a quiet spell there is a hang much sooner than on a Gaudi.
@@ -55,14 +55,7 @@ def record_script(
     started = time.time_ns() // 1000
     # A fresh folder, so that an earlier run's files are neither mixed in nor lost to a run that fails to start.
     with scratch_folder("traces", keep_in) as folder:
-        outcome = launch(
-            command,
-            nproc=nproc,
-            emulate=emulate,
-            env={"HPU_TP_TRACE": str(folder)},
-            timeout=timeout,
-            allow_idle=allow_idle,
-        )
+        outcome = Ranks(command, nproc, emulate, {"HPU_TP_TRACE": str(folder)}, timeout, allow_idle).run()
         traces = trace_file.load_traces(folder) if trace_file.trace_files(folder) else []
     note_endings(traces, outcome)
     if keep_in is not None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from hpu_tp.analysis.rules import RULES
 from hpu_tp.analysis.verdicts import CAUTION
-from hpu_tp.checks.verify.verifier import NOTHING_TO_REMOVE, Verifier
+from hpu_tp.checks.verify.verifier import NOTHING_TO_REMOVE, Attempt, Verifier
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.plans.fit import bound, changed_flags, stack_misfit
@@ -60,16 +60,18 @@ def tune(verifier: Verifier, path: Path, repeats: int, doubts: Doubts | None = N
     def run_candidate(relaxed: Relaxed, times: int, note: Note) -> None:
         doing = f"Trying {len(relaxed)} of {len(order)} sites, {len(search.pinned)} pinned"
         doing = doing if draft.sites else f"Trying {'with' if relaxed else 'without'} replay"
-        runs_before = search.runs
+        candidate = _pin(draft, {name: "on trial" for name in order if name not in relaxed})
 
-        def record(failure: str | None) -> None:
-            summary = failure and failure.partition("\n")[0][:_LONGEST_EVIDENCE]
+        def record(attempt: Attempt) -> None:
+            if not attempt.failure:
+                _require_followed(candidate, attempt.sightings)
+            summary = attempt.failure and attempt.failure.partition("\n")[0][:_LONGEST_EVIDENCE]
             journal.append(relaxed, summary)
             note(summary)
-            verifier.on_progress(doing, search.runs - runs_before, times)
 
-        verifier.on_progress(doing, 0, times)
-        _try(verifier, _pin(draft, {name: "on trial" for name in order if name not in relaxed}), times, record)
+        with scratch_folder("tune") as folder:
+            save_plan(candidate, folder / "candidate.json")
+            verifier.attempt(doing, Trial("auto", verifier.qk_norm, str(folder / "candidate.json")), times, record)
 
     search = Search(order, run_candidate, repeats)
     for relaxed, failure in journal.earlier:
@@ -91,11 +93,9 @@ def _removable(plan: Plan) -> list[str]:
 
 def _record(verifier: Verifier, doubts: Doubts) -> Plan:
     """The analyzer's verdicts, from a run that keeps every break and so cannot be cut short by a faulty site."""
-    verifier.on_progress("Recording the sites", 0, 1)
-    results: list[str | None] = []
-    sightings = verifier.attempt(Trial("auto", verifier.qk_norm, dry_run=True), 1, results.append)
-    if results[-1]:
-        raise HpuTpError(f"the workload fails even with every break kept, so no plan can help: {results[-1]}")
+    _, failure, sightings = verifier.attempt("Recording the sites", Trial("auto", verifier.qk_norm, dry_run=True))
+    if failure:
+        raise HpuTpError(f"the workload fails even with every break kept, so no plan can help: {failure}")
     stack, *others = sightings.stacks
     if others:
         raise InputError(f"the ranks do not share one stack, so no plan fits all: {stack_misfit(stack, others[0])}")
@@ -119,9 +119,8 @@ def _record(verifier: Verifier, doubts: Doubts) -> Plan:
 
 def _replays(verifier: Verifier) -> bool:
     """A run that fails counts as one that does, so that the search gets to blame replay."""
-    verifier.on_progress("Looking for steps to replay", 0, 1)
-    failures: list[str | None] = []
-    return bool(verifier.attempt(Trial("auto", verifier.qk_norm), 1, failures.append).replayed_steps or failures[-1])
+    attempt = verifier.attempt("Looking for steps to replay", Trial("auto", verifier.qk_norm))
+    return bool(attempt.sightings.replayed_steps or attempt.failure)
 
 
 def _refuse_foreign_probe(doubts: Doubts, stack: PlanStack) -> None:
@@ -155,7 +154,7 @@ def _keep_unobserved(verifier: Verifier, draft: Plan, path: Path) -> Plan:
     journal = _Journal(path, [verifier.workload.fingerprint, draft, UNOBSERVED], order)
     noticed = {name: change for corrupted, change in journal.earlier for name in corrupted}
     for done, name in enumerate(order):
-        verifier.on_progress("Corrupting one site at a time" if draft.sites else "Corrupting replay", done, len(order))
+        verifier.show("Corrupting one site at a time" if draft.sites else "Corrupting replay", done, len(order))
         if name not in noticed:
             noticed[name] = verifier.notice(name)
             journal.append(frozenset([name]), noticed[name])
@@ -163,13 +162,6 @@ def _keep_unobserved(verifier: Verifier, draft: Plan, path: Path) -> Plan:
             what = "each replayed step" if name == REPLAY else "this site"
             unobserved[name] = f"the output did not change when {what} was given {verifier.corruption}"
     return _pin(draft, unobserved, UNOBSERVED)
-
-
-def _try(verifier: Verifier, candidate: Plan, times: int, note: Note) -> None:
-    with scratch_folder("tune") as folder:
-        save_plan(candidate, path := folder / "candidate.json")
-        trial = Trial("auto", verifier.qk_norm, str(path))
-        verifier.attempt(trial, times, note, on_clean=lambda sightings: _require_followed(candidate, sightings))
 
 
 def _require_followed(candidate: Plan, sightings: Sightings) -> None:

@@ -13,7 +13,6 @@ from typing import Any, NoReturn, TypeVar
 from msgspec import Struct
 
 from hpu_tp.errors import InputError
-from hpu_tp.launch import own_ranks
 from hpu_tp.launch.job import Job, Report, Request
 
 Result = TypeVar("Result")
@@ -21,7 +20,7 @@ Result = TypeVar("Result")
 _REQUIRED = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Otherwise the engine steps by itself, and timing decides each batch.
     "VLLM_SKIP_WARMUP": "true",  # A first pass over the requests warms the buckets that they use, and no others.
-    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",  # So a step may have to compile. The caller keeps the deadline.
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",  # So a step may have to compile. The job has a deadline.
 }
 _ON_ONE_HOST = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 _TOKENIZER_FILES = ("tokenizer", "tekken", "vocab")
@@ -45,9 +44,9 @@ def require_vllm() -> None:
 def engine_job(
     work: Callable[[Request], Iterator[Report]], request: Request, env: Mapping[str, str]
 ) -> Job[Request, Report]:
-    """One process, in which `work` calls `started`. vLLM starts the ranks, so the caller must keep a deadline."""
+    """One process, in which `work` calls `started`. vLLM starts the ranks, so the caller must give a deadline."""
     require_vllm()
-    return Job(work, request, nproc=1, emulate=False, env={**env, **own_ranks.saved_variables()})
+    return Job(work, request, nproc=1, emulate=False, env=env, own_ranks=True)
 
 
 class Engine:
@@ -95,7 +94,6 @@ class Engine:
 @contextlib.contextmanager
 def started(choice: EngineChoice, check: Callable[[Any], None] = lambda config: None) -> Iterator[Engine]:
     """`check` gets the `VllmConfig` before the long start, and may refuse it."""
-    own_ranks.restore_variables()
     os.environ.update({**_ON_ONE_HOST, **os.environ, **_REQUIRED})
     from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.llm_engine import LLMEngine

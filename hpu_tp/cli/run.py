@@ -21,9 +21,9 @@ def run(
     ] = None,
 ) -> None:
     """Run a script on N ranks, as torchrun does, and explain a hang or a dead rank."""
-    from hpu_tp.launch.ranks import launch
+    from hpu_tp.launch.ranks import Ranks
 
-    outcome = launch([script, *(args or [])], nproc=nproc, emulate=emulate, timeout=timeout)
+    outcome = Ranks([script, *(args or [])], nproc, emulate, timeout=timeout).run()
     if not outcome.ok:
         print(f"hpu-tp: {outcome.diagnosis}", file=sys.stderr)
         raise typer.Exit(1)

@@ -1,17 +1,16 @@
 """The parent of all ranks. It outlives the launcher, even a killed one, for long enough to end them and their children.
 
-It writes `RANK STATUS` to the socket for each rank that exits. A byte from the launcher, or its end, ends the job.
+It sends the rank and the status of each that exits. A second message from the launcher, or its end, ends the job.
 """
 
 import contextlib
 import ctypes
 import os
-import select
 import signal
-import socket
 import subprocess
 import sys
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
@@ -23,14 +22,19 @@ _KILL_SECONDS = 20.0
 
 
 def main() -> None:
-    descriptor, folder, nproc, capture, *command = sys.argv[1:]
-    launcher = socket.socket(fileno=int(descriptor))
+    descriptor, *command = sys.argv[1:]
+    launcher = Connection(int(descriptor))
+    folder, nproc, rank_variables, capture = launcher.recv()
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become our children, even those that left the session.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
-        ranks = [_start(rank, Path(folder), capture == "True", command) for rank in range(int(nproc))]
+        ranks = [_start(rank, folder, rank_variables, capture, command) for rank in range(nproc)]
+        rank_of = {process.pid: rank for rank, process in enumerate(ranks)}
         with contextlib.suppress(ConnectionError):
-            _report_exits(ranks, launcher)
+            while not launcher.poll(0.02):
+                for pid, status in _reap():
+                    if pid in rank_of:
+                        launcher.send((rank_of.pop(pid), status))
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _signal_descendants([signal.SIGTERM, signal.SIGCONT], _GRACE_SECONDS)
@@ -42,24 +46,15 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
-def _start(rank: int, folder: Path, capture: bool, command: list[str]) -> subprocess.Popen[bytes]:
+def _start(rank: int, folder: Path, variables: list[str], capture: bool, command: list[str]) -> subprocess.Popen[bytes]:
     stdout, stderr = ((folder / f"{rank}.{name}").open("ab") if capture else None for name in ("stdout", "stderr"))
-    numbers = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
     return subprocess.Popen(
         [sys.executable, "-u", str(Path(__file__).with_name("rank_main.py")), str(folder), *command],
-        env={**os.environ, **numbers},
+        env={**os.environ, **dict.fromkeys(variables, str(rank))},
         stdout=stdout,
         stderr=stderr,
         preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
-
-
-def _report_exits(ranks: list[subprocess.Popen[bytes]], launcher: socket.socket) -> None:
-    rank_of = {process.pid: rank for rank, process in enumerate(ranks)}
-    while not select.select([launcher], [], [], 0.02)[0]:
-        for pid, status in _reap():
-            if pid in rank_of:
-                launcher.sendall(f"{rank_of.pop(pid)} {status}\n".encode())
 
 
 def _reap() -> list[tuple[int, int]]:

@@ -3,6 +3,7 @@
 import builtins
 import os
 import runpy
+import subprocess
 import sys
 import time
 import types
@@ -13,6 +14,8 @@ from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings
 from hpu_tp.watchdog import watch as watchdog
 
+ANY_COMMAND = "--"
+RANK_VARIABLE = "_HPU_TP_RANK"
 _SECONDS_TO_BE_ENDED = 30
 
 
@@ -41,6 +44,9 @@ def _leave_note(path: Path, text: str) -> None:
 
 
 def _run(command: list[str]) -> None:
+    if command[0] == ANY_COMMAND:
+        status = subprocess.call(command[1:], stdin=subprocess.DEVNULL)
+        sys.exit(status if status >= 0 else 128 - status)
     if directory := Settings.from_env().trace:
         from hpu_tp.tracing.program import record_program
 
@@ -61,4 +67,4 @@ def _run(command: list[str]) -> None:
 
 if __name__ == "__main__":
     sys.path[:] = [entry for entry in sys.path if entry != str(Path(__file__).resolve().parent)]
-    run_supervised(Path(sys.argv[1]), int(os.environ["RANK"]), lambda: _run(sys.argv[2:]))
+    run_supervised(Path(sys.argv[1]), int(os.environ[RANK_VARIABLE]), lambda: _run(sys.argv[2:]))

@@ -1,6 +1,8 @@
 """Runs a script on several ranks of this machine, as torchrun does, and supervises them from outside."""
 
 import contextlib
+import math
+import multiprocessing
 import os
 import select
 import signal
@@ -8,14 +10,14 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import MappingProxyType
 from typing import Protocol
 
 from hpu_tp import emulator
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.launch.rank_main import ANY_COMMAND, RANK_VARIABLE
 from hpu_tp.launch.scratch import leases, scratch_folder
 from hpu_tp.settings import Settings
 from hpu_tp.watchdog.diagnosis import dump
@@ -29,8 +31,14 @@ _LONGEST_SETTLING_SECONDS = 10.0
 _KEEPER_SECONDS = 60.0
 
 
-class OverdueError(Exception):
-    """For an `on_poll` that keeps a deadline, to end the ranks with."""
+class Deadline:
+    """Ranks that are still up when it passes count as hung, however busy they are."""
+
+    def __init__(self, seconds: float = math.inf) -> None:
+        self.restart(seconds)
+
+    def restart(self, seconds: float) -> None:
+        self.seconds, self.end = seconds, time.monotonic() + seconds
 
 
 @dataclass(frozen=True)
@@ -52,41 +60,54 @@ class Outcome:
         return next((text for text, status in zip(self.stderr, self.statuses, strict=True) if status), "")
 
 
-def launch(
-    command: Sequence[str],
-    *,
-    nproc: int,
-    emulate: bool,
-    env: Mapping[str, str] = MappingProxyType({}),
-    timeout: float | None = None,
-    allow_idle: bool = False,
-    capture: bool = False,
-    on_poll: Callable[[], None] | None = None,
-) -> Outcome:
-    """Runs `[SCRIPT, *ARGS]` or `["-m", MODULE, *ARGS]` on `nproc` ranks, with `env` added to this environment.
+@dataclass(frozen=True)
+class Ranks:
+    """`command` is `[SCRIPT, *ARGS]`, `["-m", MODULE, *ARGS]` or `[ANY_COMMAND, PROGRAM, *ARGS]`.
 
-    `timeout` is the seconds without progress that count as a hang. With none, or with `allow_idle`, ranks that wait
-    for nothing may idle.
-    Raises InputError for bad arguments or settings, and when a rank raises one. Leaves no process behind.
+    `env` is added to this environment. `timeout` is the seconds without progress that count as a hang. With none, or
+    with `allow_idle`, ranks that wait for nothing may idle.
     """
-    variables = {**os.environ, **env}
-    _check(command, nproc, timeout)
-    Settings.from_env(variables)
-    with scratch_folder("ranks") as folder, contextlib.closing(_Rendezvous()) as rendezvous:
-        variables = _rank_environment(emulator.environment(variables) if emulate else variables, nproc, rendezvous.port)
 
-        def attend() -> None:
-            rendezvous.serve_if_called()
-            if on_poll:
-                on_poll()
+    command: Sequence[str]
+    nproc: int
+    emulate: bool
+    env: Mapping[str, str] = field(default_factory=dict)
+    timeout: float | None = None
+    allow_idle: bool = False
+    capture: bool = False
+    own_ranks: bool = False
+    """For one process that starts ranks of its own, and so must get none of torchrun's variables."""
 
-        with contextlib.closing(_Ranks(command, nproc, variables, folder, capture)) as ranks:
-            hung, diagnosis = supervise(ranks, folder, timeout, attend, allow_idle)
-        stdout, stderr = (
-            tuple(_read(folder / f"{rank}.{stream}") for rank in range(nproc) if capture)
-            for stream in ("stdout", "stderr")
-        )
-        return Outcome(tuple(ranks.statuses), hung, diagnosis, stdout, stderr)
+    def run(self, deadline: Deadline | None = None) -> Outcome:
+        """Raises InputError for bad arguments or settings, and when a rank raises one. Leaves no process behind."""
+        [outcome] = self.watch(deadline or Deadline(), pause_if=lambda: False)
+        assert outcome is not None
+        return outcome
+
+    def watch(self, deadline: Deadline, pause_if: Callable[[], bool]) -> Generator[Outcome | None, None, None]:
+        """As `run`, but yields None whenever `pause_if` holds, and the ranks run on. Closing it ends them."""
+        variables = {**os.environ, **self.env}
+        _check(self.command, self.nproc, self.timeout)
+        Settings.from_env(variables)
+        if self.emulate:
+            variables = emulator.environment(variables)
+        with scratch_folder("ranks") as folder, contextlib.closing(_Rendezvous()) as rendezvous:
+            if not self.own_ranks:
+                variables = _rank_environment(variables, self.nproc, rendezvous.port)
+
+            def attend() -> bool:
+                rendezvous.serve_if_called()
+                return pause_if() or time.monotonic() > deadline.end
+
+            with contextlib.closing(_Keeper(self, variables, folder)) as keeper:
+                while not (ending := supervise(keeper, folder, self.timeout, attend, self.allow_idle)) and pause_if():
+                    yield None
+            hung, diagnosis = ending or (True, f"no answer within {round(deadline.seconds, 1):g} s")
+            stdout, stderr = (
+                tuple(_read(folder / f"{rank}.{stream}") for rank in range(self.nproc) if self.capture)
+                for stream in ("stdout", "stderr")
+            )
+        yield Outcome(tuple(keeper.statuses), hung, diagnosis, stdout, stderr)
 
 
 class RankProcesses(Protocol):
@@ -97,15 +118,19 @@ class RankProcesses(Protocol):
 
 
 def supervise(
-    ranks: RankProcesses, folder: Path, timeout: float | None, on_poll: Callable[[], None], allow_idle: bool = False
-) -> tuple[bool, str]:
-    """Watches until the ranks finish, one dies or they hang. Returns whether they hung, and the diagnosis, if any."""
+    ranks: RankProcesses, folder: Path, timeout: float | None, stop_if: Callable[[], bool], allow_idle: bool = False
+) -> tuple[bool, str] | None:
+    """Watches until the ranks finish, one dies or they hang. Returns whether they hung, and the diagnosis, if any.
+
+    It returns None as soon as `stop_if` holds while ranks are up.
+    """
     supervisor = Supervisor(folder, timeout or DEFAULT_SECONDS, allow_idle=allow_idle or timeout is None)
     hung = False
     while None in ranks.statuses and not (hung or any(ranks.statuses) or any(folder.glob("*.error"))):
         ranks.poll(_POLL_SECONDS)
         _raise_refusal(folder)
-        on_poll()
+        if None in ranks.statuses and stop_if():
+            return None
         hung = None in ranks.statuses and supervisor.is_hung()
     diagnosis = _explain(ranks, supervisor, hung) if set(ranks.statuses) != {0} else ""
     _raise_refusal(folder)
@@ -136,10 +161,11 @@ def _check(command: Sequence[str], nproc: int, timeout: float | None) -> None:
         raise InputError(f"cannot start {nproc} ranks: use a number from 1 to {MAX_RANKS}")
     if timeout is not None and not timeout > 0:
         raise InputError(f"a timeout of {timeout:g} is not valid: use a number of seconds above 0")
-    if list(command) in ([], ["-m"]):
+    if list(command) in ([], ["-m"], [ANY_COMMAND]):
         raise InputError("nothing to run: give a Python script")
-    if command[0] != "-m" and not (os.path.isfile(command[0]) and os.access(command[0], os.R_OK)):  # noqa: PTH113
-        raise InputError(f"cannot read the script {command[0]!r}: give the path of a Python file")
+    script = command[0]
+    if script not in ("-m", ANY_COMMAND) and not (os.path.isfile(script) and os.access(script, os.R_OK)):  # noqa: PTH113
+        raise InputError(f"cannot read the script {script!r}: give the path of a Python file")
 
 
 def _rank_environment(base: Mapping[str, str], nproc: int, port: int) -> dict[str, str]:
@@ -182,17 +208,17 @@ class _Rendezvous:
         self._listener.close()
 
 
-class _Ranks:
+class _Keeper:
     """The launcher's end of `keeper`."""
 
-    def __init__(self, command: Sequence[str], nproc: int, env: Mapping[str, str], folder: Path, capture: bool) -> None:
-        self.statuses: list[int | None] = [None] * nproc
-        self._socket, theirs = socket.socketpair()
-        self._unread = b""
-        keeper = Path(__file__).with_name("keeper.py")
+    def __init__(self, ranks: Ranks, env: Mapping[str, str], folder: Path) -> None:
+        self.statuses: list[int | None] = [None] * ranks.nproc
+        self._pipe, theirs = multiprocessing.Pipe()
+        rank_variables = [RANK_VARIABLE] if ranks.own_ranks else [RANK_VARIABLE, "RANK", "LOCAL_RANK", "ROLE_RANK"]
+        self._pipe.send((folder, ranks.nproc, rank_variables, ranks.capture))
         with theirs:
-            self._keeper = subprocess.Popen(
-                [sys.executable, keeper, str(theirs.fileno()), folder, str(nproc), str(capture), *command],
+            self._process = subprocess.Popen(
+                [sys.executable, Path(__file__).with_name("keeper.py"), str(theirs.fileno()), *ranks.command],
                 env=env,
                 pass_fds=[theirs.fileno(), *leases],  # Our folders must outlast the ranks that write to them.
                 start_new_session=True,  # Whatever kills our process group must spare the one that cleans up.
@@ -200,18 +226,17 @@ class _Ranks:
 
     def poll(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while None in self.statuses and select.select([self._socket], [], [], max(0, deadline - time.monotonic()))[0]:
-            if not (received := self._socket.recv(4096)):
+        while None in self.statuses and self._pipe.poll(deadline - time.monotonic()):
+            try:
+                rank, status = self._pipe.recv()
+            except (EOFError, ConnectionError):
                 with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._keeper.pid, signal.SIGKILL)
-                raise HpuTpError("the process that holds the ranks ended unexpectedly, and the ranks with it")
-            *lines, self._unread = (self._unread + received).split(b"\n")
-            for line in lines:
-                rank, status = map(int, line.split())
-                self.statuses[rank] = status
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                raise HpuTpError("the process that holds the ranks ended unexpectedly, and the ranks with it") from None
+            self.statuses[rank] = status
 
     def close(self) -> None:
-        with self._socket:
+        with self._pipe:
             with contextlib.suppress(ConnectionError):
-                self._socket.sendall(b".")
-            self._keeper.wait(_KEEPER_SECONDS)
+                self._pipe.send("end")
+            self._process.wait(_KEEPER_SECONDS)

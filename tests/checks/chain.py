@@ -37,23 +37,21 @@ class Chain(Workload):
         self.variables = {}
         self.runs = 0
         self.cpu_seconds = 0.0
-        self._ranks = []
+        self._ranks, self._trial_folder = [], None
 
-    def run(self, trial, folder, times, accept):
-        env = trial.begin(folder)
+    def run(self, trial, folder, tell):
         if not self._ranks:
             self._start()
-        for index in range(times):
-            self.runs += 1
-            for _, pipe in self._ranks:
-                pipe.send(None if index else {**self.variables, **env})
-            results = self._receive()
-            if results is None:
-                self.close()
-                return "it hung"
-            if not accept({f"rank {rank}": Piece(f"rank {rank}", values) for rank, values in enumerate(results)}):
-                break
-        return None
+        self.runs += 1
+        variables = None if folder == self._trial_folder else {**self.variables, **trial.begin(folder)}
+        self._trial_folder = folder
+        for _, pipe in self._ranks:
+            pipe.send(variables)
+        results = self._receive()
+        if results is None:
+            self.close()
+            return "it hung"
+        return {f"rank {rank}": Piece(f"rank {rank}", values) for rank, values in enumerate(results)}
 
     def close(self):
         for process, _ in self._ranks:

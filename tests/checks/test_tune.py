@@ -139,7 +139,7 @@ def test_a_killed_tune_keeps_the_old_plan_and_resumes(chain, tmp_path):
 
 
 def test_the_runs_of_another_workload_are_not_resumed(chain, tmp_path, monkeypatch):
-    def interrupt(doing, done, total):
+    def interrupt(doing, done, total, detail):
         if doing.startswith("Trying") and done:
             raise KeyboardInterrupt
 

@@ -23,7 +23,7 @@ def engines(monkeypatch):
         mode = env["HPU_TP_MODE"]
         engines.started.append((request, env))
 
-        def finish(on_report, _on_poll):
+        def finish(on_report, _deadline):
             if mode == engines.failing:
                 raise HpuTpError("no such file: /home/someone/model")
             on_report(0, vllm.EngineFacts("a model", "vllm 1.0", "timed-on-Gaudi"))

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from hpu_tp.errors import HpuTpError
 from hpu_tp.launch.job import Job
+from hpu_tp.launch.ranks import Deadline
 from tests.checks.waiting import wait_for
 from tests.commands import ROOT
 
@@ -53,6 +54,21 @@ def test_a_rank_that_dies_is_named_and_its_earlier_reports_arrive():
     with pytest.raises(HpuTpError, match="OSError: disk full"):
         Job(count, Counting(2, "raise"), nproc=2, emulate=False).finish(lambda rank, _: heard.append(rank))
     assert heard.count(1) == 2
+
+
+def test_ranks_count_as_hung_when_the_deadline_passes():
+    deadline = Deadline()
+    outcome = Job(count, Counting(1, "wait"), nproc=1, emulate=False).run(lambda *_: deadline.restart(0.5), deadline)
+    assert (outcome.statuses, outcome.hung, outcome.diagnosis) == ((None,), True, "no answer within 0.5 s")
+
+
+def torchruns_variables(_: None) -> Iterator[list[str | None]]:
+    yield [os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT")]
+
+
+def test_a_process_that_starts_its_own_ranks_gets_only_the_users_variables(monkeypatch):
+    monkeypatch.setenv("RANK", "5")
+    assert Job(torchruns_variables, None, nproc=1, emulate=False, own_ranks=True).finish() == [["5", None, None]]
 
 
 def leave_a_folder(_: None) -> Iterator[str]:

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from hpu_tp.errors import InputError
-from hpu_tp.launch.ranks import launch
+from hpu_tp.launch.ranks import Deadline, Ranks
 from tests.checks.waiting import is_gone, wait_for
 
 RUN = [sys.executable, "-m", "hpu_tp", "run"]
@@ -49,14 +49,15 @@ def test_a_script_sees_what_it_would_under_torchrun(script, tmp_path, monkeypatc
 
 def test_a_script_saved_with_a_bom_and_crlf_runs(tmp_path):
     (tmp_path / "é x.py").write_bytes("\ufeffprint('é')\r\n".encode())
-    assert launch([str(tmp_path / "é x.py")], nproc=1, emulate=False, capture=True).stdout == ("é\n",)
+    assert Ranks([str(tmp_path / "é x.py")], nproc=1, emulate=False, capture=True).run().stdout == ("é\n",)
 
 
 def test_runs_a_module_with_added_variables_and_captures_each_rank(script, tmp_path):
     script("import os, sys; print(os.environ['RANK'], sys.argv[1]); print(os.environ['ADDED'], file=sys.stderr)")
     polls = []
     env = {"ADDED": "yes", "PYTHONPATH": str(tmp_path)}
-    outcome = launch(["-m", "job", "a"], nproc=2, emulate=False, env=env, capture=True, on_poll=lambda: polls.append(1))
+    ranks = Ranks(["-m", "job", "a"], nproc=2, emulate=False, env=env, capture=True)
+    [outcome] = ranks.watch(Deadline(), pause_if=lambda: polls.append(1))
     assert (outcome.ok, outcome.stdout, outcome.stderr) == (True, ("0 a\n", "1 a\n"), ("yes\n", "yes\n"))
     assert polls
 
@@ -89,7 +90,7 @@ def test_an_input_error_in_one_rank_is_the_launchers(script):
         time.sleep(600)
     """)
     with pytest.raises(InputError, match=r"^3 does not divide 8 heads: use 2$"):
-        launch([path], nproc=2, emulate=False)
+        Ranks([path], nproc=2, emulate=False).run()
     result = run("--nproc", "2", path)
     assert (result.returncode, result.stderr) == (2, "hpu-tp: 3 does not divide 8 heads: use 2\n")
 

@@ -13,6 +13,7 @@ from hpu_tp import bridge
 from hpu_tp.checks.bench.results import BenchReport, Figure, Samples, Source, Table, describe_machine
 from hpu_tp.checks.vllm_engine import Engine, EngineChoice, engine_job, started
 from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.launch.ranks import Deadline
 from hpu_tp.settings import PREFIX, Mode, Settings, given_values
 from hpu_tp.version import installed_version, is_emulated
 
@@ -66,22 +67,17 @@ def _time_mode(
     mode: Mode, request: TimingRequest, on_progress: Callable[[str, int, int], None]
 ) -> tuple[EngineFacts, list[BatchTimes]]:
     reports: list[Any] = []
-    deadline = time.monotonic() + _SILENT_SECONDS
+    deadline = Deadline(_SILENT_SECONDS)
 
     def keep(_rank: int, report: EngineFacts | BatchTimes) -> None:
-        nonlocal deadline
-        deadline = time.monotonic() + _SILENT_SECONDS
+        deadline.restart(_SILENT_SECONDS)
         on_progress(f"Timing mode {mode}", len(reports), len(request.batches))
         reports.append(report)
-
-    def check_deadline() -> None:
-        if time.monotonic() > deadline:
-            raise HpuTpError(f"the engine did not answer for {_SILENT_SECONDS:g} s: run it with HPU_TP_WATCHDOG set")
 
     unset = {"off": list(given_values()), "safe": ["plan"], "auto": []}[mode]
     env = {PREFIX + name.upper(): "" for name in (*unset, "trace", "watchdog")} | {"HPU_TP_MODE": mode}
     on_progress(f"Starting vLLM in mode {mode}", 0, len(request.batches))
-    engine_job(time_engine, request, env).finish(keep, check_deadline)
+    engine_job(time_engine, request, env).finish(keep, deadline)
     return reports[0], reports[1:]
 
 

@@ -1,8 +1,6 @@
 """Runs the probe's cases on fresh ranks, starts new ones after a hang or a crash, and judges what they saw."""
 
-import contextlib
 import os
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -11,7 +9,7 @@ from hpu_tp.checks.probe.cases import SETUPS, Heading, ProbeRequest, Raised, Rec
 from hpu_tp.checks.probe.rank import probe_rank
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.job import Job
-from hpu_tp.launch.ranks import Outcome, OverdueError
+from hpu_tp.launch.ranks import Deadline, Outcome
 from hpu_tp.plans.fit import relevant_flags
 from hpu_tp.plans.probe_file import Case, Costs, Probe, Status
 from hpu_tp.settings import PREFIX, given_values
@@ -65,10 +63,9 @@ class Prober:
         self._starts[setup] += 1
         self._records = [[] for _ in range(self._nproc)]
         outcome = self._launch(ProbeRequest(setup, list(self._seen)))
-        diagnosis = outcome.diagnosis if outcome else ""
+        diagnosis = outcome.diagnosis
         if self._started is None:
-            cause = diagnosis or f"No answer in {START_UP_SECONDS:g} s."
-            raise HpuTpError(f"the ranks did not start, so nothing was probed: try hpu-tp doctor\n{cause}")
+            raise HpuTpError(f"the ranks did not start, so nothing was probed: try hpu-tp doctor\n{diagnosis}")
         if not self._all_started():
             self._failed_starts[setup] += 1
             self._on_trouble(f"New ranks did not start.\n{diagnosis}")
@@ -77,26 +74,19 @@ class Prober:
             self._on_trouble(f"{left[0].key}: {seen.detail}.\n{diagnosis}")
         return self._started
 
-    def _launch(self, request: ProbeRequest) -> Outcome | None:
-        """None if a deadline passed. It counts whole cases, since a rank that is stuck on a device may spin."""
-        deadline = time.monotonic() + START_UP_SECONDS
+    def _launch(self, request: ProbeRequest) -> Outcome:
+        """The deadline counts whole cases, since a rank that is stuck on a device may spin."""
+        deadline = Deadline(START_UP_SECONDS)
 
         def keep(rank: int, record: Record) -> None:
-            nonlocal deadline
             self._records[rank].append(record)
             self._collect()
             if self._all_started():
-                deadline = time.monotonic() + self._timeout
-
-        def watch() -> None:
-            if time.monotonic() > deadline:
-                raise OverdueError
+                deadline.restart(self._timeout)
 
         # A plan or a trace of the user's would change what is probed.
         env = {PREFIX + name.upper(): "" for name in given_values()} | SETUPS[request.setup]
-        with contextlib.suppress(OverdueError):
-            return Job(probe_rank, request, self._nproc, self._emulate, env).run(keep, watch)
-        return None
+        return Job(probe_rank, request, self._nproc, self._emulate, env).run(keep, deadline)
 
     def _collect(self) -> None:
         records = self._records
@@ -110,8 +100,8 @@ class Prober:
     def _all_started(self) -> bool:
         return sum(isinstance(of_rank[0], Started) for of_rank in self._records if of_rank) == self._nproc
 
-    def _breakdown(self, outcome: Outcome | None) -> Seen:
-        if outcome is None or outcome.hung:
+    def _breakdown(self, outcome: Outcome) -> Seen:
+        if outcome.hung:
             return Seen("hangs", False, f"it did not end within {self._timeout:g} s")
         raised = {rank: last.error for rank, (*_, last) in enumerate(self._records) if isinstance(last, Raised)}
         causes = [

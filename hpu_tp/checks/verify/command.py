@@ -3,15 +3,15 @@
 import shlex
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from hpu_tp.checks.verify import workload
 from hpu_tp.checks.verify.outputs import Output, parse_text, read_file
-from hpu_tp.checks.verify.workload import Accept, Workload, stamp
+from hpu_tp.checks.verify.workload import FIRST_RUN_SECONDS, Workload, allowing_for_wire, describe_ending, stamp
 from hpu_tp.errors import HpuTpError, InputError
-from hpu_tp.launch import own_ranks
-from hpu_tp.launch.ranks import Outcome, OverdueError, launch
+from hpu_tp.launch.rank_main import ANY_COMMAND
+from hpu_tp.launch.ranks import Deadline, Outcome, Ranks
 from hpu_tp.plans.trial import Trial
 
 DEFAULT_TOLERANCE = 1e-3
@@ -30,56 +30,32 @@ class CommandWorkload(Workload):
         timeout: float | None = None,
         tolerance: float | None = None,
     ) -> None:
-        self._is_script = command[0].endswith(".py")
-        if not self._is_script and not shutil.which(command[0]):
+        if command[0].endswith(".py"):
+            self._ranks = Ranks(command, nproc, emulate, timeout=timeout, capture=True)
+            self._fixed_limit = timeout and FIRST_RUN_SECONDS
+        elif shutil.which(command[0]):
+            self._ranks = Ranks([ANY_COMMAND, *command], 1, emulate, capture=True, own_ranks=True)
+            self._fixed_limit = timeout
+        else:
             raise InputError(f"cannot find the command {command[0]!r}: after --, give a program or a Python script")
-        self._command, self._nproc, self._emulate = list(command), nproc, emulate
-        self._output, self._timeout = output, timeout
-        self._slowest: float | None = None
+        self._output = output
         self.name = shlex.join(command)
-        self.tolerance = workload.allowing_for_wire(DEFAULT_TOLERANCE) if tolerance is None else tolerance
+        self.tolerance = tolerance or allowing_for_wire(DEFAULT_TOLERANCE)
         scripts = [stamp(Path(word)) for word in command if word.endswith((".py", ".sh"))]
         self.fingerprint = repr([command, scripts, nproc, output, timeout])
         self.scope = (
             "what it prints is not compared" if output else "its standard error and the order of lines are not compared"
         )
 
-    def run(self, trial: Trial, folder: Path, times: int, accept: Accept) -> str | None:
-        env = trial.begin(folder)
-        for _ in range(times):
-            result = self._run_once(env)
-            if isinstance(result, str):
-                return result
-            if not accept(result):
-                break
-        return None
-
-    def _run_once(self, env: Mapping[str, str]) -> Output | str:
-        before = self._output and stamp(self._output)
-        start, limit = time.monotonic(), self._time_limit()
-
-        def check_deadline() -> None:
-            if time.monotonic() - start > limit:
-                raise OverdueError
-
-        wrapped = ["-m", own_ranks.__name__, *self._command]
-        try:
-            outcome = launch(
-                self._command if self._is_script else wrapped,
-                nproc=self._nproc if self._is_script else 1,
-                emulate=self._emulate,
-                env={**env, **own_ranks.saved_variables()},
-                timeout=self._timeout if self._is_script else None,
-                capture=True,
-                on_poll=check_deadline,
-            )
-        except OverdueError:
-            return workload.describe_overdue(limit)
+    def run(self, trial: Trial, folder: Path, tell: Callable[[str], None]) -> Output | str:
+        before, began = self._output and stamp(self._output), time.monotonic()
+        outcome = replace(self._ranks, env=trial.begin(folder)).run(Deadline(self._fixed_limit or self.time_limit))
         if not outcome.ok:
-            return workload.describe_ending(outcome) if self._is_script else _describe_exit(outcome)
-        self._slowest = max(self._slowest or 0, time.monotonic() - start)
+            summary = f"it exited with status {outcome.statuses[0]}" if self._ranks.own_ranks else ""
+            return describe_ending(outcome, summary)
+        self.slowest = max(self.slowest or 0, time.monotonic() - began)
         if self._output is None:
-            return self._printed(outcome)
+            return _printed(outcome)
         if stamp(self._output) in (None, before):  # An earlier run's file must not pass for this one's.
             return f"it did not write {self._output}"
         try:
@@ -89,20 +65,12 @@ class CommandWorkload(Workload):
         except HpuTpError as error:
             return str(error)
 
-    def _printed(self, outcome: Outcome) -> Output:
-        if len(outcome.stdout) == 1:
-            return parse_text(outcome.stdout[0], ordered=False)
-        return {
-            f"{rank} {key}": part._replace(name=f"{part.name} of rank {rank}")
-            for rank, text in enumerate(outcome.stdout)
-            for key, part in parse_text(text, ordered=False).items()
-        }
 
-    def _time_limit(self) -> float:
-        if self._timeout is not None:
-            return workload.FIRST_RUN_SECONDS if self._is_script else self._timeout
-        return workload.time_limit(self._slowest)
-
-
-def _describe_exit(outcome: Outcome) -> str:
-    return workload.with_last_words(f"it exited with status {outcome.statuses[0]}", outcome.stderr[0])
+def _printed(outcome: Outcome) -> Output:
+    if len(outcome.stdout) == 1:
+        return parse_text(outcome.stdout[0], ordered=False)
+    return {
+        f"{rank} {key}": part._replace(name=f"{part.name} of rank {rank}")
+        for rank, text in enumerate(outcome.stdout)
+        for key, part in parse_text(text, ordered=False).items()
+    }

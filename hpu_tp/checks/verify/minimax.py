@@ -52,7 +52,6 @@ class _MiniMaxTask(Struct, frozen=True, kw_only=True):
     dtype: str
     expert_parallel: bool
     batches: list[_Batch]
-    orders: str = ""
 
 
 class MiniMaxWorkload(ResidentWorkload):
@@ -100,9 +99,9 @@ class MiniMaxWorkload(ResidentWorkload):
         usual_tolerance = reference.FP32_TOLERANCE if dtype == "float32" else reference.BF16_TOLERANCE
         self.tolerance = tolerance or allowing_for_wire(usual_tolerance)
 
-    def job(self, orders: str, env: Mapping[str, str]) -> Job[Any, Results]:
-        task, variables = msgspec.structs.replace(self._task, orders=orders), {**bridge.lazy_collective_flags(), **env}
-        return Job(work, task, self._nproc, self._emulate, variables, self._timeout, allow_idle=True)
+    def job(self, env: Mapping[str, str]) -> Job[Any, Results | str]:
+        variables = {**bridge.lazy_collective_flags(), **env}
+        return Job(work, self._task, self._nproc, self._emulate, variables, self._timeout, allow_idle=True)
 
     def reference(self) -> Output | None:
         if not self._use_reference:
@@ -124,12 +123,12 @@ def _draw_batches(vocab_size: int) -> Iterator[_Batch]:
         steps += 1 + decodes
 
 
-def work(task: _MiniMaxTask) -> Iterator[Results]:
+def work(task: _MiniMaxTask) -> Iterator[Results | str]:
     with joined_world("gaudi"):
         comm = Communicator()
         runners, delays = _load(task, comm), random.Random(comm.rank)
         yield Results()
-        for order in resident.orders_in(task.orders):
+        for order in resident.orders():
             if order.switch_to:
                 gate.switch_trial(order.switch_to)
                 if clear_graphs := getattr(runners[True].model, "clear_cache", None):

@@ -1,13 +1,13 @@
 """Workloads whose ranks stay up between trials, since a start costs far more than a run.
 
-The ranks' job is to take one order after another from a folder, and to answer each with the results of a run.
+The ranks' job is to take one order after another from the folder of the trial that they started in, and to answer each
+with the results of a run. Meanwhile they may report in words how far they have come.
 """
 
 import contextlib
 import io
 import itertools
-import queue
-import threading
+import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -20,18 +20,11 @@ import psutil
 from msgspec import Struct
 
 from hpu_tp.checks.verify.outputs import Output, Piece
-from hpu_tp.checks.verify.workload import (
-    FIRST_RUN_SECONDS,
-    Accept,
-    Workload,
-    describe_ending,
-    describe_overdue,
-    time_limit,
-)
+from hpu_tp.checks.verify.workload import FIRST_RUN_SECONDS, Workload, describe_ending
 from hpu_tp.launch.job import Job
-from hpu_tp.launch.ranks import Outcome
+from hpu_tp.launch.ranks import Deadline, Outcome
 from hpu_tp.launch.scratch import scratch_folder
-from hpu_tp.plans.trial import Trial
+from hpu_tp.plans.trial import FOLDER_VARIABLE, Trial
 
 MEAN_DELAY_SECONDS = 0.002
 """Each rank waits for a random time before each step, so that the ranks reach their collectives apart."""
@@ -60,12 +53,12 @@ class Results(Struct, frozen=True):
         return cls(packed.getvalue(), steps, memory)
 
 
-def orders_in(folder: str) -> Iterator[Order]:
+def orders() -> Iterator[Order]:
     """For a rank's work, which yields empty `Results` once it is ready, and then those of each order."""
+    folder = Path(os.environ[FOLDER_VARIABLE])
     for number in itertools.count():
-        path = Path(folder, f"{number}.order")
-        while not path.exists():
-            if Path(folder, "end").exists():
+        while not (path := folder / f"{number}.order").exists():
+            if (folder / "end").exists():
                 return
             time.sleep(_POLL_SECONDS)
         yield msgspec.json.decode(path.read_bytes(), type=Order)
@@ -86,10 +79,9 @@ class ResidentWorkload(Workload):
         self.memory: list[np.ndarray] = []
         self.steps_per_run = 0
         self._ranks: _Residents | None = None
-        self._slowest: float | None = None
 
     @abstractmethod
-    def job(self, orders: str, env: Mapping[str, str]) -> Job[Any, Results]: ...
+    def job(self, env: Mapping[str, str]) -> Job[Any, Results | str]: ...
 
     def starting_trial(self, trial: Trial) -> Trial:
         """The one to start in. Ranks that are up serve every trial that starts alike."""
@@ -98,17 +90,23 @@ class ResidentWorkload(Workload):
     def describe_ending(self, outcome: Outcome) -> str:
         return describe_ending(outcome)
 
-    def run(self, trial: Trial, folder: Path, times: int, accept: Accept) -> str | None:
+    def run(self, trial: Trial, folder: Path, tell: Callable[[str], None]) -> Output | str:
         trial.begin(folder)
+        start = self.starting_trial(trial)
         try:
-            ranks = self._ranks_for(trial)
-            for index in range(times):
-                if not accept(self._run_once(ranks, None if index else folder, trial.brief)):
-                    break
+            if self._ranks is None or self._ranks.start != start:
+                self.close()
+                tell(f"starting in mode {start.mode}")
+                self._ranks = _Residents(self.job, start)
+                self._ranks.receive(FIRST_RUN_SECONDS, tell)
+                tell("first run")
+                if self.starts_slowly and (trial.mode == "auto" or trial.corruption):
+                    # Such a trial may hang, so it must not be the first run, which has hours.
+                    self._run_on(self._ranks, self._ranks.folder, tell, brief=False)
+            return self._run_on(self._ranks, folder, tell, trial.brief)
         except _EndedError as ended:
             self.close()
-            return ended.outcome if isinstance(ended.outcome, str) else self.describe_ending(ended.outcome)
-        return None
+            return self.describe_ending(ended.outcome)
 
     def recover(self, is_sound: Callable[[], bool]) -> None:
         if not (self.starts_slowly and is_sound()):
@@ -119,23 +117,13 @@ class ResidentWorkload(Workload):
             ranks, self._ranks = self._ranks, None
             ranks.close()
 
-    def _ranks_for(self, trial: Trial) -> "_Residents":
-        start = self.starting_trial(trial)
-        if self._ranks is None or self._ranks.start != start:
-            self.close()
-            self._ranks = _Residents(self.job, start)
-            self._ranks.receive(FIRST_RUN_SECONDS)
-            if self.starts_slowly and (trial.mode == "auto" or trial.corruption):
-                self._run_once(self._ranks, None, brief=False)  # Such a trial may hang, so it needs a deadline.
-        return self._ranks
-
-    def _run_once(self, ranks: "_Residents", switch_to: Path | None, brief: bool) -> Output:
+    def _run_on(self, ranks: "_Residents", folder: Path, tell: Callable[[str], None], brief: bool) -> Output:
         is_cold = self.starts_slowly and not ranks.orders  # The first run compiles the buckets that it uses.
-        began, limit = time.monotonic(), FIRST_RUN_SECONDS if is_cold else self.run_timeout or time_limit(self._slowest)
-        ranks.order(switch_to, brief)
-        by_rank = ranks.receive(limit)
+        began = time.monotonic()
+        ranks.order(folder, brief)
+        by_rank = ranks.receive(FIRST_RUN_SECONDS if is_cold else self.run_timeout or self.time_limit, tell)
         if not brief:
-            self._slowest = max(self._slowest or 0, time.monotonic() - began)
+            self.slowest = max(self.slowest or 0, time.monotonic() - began)
             self.steps_per_run = by_rank[0].steps
             self.memory.append(np.array([sample for results in by_rank for sample in results.memory]))
         return named([np.load(io.BytesIO(results.arrays), allow_pickle=False) for results in by_rank])
@@ -151,63 +139,46 @@ def named(by_rank: list[Mapping[str, np.ndarray]]) -> Output:
 
 
 class _EndedError(Exception):
-    def __init__(self, outcome: Outcome | str) -> None:
+    def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
 
 class _Residents:
-    """A job that a thread supervises, so that its ranks outlive the call that started them."""
+    """A job that is up. `folder` holds the trial that its ranks are in."""
 
-    def __init__(self, make_job: Callable[[str, Mapping[str, str]], Job[Any, Results]], start: Trial) -> None:
-        self.start = start
+    def __init__(self, make_job: Callable[[Mapping[str, str]], Job[Any, Results | str]], start: Trial) -> None:
+        self.start, self.orders = start, 0
+        self._deadline, self._idle = Deadline(), False
         with contextlib.ExitStack() as cleanup:
-            self._folder = cleanup.enter_context(scratch_folder("orders"))
-            self._job = make_job(str(self._folder), start.begin(self._folder))
+            self.folder = self._home = cleanup.enter_context(scratch_folder("orders"))
+            self._job = make_job(start.begin(self._home))
+            self._events = cleanup.enter_context(contextlib.closing(self._job.events(self._deadline)))
             self._cleanup = cleanup.pop_all()
-        self.orders = 0
-        self._events: queue.SimpleQueue[tuple[int, Results] | Exception] = queue.SimpleQueue()
-        self._idle = self._abandoned = False
-        self._thread = threading.Thread(target=self._supervise, name="hpu_tp ranks", daemon=True)
-        self._thread.start()
 
-    def order(self, switch_to: Path | None, brief: bool) -> None:
-        self._idle = False
-        order, draft = Order(self.orders, str(switch_to) if switch_to else None, brief), self._folder / "draft"
-        self.orders += 1
+    def order(self, folder: Path, brief: bool) -> None:
+        order, draft = Order(self.orders, None if folder == self.folder else str(folder), brief), self._home / "draft"
+        self.orders, self.folder, self._idle = self.orders + 1, folder, False
         draft.write_bytes(msgspec.json.encode(order))
-        draft.rename(self._folder / f"{order.number}.order")
+        draft.rename(self._home / f"{order.number}.order")
 
-    def receive(self, seconds: float) -> list[Results]:
-        deadline = time.monotonic() + seconds
+    def receive(self, seconds: float, tell: Callable[[str], None]) -> list[Results]:
+        self._deadline.restart(seconds)
         by_rank: dict[int, Results] = {}
         while len(by_rank) < self._job.nproc:
-            try:
-                event = self._events.get(timeout=max(0, deadline - time.monotonic()))
-            except queue.Empty:
-                raise _EndedError(describe_overdue(seconds)) from None
-            if isinstance(event, Exception):
-                raise event
-            by_rank[event[0]] = event[1]
+            if isinstance(event := next(self._events), Outcome):
+                raise _EndedError(event)
+            rank, report = event
+            if isinstance(report, str):
+                tell(report)
+            else:
+                by_rank[rank] = report
         self._idle = True
         return [by_rank[rank] for rank in sorted(by_rank)]
 
     def close(self) -> None:
         """Ranks that wait for an order get to release their devices themselves."""
         with self._cleanup:
-            try:
-                (self._folder / "end").touch()
-                self._thread.join(_SECONDS_TO_END if self._idle else 0)
-            finally:
-                self._abandoned = True
-                self._thread.join(_SECONDS_TO_END)
-
-    def _supervise(self) -> None:
-        def end_if_abandoned() -> None:
-            if self._abandoned:
-                raise _EndedError("abandoned")
-
-        try:
-            outcome = self._job.run(lambda rank, results: self._events.put((rank, results)), end_if_abandoned)
-            self._events.put(_EndedError(outcome))
-        except Exception as error:
-            self._events.put(error)
+            if self._idle:
+                (self._home / "end").touch()
+                self._deadline.restart(_SECONDS_TO_END)
+                next(self._events)

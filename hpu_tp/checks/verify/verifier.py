@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -16,7 +17,7 @@ from hpu_tp.checks.verify.workload import Workload
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.plans.plan_file import Plan, PlanStack, load_plan
-from hpu_tp.plans.search import Note, fault_rate, miss_chance
+from hpu_tp.plans.search import fault_rate, miss_chance
 from hpu_tp.plans.trial import REPLAY, Corruption, Sightings, Trial
 from hpu_tp.settings import Mode, QkNorm, Settings
 
@@ -28,8 +29,8 @@ NOTHING_TO_REMOVE = (
 _MOST_SITES_SAMPLED = 8
 _WARM_UP_SHARE = 0.1
 
-OnProgress = Callable[[str, int, int], None]
-"""Gets what is under way, the runs of it that are done, and their number."""
+OnProgress = Callable[[str, int, int, str], None]
+"""Gets what is under way, the runs of it that are done, their number, and how far the current run has come."""
 
 
 class Check(Struct, frozen=True):
@@ -39,6 +40,14 @@ class Check(Struct, frozen=True):
     ok: bool | None
     detail: str
     seconds: float = 0
+
+
+class Attempt(NamedTuple):
+    """Of a candidate, so far. Only the last run can have failed."""
+
+    runs: int
+    failure: str | None
+    sightings: Sightings
 
 
 class Verifier:
@@ -55,6 +64,7 @@ class Verifier:
         self.checks: list[Check] = []
         self.stack: PlanStack | None = None
         self._clock = time.monotonic()
+        self._stage = "", 0, 1
 
         stock = self._output_of(Trial("off", "split"), "Running stock (mode off)") if use_stock else None
         wire = Settings.from_env().wire
@@ -86,26 +96,28 @@ class Verifier:
         """The least error that the output has to show, in words."""
         return f"an error of {100 * self._baseline.corruption_size:.2g}% (or of the last bit, if that is more)"
 
+    def show(self, doing: str, done: int = 0, total: int = 1) -> None:
+        self._stage = doing, done, total
+        self.on_progress(doing, done, total, "")
+
     def attempt(
-        self, trial: Trial, times: int, note: Note, on_clean: Callable[[Sightings], None] = lambda _: None
-    ) -> Sightings:
-        """Notes each run of a candidate, and stops at the first that fails. `on_clean` comes before a clean note."""
-        failure = None
-
-        def accept(output: Output, sightings: Sightings) -> bool:
-            nonlocal failure
-            stopped = sightings.replay_failure and f"replay turned itself off: {sightings.replay_failure}"
-            if not (failure := self._baseline.difference(output) or stopped):
-                on_clean(sightings)
-            note(failure)
-            return not failure
-
-        ending, sightings = self._run(trial, times, accept)
-        if ending:
-            note(ending)
-        elif failure:
+        self, doing: str, trial: Trial, times: int = 1, after_run: Callable[[Attempt], None] = lambda _: None
+    ) -> Attempt:
+        """Runs a candidate that many times, or until a run fails."""
+        self.show(doing, 0, times)
+        sightings = Sightings()
+        with scratch_folder("trial") as folder:
+            for runs in range(1, times + 1):
+                result = self._run(trial, folder, sightings)
+                stopped = sightings.replay_failure and f"replay turned itself off: {sightings.replay_failure}"
+                failure = result if isinstance(result, str) else self._baseline.difference(result) or stopped
+                after_run(attempt := Attempt(runs, failure, sightings))
+                self.show(doing, runs, times)
+                if failure:
+                    break
+        if failure and not isinstance(result, str):
             self.workload.recover(lambda: not any(self._differences(self._baseline_trial)))
-        return sightings
+        return attempt
 
     def notice(self, site: str) -> str | None:
         """What changes in the output when only this site is corrupted, if anything."""
@@ -115,19 +127,12 @@ class Verifier:
     def check_mode(self, mode: Mode, plan: Path | None, repeats: int, *, demanded: bool = True) -> bool:
         """Whether every run was clean. Mode auto fails where it changes nothing, unless it was not `demanded`."""
         doing = f"mode {mode}" + (" with the plan" if plan else "")
-        results: list[str | None] = []
-
-        def note(failure: str | None) -> None:
-            results.append(failure)
-            self.on_progress(f"Running {doing}", len(results), repeats)
-
-        self.on_progress(f"Running {doing}", 0, repeats)
-        sightings = self.attempt(Trial(mode, self.qk_norm, str(plan.absolute()) if plan else None), repeats, note)
+        trial = Trial(mode, self.qk_norm, str(plan.absolute()) if plan else None)
+        runs, failure, sightings = self.attempt(f"Running {doing}", trial, repeats)
         baseline = self._baseline_trial.mode
         name = f"{doing} matches {'its earlier runs' if mode == baseline else f'mode {baseline}'}"
-        failure = results[-1]
         if failure:
-            self._add(name, False, f"run {min(len(results), repeats)} of {repeats}: {failure}")
+            self._add(name, False, f"run {runs} of {repeats}: {failure}")
         elif mode == "auto" and not (plan or sightings.relaxed or sightings.replayed_steps):
             told = f"it removed no break and replayed no step, so these runs say nothing about it. {NOTHING_TO_REMOVE}"
             self._add(name, False if demanded else None, told)
@@ -153,37 +158,29 @@ class Verifier:
         if self.check_mode(mode, plan, runs, demanded=demanded):
             self._add(f"memory stays flat over {runs * workload.steps_per_run:,} steps", *judge_memory(samples[:runs]))
 
-    def _run(
-        self, trial: Trial, times: int, accept: Callable[[Output, Sightings], bool]
-    ) -> tuple[str | None, Sightings]:
-        with scratch_folder("trial") as folder:
-            sightings = Sightings()
-            ending = self.workload.run(trial, folder, times, lambda output: accept(output, sightings.take(folder)))
-            sightings.take(folder)
+    def _run(self, trial: Trial, folder: Path, sightings: Sightings) -> Output | str:
+        result = self.workload.run(trial, folder, lambda detail: self.on_progress(*self._stage, detail))
+        sightings.take(folder)
         self.stack = next(iter(sightings.stacks), self.stack)
         if others := sightings.modes - {trial.mode}:
             raise InputError(f"the workload sets mode {min(others)} itself: let it take the mode from HPU_TP_MODE")
-        if not (ending or sightings.modes or trial.mode == "off"):
+        if not (isinstance(result, str) or sightings.modes or trial.mode == "off"):
             raise InputError(
                 "the workload made no hpu_tp.Communicator, so the mode changes nothing: use one, or vLLM's plugin"
             )
-        return ending, sightings
+        return result
 
     def _run_once(self, trial: Trial) -> Output | str:
         """The output, or what ended the run."""
-        outputs: list[Output] = []
-
-        def keep(output: Output, _: Sightings) -> bool:
-            outputs.append(output)
-            return True
-
-        return self._run(trial, 1, keep)[0] or outputs[0]
+        with scratch_folder("trial") as folder:
+            return self._run(trial, folder, Sightings())
 
     def _output_of(self, trial: Trial, doing: str) -> Output:
-        self.on_progress(doing, 0, 1)
+        self.show(doing)
         result = self._run_once(trial)
         if isinstance(result, str):
             raise HpuTpError(f"the workload fails in mode {trial.mode}, before any break is removed: {result}")
+        self.show(doing, 1)
         return result
 
     def _differences(self, trial: Trial) -> tuple[str | None, str | None]:
@@ -206,7 +203,7 @@ class Verifier:
         return None
 
     def _check_sight(self) -> bool:
-        self.on_progress("Corrupting every collective on purpose", 0, 1)
+        self.show("Corrupting every collective on purpose")
         corruptions = (Corruption(self._baseline.corruption_size, integers=integers) for integers in (False, True))
         noticed = any(self._notice(Trial("safe", self.qk_norm, corruption=each)) for each in corruptions)
         told = f"it {'changed' if noticed else 'did not change'} when every collective was given {self.corruption}"
@@ -222,7 +219,7 @@ class Verifier:
         count = min(len(sites), _MOST_SITES_SAMPLED)
         blind = []
         for done, index in enumerate(np.linspace(0, len(sites) - 1, count).round().astype(int)):
-            self.on_progress("Corrupting one site at a time", done, count)
+            self.show("Corrupting one site at a time", done, count)
             if not self.notice(sites[index]):
                 blind.append(sites[index])
         if blind:
@@ -232,7 +229,7 @@ class Verifier:
         self._add("the output can show a fault at one site", not blind, told)
 
     def _check_sight_of_replay(self) -> None:
-        self.on_progress("Corrupting replay", 0, 1)
+        self.show("Corrupting replay")
         noticed = bool(self.notice(REPLAY))
         told = f"it {'changed' if noticed else 'did not change'} when each replayed step was given {self.corruption}"
         self._add("the output can show a fault in replay", noticed, told)
@@ -246,7 +243,7 @@ class Verifier:
             self._add(name, ok, figures + ("" if ok else ". If that is expected, raise --tolerance or pass --no-stock"))
 
     def _compare_with_reference(self, outputs: dict[str, Output]) -> None:
-        self.on_progress("Comparing the baselines", 0, 1)
+        self.show("Comparing the baselines")
         if expected := self.workload.reference():
             for name, output in outputs.items():
                 self._add(f"{name} agrees with unsharded maths", *self.workload.closeness(expected, output))

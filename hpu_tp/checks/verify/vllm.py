@@ -5,7 +5,7 @@ import random
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from hpu_tp import bridge
 from hpu_tp.checks.verify.outputs import Output
-from hpu_tp.checks.verify.resident import MEAN_DELAY_SECONDS, ResidentWorkload, Results, memory_in_use, orders_in
+from hpu_tp.checks.verify.resident import MEAN_DELAY_SECONDS, ResidentWorkload, Results, memory_in_use, orders
 from hpu_tp.checks.verify.workload import describe_ending, stamp
 from hpu_tp.checks.vllm_engine import Engine, EngineChoice, engine_job, require_vllm, started
 from hpu_tp.errors import InputError
@@ -42,7 +42,6 @@ class Arrival(NamedTuple):
 
 class _VllmTask(Struct, frozen=True):
     engine: EngineChoice
-    orders: str
     first_prompt: int
 
 
@@ -63,9 +62,9 @@ class VllmWorkload(ResidentWorkload):
         self.tolerance = tolerance or DEFAULT_TOLERANCE
         self.fingerprint = repr([engine, [stamp(file) for file in sorted(Path(engine.model).glob("*"))], timeout])
 
-    def job(self, orders: str, env: Mapping[str, str]) -> Job[Any, Results]:
+    def job(self, env: Mapping[str, str]) -> Job[Any, Results | str]:
         print(f"Starting vLLM in mode {env['HPU_TP_MODE']}.", file=sys.stderr)
-        return engine_job(work, _VllmTask(self._engine, orders, self._first_prompt), env)
+        return engine_job(work, _VllmTask(self._engine, self._first_prompt), env)
 
     def starting_trial(self, trial: Trial) -> Trial:
         return Trial("off" if trial.mode == "off" else self._boldest, trial.qk_norm, dry_run=True)
@@ -73,7 +72,7 @@ class VllmWorkload(ResidentWorkload):
     def describe_ending(self, outcome: Outcome) -> str:
         """A worker's error is only in vLLM's log."""
         cause = _WORKERS_ERROR.search("".join(outcome.stdout + outcome.stderr))
-        return f"vLLM failed: {cause[1]}" if cause else describe_ending(outcome)
+        return f"vLLM failed: {cause[1]}" if cause and not outcome.hung else describe_ending(outcome)
 
     def closeness(self, expected: Output, actual: Output) -> tuple[bool, str]:
         """Rounding may decide a near tie, after which a request has another context. So it counts up to there."""
@@ -123,14 +122,14 @@ def scenes(max_length: int, max_batch: int, max_batched_tokens: int, first_promp
     return [[each._replace(prompt=min(each.prompt, max_length - each.tokens)) for each in scene] for scene in wanted]
 
 
-def work(task: _VllmTask) -> Iterator[Results]:
+def work(task: _VllmTask) -> Iterator[Results | str]:
     with started(task.engine, _check_config) as engine:
         engine.on_workers(_skew_steps)
         yield Results()
-        for order in orders_in(task.orders):
+        for order in orders():
             if order.switch_to:
                 engine.on_workers(_switch, order.switch_to)
-            arrays, steps = _play(engine, task.first_prompt, order.brief)
+            arrays, steps = yield from _play(engine, task.first_prompt, order.brief)
             yield Results.of(arrays, steps, engine.on_workers(_memory))
 
 
@@ -143,21 +142,25 @@ def _check_config(config: Any) -> None:
         raise InputError(f"--vllm needs a --max-model-len of {_LEAST_LENGTH} or more, and --max-logprobs above 0")
 
 
-def _play(engine: Engine, first_prompt: int, brief: bool) -> tuple[dict[str, np.ndarray], int]:
+def _play(engine: Engine, first_prompt: int, brief: bool) -> Generator[str, None, tuple[dict[str, np.ndarray], int]]:
+    """Says how far it has come, and returns the arrays to compare and the number of steps."""
     allowed = engine.config.model_config.max_logprobs
     top_k = min(_TOP_K, allowed) if allowed > 0 else _TOP_K
     batched_tokens = engine.config.scheduler_config.max_num_batched_tokens
     chosen = scenes(engine.max_length, engine.max_batch, batched_tokens, first_prompt)
-    draw, steps = random.Random(0), 0
+    chosen = chosen[:1] if brief else chosen
+    draw, steps, tokens = random.Random(0), 0, sum(request.tokens for scene in chosen for request in scene)
     answers: dict[str, Any] = {}
-    for scene in chosen[:1] if brief else chosen:
+    for scene in chosen:
         engine.rewind()
         step = 0
         while engine.busy or step <= scene[-1].joins_at:
             for request in (request for request in scene if request.joins_at == step):
                 answers[name := f"request {len(answers) + 1} (a prompt of {request.prompt})"] = None
                 engine.add(name, draw.choices(range(engine.vocab_size), k=request.prompt), request.tokens, top_k)
-            answers.update({output.request_id: output.outputs[0] for output in engine.step()})
+            if outputs := engine.step():
+                answers.update({output.request_id: output.outputs[0] for output in outputs})
+                yield f"{sum(len(answer.token_ids) for answer in answers.values() if answer)} of {tokens} tokens"
             step += 1
         steps += step
     arrays = {_TOKENS + name: np.array(answer.token_ids) for name, answer in answers.items()}

@@ -12,10 +12,6 @@ from hpu_tp.settings import Settings
 
 BF16_WIRE_TOLERANCE = 0.03  # Each rounding to bf16 errs by up to 2^-8, and a deep model adds up over a hundred.
 FIRST_RUN_SECONDS = 4 * 3600.0
-
-Accept = Callable[[Output], bool]
-"""Takes one run's output, and says whether to go on."""
-
 _LINES_OF_STDERR = 12
 _SLOWDOWN_ALLOWED = 3
 _SECONDS_TO_SPARE = 60.0
@@ -31,13 +27,19 @@ class Workload(ABC):
     """Which of the program's outputs are compared, if not all."""
     starts_slowly = False
     """Whether to avoid a start in mode off for the baseline."""
+    slowest: float | None = None
+    """The seconds that the slowest whole run so far has taken."""
 
     @abstractmethod
-    def run(self, trial: Trial, folder: Path, times: int, accept: Accept) -> str | None:
-        """Runs `times` times, or until `accept` declines. Returns what ended a run early, if anything.
+    def run(self, trial: Trial, folder: Path, tell: Callable[[str], None]) -> Output | str:
+        """One run's output, or what ended it early. `tell` hears how far it has come.
 
-        The ranks report to `folder`, which is empty.
+        The ranks report to `folder`, which stays the same for the runs of one trial.
         """
+
+    @property
+    def time_limit(self) -> float:
+        return FIRST_RUN_SECONDS if self.slowest is None else _SLOWDOWN_ALLOWED * self.slowest + _SECONDS_TO_SPARE
 
     def reference(self) -> Output | None:
         """The same outputs by unsharded maths, if it has any."""
@@ -54,26 +56,13 @@ class Workload(ABC):
         """Ends any ranks that are still up."""
 
 
-def time_limit(slowest: float | None) -> float:
-    """For one run, given the slowest so far."""
-    return FIRST_RUN_SECONDS if slowest is None else _SLOWDOWN_ALLOWED * slowest + _SECONDS_TO_SPARE
-
-
-def describe_ending(outcome: Outcome) -> str:
-    """The first line is a summary."""
+def describe_ending(outcome: Outcome, summary: str = "") -> str:
+    """The first line is a summary, which ends in the rank's very last line, since that usually names the error."""
     if outcome.hung:
         return f"it hung, with {outcome.diagnosis}"
-    return with_last_words(outcome.diagnosis.partition("\n")[0], outcome.failed_stderr)
-
-
-def describe_overdue(seconds: float) -> str:
-    return f"it hung: the run had not ended after {seconds:.0f} s"
-
-
-def with_last_words(ending: str, stderr: str) -> str:
-    """The very last line, which usually names the error, joins the summary."""
-    lines = stderr.strip().splitlines()[-_LINES_OF_STDERR:]
-    return "\n".join([": ".join([ending, *lines[-1:]]), *(lines if len(lines) > 1 else ())])
+    lines = outcome.failed_stderr.strip().splitlines()[-_LINES_OF_STDERR:]
+    first = ": ".join([summary or outcome.diagnosis.partition("\n")[0], *lines[-1:]])
+    return "\n".join([first, *(lines if len(lines) > 1 else ())])
 
 
 def allowing_for_wire(tolerance: float) -> float:
