@@ -28,7 +28,7 @@ _FALLOUT = re.compile(
     r"gloo|hccl|connection (closed|reset)|broken pipe|Dist\w*Error|^HpuTpError: .*broadcast_dict", re.IGNORECASE
 )
 
-Calls = dict[int, tuple[Group, Entry]]
+Calls = dict[int, Entry]
 """One collective, as each rank issued it."""
 
 
@@ -59,7 +59,7 @@ def _describe_rank(rank: Rank) -> list[str]:
     lines = [f"rank {rank.rank} {_condition(rank)}"]
     if rank.record.entries:
         lines.append("  last collectives:")
-        lines += [f"    {_describe_entry(rank, entry)}" for entry in rank.record.entries[-_SHOWN_ENTRIES:]]
+        lines += [f"    {_describe_entry(entry)}" for entry in rank.record.entries[-_SHOWN_ENTRIES:]]
     for title, stack in (("stack, innermost last", rank.stack), ("another thread waits for the device", rank.reader)):
         if frames := program_frames(stack)[-_SHOWN_FRAMES:]:
             lines.append(f"  {title}:")
@@ -75,9 +75,9 @@ def _condition(rank: Rank) -> str:
     return "is in native code, holding the GIL" if rank.holds_gil else "is alive"
 
 
-def _describe_entry(rank: Rank, entry: Entry) -> str:
+def _describe_entry(entry: Entry) -> str:
     number = f" #{entry.number}" if entry.number else ""
-    return f"group {rank.group_of(entry).name}{number}: {_describe_call(entry)} ({_STAGES[entry.stage]})"
+    return f"group {entry.group.name}{number}: {_describe_call(entry)} ({_STAGES[entry.stage]})"
 
 
 def _name_ranks(numbers: Iterable[int]) -> str:
@@ -88,6 +88,10 @@ def _name_ranks(numbers: Iterable[int]) -> str:
 def _describe_call(entry: Entry) -> str:
     operand = f" {entry.dtype}{list(entry.shape)}" if entry.dtype else ""
     return f"{entry.kind}{operand} at {entry.site}"
+
+
+def _describe_side(side: Sequence[int], calls: Calls) -> str:
+    return f"  {_name_ranks(side)}: {_describe_call(calls[side[0]])}"
 
 
 def _describe_group(group: Group) -> str:
@@ -107,7 +111,7 @@ def _describe_end(rank: Rank) -> str:
 
 def unmatched(rank: Rank, ranks: Sequence[Rank]) -> list[tuple[Entry, list[int]]]:
     """The rank's collectives that some members have not issued, each with those members."""
-    counts = [{peer.rank: peer.count(g) for peer in ranks if peer.rank in g.members} for g in rank.record.groups]
+    counts = {g: {peer.rank: peer.count(g) for peer in ranks if peer.rank in g.members} for g in rank.record.counts}
     absent = (
         (entry, [peer for peer, count in counts[entry.group].items() if count < entry.number])
         for entry in rank.record.entries
@@ -148,43 +152,36 @@ def _collectives(ranks: Sequence[Rank]) -> list[Calls]:
     for rank in ranks:
         for entry in rank.record.entries:
             if entry.number:
-                found[rank.group_of(entry), entry.number][rank.rank] = (rank.group_of(entry), entry)
-    return sorted(found.values(), key=lambda calls: max(entry.time for _, entry in calls.values()))
+                found[entry.group, entry.number][rank.rank] = entry
+    return sorted(found.values(), key=lambda calls: max(entry.time for entry in calls.values()))
 
 
-def _signature(group: Group, entry: Entry) -> Hashable:
-    return signature(entry.kind, entry.dtype, entry.shape)
+def _signatures(calls: Calls) -> dict[int, Hashable]:
+    return {rank: signature(entry.kind, entry.dtype, entry.shape) for rank, entry in calls.items()}
 
 
-def _place(group: Group, entry: Entry) -> Hashable:
+def _places(calls: Calls) -> dict[int, Hashable]:
     """What is equal on ranks that are at the same point of the same program, even in different groups."""
-    return entry.kind, entry.site, group.backend, len(group.members)
-
-
-def _sides(calls: Calls, key: Callable[[Group, Entry], Hashable]) -> list[list[int]]:
-    return sides({rank: key(*call) for rank, call in calls.items()})
-
-
-def _minority(calls: Calls, key: Callable[[Group, Entry], Hashable]) -> set[int]:
-    return minority({rank: key(*call) for rank, call in calls.items()})
+    return {rank: (call.kind, call.site, call.group.backend, len(call.group.members)) for rank, call in calls.items()}
 
 
 def _at_order(ranks: Sequence[Rank], order: int) -> Calls:
-    return {r.rank: (r.group_of(entry), entry) for r in ranks for entry in r.record.entries if entry.order == order}
+    return {rank.rank: entry for rank in ranks for entry in rank.record.entries if entry.order == order}
 
 
 def find_mismatch(ranks: Sequence[Rank]) -> _Cause | None:
-    calls = next((calls for calls in _collectives(ranks) if len(_sides(calls, _signature)) > 1), None)
+    calls = next((calls for calls in _collectives(ranks) if len(sides(_signatures(calls))) > 1), None)
     if not calls:
         return None
-    group, first = next(iter(calls.values()))
+    first = next(iter(calls.values()))
     # In a tie, as in any group of two, the ranks of the other groups show what the program does at this point.
-    witnesses = {r: c for r, c in _at_order(ranks, first.order).items() if len(c[0].members) == len(group.members)}
-    culprits = _minority(calls, _signature) or _minority(witnesses | calls, _signature) & set(calls)
-    same_call = len({(entry.kind, entry.site) for _, entry in calls.values()}) == 1
+    size = len(first.group.members)
+    witnesses = {rank: call for rank, call in _at_order(ranks, first.order).items() if len(call.group.members) == size}
+    culprits = minority(_signatures(calls)) or minority(_signatures(witnesses | calls)) & set(calls)
+    same_call = len({(entry.kind, entry.site) for entry in calls.values()}) == 1
     what = "The same call has another shape or dtype" if same_call else "A collective was skipped, added or reordered"
-    lines = [f"{what}. The ranks disagree on collective {first.number} of {_describe_group(group)}:"]
-    lines += [f"  {_name_ranks(side)}: {_describe_call(calls[side[0]][1])}" for side in _sides(calls, _signature)]
+    lines = [f"{what}. The ranks disagree on collective {first.number} of {_describe_group(first.group)}:"]
+    lines += [_describe_side(side, calls) for side in sides(_signatures(calls))]
     return _Cause(lines + _first_other_line(ranks, culprits, calls), culprits)
 
 
@@ -193,11 +190,10 @@ def _first_other_line(ranks: Sequence[Rank], culprits: set[int], noticed: Calls)
     for calls in _collectives(ranks):
         if calls == noticed:
             break
-        parties = _sides(calls, _place)
+        parties = sides(_places(calls))
         if len(parties) == 2 and culprits in map(set, parties):
-            number = calls[parties[0][0]][1].number
-            places = [f"  {_name_ranks(side)}: {_describe_call(calls[side[0]][1])}" for side in parties]
-            return [f"Their source lines first differ at collective {number}:", *places]
+            places = [_describe_side(side, calls) for side in parties]
+            return [f"Their source lines first differ at collective {calls[parties[0][0]].number}:", *places]
     return []
 
 
@@ -209,14 +205,14 @@ def _unlaunched(ranks: Sequence[Rank]) -> _Cause | None:
         return entry.stage == Stage.DROPPED or (entry.stage == Stage.RETURNED and not reads_a_value)
 
     for calls in _collectives(ranks):
-        group, entry = next(iter(calls.values()))
-        late = [rank for rank, (_, own) in calls.items() if group.lazy and held_back(by_number[rank], own)]
+        late = [rank for rank, entry in calls.items() if entry.group.lazy and held_back(by_number[rank], entry)]
         if late and len(late) < len(calls):
-            dropped = calls[late[0]][1].stage == Stage.DROPPED
+            entry = calls[late[0]]
+            dropped = entry.stage == Stage.DROPPED
             why = "released its result and its Work before any break" if dropped else "reached no break after it"
             lines = (
-                f"Collective {entry.number} of {_describe_group(group)} was issued but never launched:",
-                f"  {_name_ranks(late)}: {_describe_call(calls[late[0]][1])}; {why}. Call wait() on its Work.",
+                f"Collective {entry.number} of {_describe_group(entry.group)} was issued but never launched:",
+                f"{_describe_side(late, calls)}; {why}. Call wait() on its Work.",
                 f"  {_name_ranks(set(calls) - set(late))}: launched it",
             )
             return _Cause(lines, late)
@@ -229,14 +225,13 @@ def _behind(ranks: Sequence[Rank]) -> _Cause | None:
     culprits = {peer for own in waits.values() for _, peers in own for peer in peers if not waits[peer]}
     lines = []
     for culprit in (rank for rank in ranks if rank.rank in culprits):
-        awaited = ((rank, entry) for rank in ranks for entry, peers in waits[rank.rank] if culprit.rank in peers)
-        waiter, entry = min(awaited, key=lambda found: found[1].time)
-        group = waiter.group_of(entry)
-        ahead = [rank.rank for rank in ranks if rank.count(group) >= entry.number]
+        awaited = (entry for own in waits.values() for entry, peers in own if culprit.rank in peers)
+        entry = min(awaited, key=lambda entry: entry.time)
+        ahead = [rank.rank for rank in ranks if rank.count(entry.group) >= entry.number]
         end = "" if culprit.alive and not culprit.error else f", and {_describe_end(culprit)}"
         held_up = "waiting for its device" if culprit.waits_for_device else "before this one"
         lines += [
-            f"rank {culprit.rank} has not issued collective {entry.number} of {_describe_group(group)}{end}:",
+            f"rank {culprit.rank} has not issued collective {entry.number} of {_describe_group(entry.group)}{end}:",
             f"  {_name_ranks(ahead)}: {_describe_call(entry)}",
             f"  rank {culprit.rank}: nothing; it skipped a collective, or is held up {held_up}",
         ]
@@ -245,13 +240,12 @@ def _behind(ranks: Sequence[Rank]) -> _Cause | None:
 
 def _crossed(ranks: Sequence[Rank]) -> _Cause | None:
     """Ranks that wait for each other in different groups."""
-    firsts = {rank.rank: (rank.group_of(own[0][0]), own[0][0]) for rank in ranks if (own := unmatched(rank, ranks))}
+    firsts = {rank.rank: own[0][0] for rank in ranks if (own := unmatched(rank, ranks))}
     if not firsts:
         return None
-    parting = _at_order(ranks, min(entry.order for _, entry in firsts.values()))
-    culprits = _minority(parting, _place) or _minority(parting, lambda group, _: group)
+    parting = _at_order(ranks, min(entry.order for entry in firsts.values()))
+    culprits = minority(_places(parting)) or minority({rank: entry.group for rank, entry in parting.items()})
     lines = ["A collective was skipped or reordered. The ranks wait for each other in different groups:"]
-    for side in _sides(firsts, lambda group, entry: (group, entry.number)):
-        group, entry = firsts[side[0]]
-        lines.append(f"  {_name_ranks(side)}: {_describe_call(entry)}, in {_describe_group(group)}")
+    for side in sides({rank: (entry.group, entry.number) for rank, entry in firsts.items()}):
+        lines.append(f"{_describe_side(side, firsts)}, in {_describe_group(firsts[side[0]].group)}")
     return _Cause(lines, culprits)

@@ -18,7 +18,8 @@ _SLOT_BYTES = 512
 _MAX_GROUPS = 1024
 _BEAT, _PID, _THREAD, _CAPTURES, _COUNTS = range(5)
 _HEADER_BYTES = 8 * (_COUNTS + _MAX_GROUPS)
-_SLOT_PREFIX = struct.Struct("BH")
+_SLOT_PREFIX = struct.Struct("BH")  # The stage, and the size of what follows.
+_Stored = tuple[int, int, int, str, str, tuple[int, ...], str, float]  # The group's index, and the rest of an Entry.
 
 
 class Stage(enum.IntEnum):
@@ -42,11 +43,11 @@ class Group(msgspec.Struct, frozen=True):
     lazy: bool
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True):
+class Entry(msgspec.Struct, frozen=True):
+    stage: Stage
+    group: Group
     order: int
     """Its place among all of this rank's entries, from 0."""
-    group: int
-    """An index into this rank's groups."""
     number: int
     """Its place in the group's sequence, from 1. Sends and receives are in no sequence, and have 0."""
     kind: str
@@ -54,7 +55,6 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
     shape: tuple[int, ...]
     site: str
     time: float
-    stage: Stage = Stage.CALLED
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -62,7 +62,6 @@ class Record(msgspec.Struct, frozen=True):
 
     thread: int = 0
     captures: int = 0
-    groups: tuple[Group, ...] = ()
     counts: dict[Group, int] = {}
     entries: tuple[Entry, ...] = ()
 
@@ -105,7 +104,7 @@ class Journal:
         order = next(self._orders)
         number = self._header[_COUNTS + group] + 1 if in_sequence else 0
         short_site = site.encode(errors="replace")[-300:].decode(errors="ignore")
-        data = self._encode(Entry(order, group, number, kind, dtype, shape[:12], short_site, time.monotonic()))
+        data = self._encode((group, order, number, kind, dtype, shape[:12], short_site, time.monotonic()))
         start = _slot(order)
         self._map[start] = 0
         self._map[start + _SLOT_PREFIX.size : start + _SLOT_PREFIX.size + len(data)] = data
@@ -139,7 +138,7 @@ def read_pulses(folder: Path) -> dict[int, tuple[int, int]]:
 def read_record(folder: Path, rank: int) -> Record:
     data = (folder / f"{rank}.journal").read_bytes()
     *lines, _unfinished = (folder / f"{rank}.groups").read_bytes().split(b"\n")
-    groups = tuple(msgspec.json.decode(line, type=Group) for line in lines)
+    groups = [msgspec.json.decode(line, type=Group) for line in lines]
     header = memoryview(data)[:_HEADER_BYTES].cast("Q")
     entries = []
     for start in range(_HEADER_BYTES, len(data), _SLOT_BYTES):
@@ -147,8 +146,8 @@ def read_record(folder: Path, rank: int) -> Record:
         if stage:
             with contextlib.suppress(msgspec.DecodeError):  # A running rank was writing this slot.
                 body = start + _SLOT_PREFIX.size
-                entry = msgspec.msgpack.decode(data[body : body + size], type=Entry)
-                entries.append(msgspec.structs.replace(entry, stage=Stage(stage)))
+                index, *fields = msgspec.msgpack.decode(data[body : body + size], type=_Stored)
+                entries.append(Entry(Stage(stage), groups[index], *fields))
     counts = {group: header[_COUNTS + index] for index, group in enumerate(groups)}
     entries.sort(key=lambda entry: entry.order)
-    return Record(header[_THREAD], header[_CAPTURES], groups, counts, tuple(entries))
+    return Record(header[_THREAD], header[_CAPTURES], counts, tuple(entries))

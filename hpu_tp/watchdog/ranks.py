@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
-from hpu_tp.watchdog.journal import Entry, Group, Record, Stage
+from hpu_tp.watchdog.journal import Group, Record, Stage
 from hpu_tp.watchdog.watch import END_OF_STACKS, STACK_SIGNAL
 
 ANSWER_SECONDS = 1.0
@@ -61,9 +61,6 @@ class Rank:
 
     def count(self, group: Group) -> int:
         return self.record.counts.get(group, 0)
-
-    def group_of(self, entry: Entry) -> Group:
-        return self.record.groups[entry.group]
 
     @property
     def in_collective(self) -> bool:

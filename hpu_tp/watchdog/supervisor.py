@@ -4,6 +4,7 @@ A launcher supervises its own ranks. Beside a server, HPU_TP_WATCHDOG runs this 
 """
 
 import contextlib
+import os
 import shutil
 import signal
 import sys
@@ -98,14 +99,11 @@ class Supervisor:
         """One dump for each hang, until the ranks have ended."""
         self.quiet_seconds()
         reported = None
-        while self._any_alive():
+        while any(process_state(process) != psutil.STATUS_DEAD for process in self._processes.values()):
             if read_pulses(self._folder) != reported and self.is_hung():
                 reported = self._pulses
                 yield dump(f"no progress for {self.quiet_seconds():.0f} s", self.examine())
             pause()
-
-    def _any_alive(self) -> bool:
-        return any(process_state(process) != psutil.STATUS_DEAD for process in self._processes.values())
 
     def _look(self) -> list[Rank]:
         ranks = []
@@ -174,16 +172,17 @@ def _awaits_a_request(rank: Rank, ranks: Sequence[Rank]) -> bool:
 def _follows_another_host(rank: Rank, ranks: Sequence[Rank]) -> bool:
     """Whether it is parked for a group's first rank that cannot be seen from here, and so may be idle."""
     here = {peer.rank for peer in ranks}
-    return any(
-        last.kind in _AWAITS_A_REQUEST and rank.group_of(last).members[0] not in here
-        for last in rank.record.entries[-1:]
-    )
+    last = rank.record.entries[-1:]
+    return any(entry.kind in _AWAITS_A_REQUEST and entry.group.members[0] not in here for entry in last)
 
 
 def _watch_server(folder: Path, seconds: float, owns_folder: bool) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        with contextlib.suppress(FileNotFoundError):  # A launcher that owns the folder has ended the job.
+        # A launcher that owns the folder may end the job at any time, and each of its ranks starts a supervisor.
+        with contextlib.suppress(FileNotFoundError, FileExistsError):
+            with (folder / "supervisor.pid").open("x") as claim:
+                claim.write(str(os.getpid()))
             for text in Supervisor(folder, seconds, allow_idle=True).hangs(lambda: time.sleep(min(seconds / 10, 0.5))):
                 print(f"hpu_tp watchdog: {text}", file=sys.stderr, flush=True)
     finally:

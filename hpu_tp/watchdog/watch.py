@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,18 +27,20 @@ if TYPE_CHECKING:
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it harms no process that lacks the handler.
 END_OF_STACKS = b"End of stacks\n"
 _SPAWN_SECONDS = 600
+# In the background: once standard input closes, and if the folder $0 exists, run the command.
+_AFTER_END_OF_INPUT = 'exec 3<&0; { read -r _ <&3; [ -d "$0" ] && exec "$@"; } >/dev/null &'
 
 
 class _Watched:
     """This process's part in a folder that the ranks of one host share."""
 
     def __init__(self, folder: Path, rank: int, *, launched: bool) -> None:
-        self._folder = folder
+        self.folder = folder
         self._launched = launched
         self.listener: JournalListener | None = None
         _offer_stacks(folder, rank)
         self.journal = Journal(folder, rank)
-        self.records = True
+        self.records, self.supervised = True, False
 
     def record_collectives(self) -> None:
         from hpu_tp.watchdog.listener import JournalListener
@@ -45,19 +49,6 @@ class _Watched:
             # A server's mark_step is left as it is.
             self.listener = JournalListener(self.journal, watch_marks=self._launched)
         self.journal.beat()
-
-    def start_supervisor(self, seconds: float) -> None:
-        """It is no descendant of this rank: vLLM kills a hung rank's whole tree, and someone must remove the folder."""
-        command = [sys.executable, "-m", "hpu_tp.watchdog.supervisor", str(self._folder), str(seconds)]
-        with contextlib.suppress(FileExistsError), (self._folder / "supervisor.pid").open("x") as pid_file:
-            subprocess.run(
-                ["/bin/sh", "-c", '"$@" >/dev/null & echo $!', "sh", *command, str(not self._launched)],
-                stdin=subprocess.DEVNULL,
-                stdout=pid_file,
-                start_new_session=True,
-                check=True,
-                timeout=_SPAWN_SECONDS,
-            )
 
 
 _watched: _Watched | None = None
@@ -71,10 +62,12 @@ def start(seconds: float) -> None:
     import torch.distributed as dist
 
     global _watched
-    if _watched is None:
-        folder = _agree_on_folder(dist.distributed_c10d._get_default_store())
-        _watched = _Watched(folder, dist.get_rank(), launched=False)
-    _watched.start_supervisor(seconds)
+    if _watched is None or not _watched.supervised:
+        folder = _watched.folder if _watched else Path(tempfile.gettempdir(), f"hpu-tp-{uuid.uuid4().hex[:12]}")
+        with _supervisor_afterwards(folder, seconds, owns_folder=_watched is None):
+            store = dist.distributed_c10d._get_default_store()
+            _watched = _watched or _Watched(_agree_on_folder(folder, store), dist.get_rank(), launched=False)
+        _watched.supervised = True
     _watched.record_collectives()
 
 
@@ -114,9 +107,22 @@ def record_step(group: Any) -> None:
         _watched.listener.on_step(group)
 
 
-def _agree_on_folder(store: Any) -> Path:
-    """The first rank of each host makes the folder. Nobody waits for anybody."""
-    own = Path(tempfile.mkdtemp(prefix="hpu-tp-"))
+@contextlib.contextmanager
+def _supervisor_afterwards(folder: Path, seconds: float, *, owns_folder: bool) -> Iterator[None]:
+    """It starts when the block ends, or when this rank is killed in it, so someone always removes the folder.
+
+    It is no descendant of this rank, because vLLM kills a hung rank's whole tree.
+    """
+    supervisor = [sys.executable, "-m", "hpu_tp.watchdog.supervisor", str(folder), str(seconds), str(owns_folder)]
+    command = ["/bin/sh", "-c", _AFTER_END_OF_INPUT, str(folder), *supervisor]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as shell:
+        shell.wait(_SPAWN_SECONDS)
+        yield
+
+
+def _agree_on_folder(own: Path, store: Any) -> Path:
+    """Each rank makes its `own`, and that of each host's first rank stays. Nobody waits for anybody."""
+    own.mkdir(mode=0o700)
     first = Path(os.fsdecode(store.compare_set(f"hpu_tp/watchdog/{socket.gethostname()}", "", str(own))))
     if first == own or not first.is_dir():  # Containers can share a host name without sharing their files.
         return own

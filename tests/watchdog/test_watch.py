@@ -31,8 +31,8 @@ def serve(log, hosts, awaited):
     hpu_tp.Communicator()
     threading.Thread(target=sync_between_crossed_collectives, daemon=True).start()
     wait_for(lambda: all(phrase in log.read_text() for phrase in awaited))
-    folder = watchdog._watched._folder
-    wait_for(lambda: (folder / "supervisor.pid").read_text())
+    folder = watchdog._watched.folder
+    wait_for(lambda: (folder / "supervisor.pid").exists() and (folder / "supervisor.pid").read_text())
     assert not psutil.Process().children()  # It would die with the rank's tree.
     return int((folder / "supervisor.pid").read_text()), folder
 
@@ -69,11 +69,14 @@ def test_one_supervisor_for_each_host_dumps_a_hang_and_leaves_nothing_behind(tmp
     assert not any(folder.exists() for folder in folders)
 
 
-def test_killing_a_watched_server_and_all_its_children_leaves_no_folder(tmp_path):
+@pytest.mark.parametrize("moment", ["start", "_offer_stacks"], ids=["while it serves", "before its supervisor runs"])
+def test_killing_a_watched_server_and_all_its_children_leaves_no_folder(tmp_path, moment):
     program = (
         "import sys, torch.distributed as dist; from hpu_tp.watchdog import watch\n"
         "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
-        "watch.start(1); print(flush=True); sys.stdin.read()"
+        f"original = watch.{moment}\n"
+        f"watch.{moment} = lambda *args: (original(*args), print(flush=True), sys.stdin.read())\n"
+        "watch.start(1)"
     )
     env = os.environ | {"TMPDIR": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
     with psutil.Popen([sys.executable, "-c", program], env=env, stdin=PIPE, stdout=PIPE) as server:
@@ -92,9 +95,9 @@ def steps_that_show_no_progress():
     silent = []
     for name, step in steps.items():
         step()
-        before = read_pulses(watchdog._watched._folder)[queue.rank]
+        before = read_pulses(watchdog._watched.folder)[queue.rank]
         step()
-        silent += [name] * (read_pulses(watchdog._watched._folder)[queue.rank] == before)
+        silent += [name] * (read_pulses(watchdog._watched.folder)[queue.rank] == before)
     return silent
 
 

@@ -46,7 +46,7 @@ def set_traps(worker, folder):
     torch.hpu.Event.synchronize = trapped("device", torch.hpu.Event.synchronize)
     if worker.rank == 1:
         worker.model_runner.sample_tokens = trapped("rank", worker.model_runner.sample_tokens)
-    return watch._watched._folder
+    return watch._watched.folder
 
 
 def begin_to_generate(llm):
