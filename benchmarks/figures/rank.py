@@ -24,6 +24,7 @@ from hpu_tp.checks.bench.rank import CONTEXT, OPERANDS, Measurement, count_each,
 from hpu_tp.checks.bench.results import Samples
 from hpu_tp.checks.bench.timing import MICROSECONDS, MILLISECONDS, Trial, interleaved, timed
 from hpu_tp.checks.built_in import AUTO_ADAPTIVE, SAFE_FUSED, STOCK, VARIANTS
+from hpu_tp.checks.probe import tools
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.collectives.steps import step
 from hpu_tp.collectives.stock import Stock
@@ -223,9 +224,7 @@ def differences(larger: Sequence[float], smaller: Sequence[float]) -> list[float
 
 def _launch(operation: Callable[[Tensor], Tensor], x: Tensor) -> Trial:
     """As a replayed graph, so that the time to record the ops does not count."""
-    module = torch.nn.Module()
-    module.forward = functools.partial(operation, x)
-    graphed = bridge.wrap_in_hpu_graph(module)
+    graphed = tools.graphed(functools.partial(operation, x))
 
     def replay() -> None:
         graphed()

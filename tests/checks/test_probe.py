@@ -24,7 +24,6 @@ from hpu_tp.checks.probe import run as probing
 from hpu_tp.checks.probe import tools as probe_tools
 from hpu_tp.checks.probe.cases import SETUPS, ProbeRequest, Seen
 from hpu_tp.checks.probe.isolation import changes, samples
-from hpu_tp.checks.probe.rank import run_experiments
 from hpu_tp.checks.tune import read_doubts, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.cli.app import main
@@ -89,7 +88,7 @@ def test_the_file_names_no_host_user_or_path(clean):
 
 
 def records_of(request):
-    return list(run_experiments(request))
+    return list(probing.run_experiments(request))
 
 
 def probe_on_ranks(setup, done, **env):
@@ -178,8 +177,7 @@ def analyzed_cases():
             counts[name] = predicted, row.predicted
     for rule, examples in probe_rules.PATTERNS.items():
         for name, pattern in examples.items():
-            shape = probe_patterns.IMAGE if pattern is probe_patterns.convolved else probe_tools.SHAPE
-            x = probe_tools.values(0, shape)
+            x = probe_tools.values(0, probe_patterns.shape_for(pattern))
             sites = report_of([recorded(run_pattern, pattern, x.to("hpu") if rule == "unseen-operand" else x)]).sites
             rules[rule, name] = next(site.rule for site in sites if site.file == probe_tools.__file__)
     return counts, rules

@@ -1,7 +1,7 @@
 """The probe's cases, and what its ranks report of them. It imports no torch."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 
@@ -46,9 +46,7 @@ class Seen(Struct, frozen=True, tag=True):
     key: str = ""
 
 
-class Experiment(NamedTuple):
-    heading: Heading
-    run: Callable[[], Seen]
+Experiment = tuple[Heading, Callable[[], Seen]]
 
 
 class Started(Struct, frozen=True, tag=True):

@@ -6,7 +6,7 @@ difference between two graphs, which cancels the cost of calling a replay and of
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -28,14 +28,12 @@ _TIMES_THE_OVERHEAD = 10
 Link = Callable[[Tensor], Tensor]
 
 
-def experiments(stack: Stack) -> list[Experiment]:
-    timings = {"launch": _launch, "device copy": _copy, "bf16 matmul": _matmul}
-    return [
-        *(Experiment(Heading("costs", name, "", must_hold=False), run) for name, run in timings.items()),
-        # A hang here is one of chained all-reduces without their breaks.
-        Experiment(Heading("costs", "small all_reduce with its launch", "", rules=("clean-operand",)), _all_reduce),
-        Experiment(Heading("costs", "break before a small all_reduce", "", rules=("clean-operand",)), _break),
-    ]
+def experiments(stack: Stack) -> Iterator[Experiment]:
+    for name, run in {"launch": _launch, "device copy": _copy, "bf16 matmul": _matmul}.items():
+        yield Heading("costs", name, "", must_hold=False), run
+    # A hang here is one of chained all-reduces without their breaks.
+    yield Heading("costs", "small all_reduce with its launch", "", rules=("clean-operand",)), _all_reduce
+    yield Heading("costs", "break before a small all_reduce", "", rules=("clean-operand",)), _break
 
 
 def _seconds(link: Link, x: Tensor, links: int) -> float:

@@ -31,7 +31,7 @@ def experiments(stack: Stack) -> list[Experiment]:
         _protected("computed operand with a reader", _on(patterns.computed_and_read), "ordered-reader"),
         _protected("view operand", _on(patterns.strided_view), "same-break"),
         *_hazard("in-place producer", "mark_step", _on(patterns.masked_and_overwritten), _UNKNOWN),
-        *_hazard("permuted operand", "mark_step", _on(patterns.convolved, patterns.IMAGE)),
+        *_hazard("permuted operand", "mark_step", _on(patterns.convolved)),
         *_hazard("cloned operand", "mark_step", _on(patterns.cloned), _UNKNOWN),
         *_hazard("operand with a twin", "mark_step", _on(patterns.twins), _UNKNOWN),
         *_hazard("dropped collective", "the Work kept", partial(_stalls, _drop), _HANGS),
@@ -46,18 +46,18 @@ def experiments(stack: Stack) -> list[Experiment]:
 
 
 def _protected(name: str, program: Program, *rules: str) -> Experiment:
-    return Experiment(Heading("hazards", name, rules=rules), partial(program, False))
+    return Heading("hazards", name, rules=rules), partial(program, False)
 
 
 def _hazard(name: str, cure: str, program: Program, harm: str = _WRONG, setup: Setup = "plain") -> list[Experiment]:
     return [
-        Experiment(Heading("hazards", name, harm, must_hold=False, setup=setup), partial(program, False)),
-        Experiment(Heading("hazards", f"{name}, with {cure}", setup=setup), partial(program, True)),
+        (Heading("hazards", name, harm, must_hold=False, setup=setup), partial(program, False)),
+        (Heading("hazards", f"{name}, with {cure}", setup=setup), partial(program, True)),
     ]
 
 
-def _on(pattern: tools.Pattern, shape: tuple[int, ...] = tools.SHAPE) -> Program:
-    return lambda cured: tools.run_pattern(pattern, tools.guarded if cured else tools.unguarded, shape, replays=False)
+def _on(pattern: patterns.Pattern) -> Program:
+    return lambda cured: patterns.run_pattern(pattern, tools.guarded if cured else tools.unguarded, replays=False)
 
 
 def _used_without_wait(cured: bool) -> Seen:

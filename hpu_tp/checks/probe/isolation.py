@@ -1,5 +1,6 @@
 """The isolating op: it must change no value, add no launch, and cure the hazards that it is there for."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -18,20 +19,14 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LARGEST_GAUDI2_E4M3 = 240
 
 
-def experiments(stack: Stack) -> list[Experiment]:
-    return [
-        *(Experiment(Heading("isolation", name, _EXACT), partial(_keeps_bits, name)) for name in _FLOATS + _OTHERS),
-        Experiment(Heading("isolation", "launches with an all_reduce of a view", "1", setup="counting"), _launches),
-        Experiment(Heading("isolation", "feeds the other collectives"), _other_collectives),
-        Experiment(
-            Heading("isolation", "cures the earlier reader", setup="signalled"),
-            partial(tools.run_pattern, patterns.earlier_reader, tools.isolated),
-        ),
-        Experiment(
-            Heading("isolation", "cures the permuted operand"),
-            partial(tools.run_pattern, patterns.convolved, tools.isolated, patterns.IMAGE),
-        ),
-    ]
+def experiments(stack: Stack) -> Iterator[Experiment]:
+    for name in _FLOATS + _OTHERS:
+        yield Heading("isolation", name, _EXACT), partial(_keeps_bits, name)
+    yield Heading("isolation", "launches with an all_reduce of a view", "1", setup="counting"), _launches
+    yield Heading("isolation", "feeds the other collectives"), _other_collectives
+    cures = partial(patterns.run_pattern, reduce=tools.isolated)
+    yield Heading("isolation", "cures the earlier reader", setup="signalled"), partial(cures, patterns.earlier_reader)
+    yield Heading("isolation", "cures the permuted operand"), partial(cures, patterns.convolved)
 
 
 def samples(dtype: torch.dtype) -> Tensor:

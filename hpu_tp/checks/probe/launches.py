@@ -3,7 +3,7 @@
 The predictions are read from process_group_lazy_hccl.cpp and lazy_kernels.cpp in the bridge's source.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -13,19 +13,9 @@ from torch import Tensor
 
 from hpu_tp import bridge
 from hpu_tp.analysis.events import Stack
+from hpu_tp.checks.probe import tools
 from hpu_tp.checks.probe.cases import Experiment, Heading, Seen
-from hpu_tp.checks.probe.tools import (
-    SHAPE,
-    compare,
-    every_rank,
-    gather_buffer,
-    graphed,
-    guarded,
-    own,
-    pending,
-    total,
-    unguarded,
-)
+from hpu_tp.checks.probe.tools import SHAPE, compare, every_rank, gather_buffer, own, pending, total
 from hpu_tp.collectives.transport import all_gather_single, reduce_scatter_single
 
 
@@ -73,13 +63,11 @@ def table(stack: Stack) -> dict[str, Row]:
     }
 
 
-def experiments(stack: Stack) -> list[Experiment]:
-    found = []
+def experiments(stack: Stack) -> Iterator[Experiment]:
     for name, row in table(stack).items():
-        rules = (row.rule,) if row.rule else ()
-        heading = Heading("launches", name, "{}, {}".format(*row.predicted), rules=rules, setup="counting")
-        found.append(Experiment(heading, partial(_count, row)))
-    return [*found, Experiment(Heading("launches", "all_reduce, replayed", "1, 2", setup="counting"), _count_replays)]
+        predicted, rules = "{}, {}".format(*row.predicted), (row.rule,) if row.rule else ()
+        yield Heading("launches", name, predicted, rules=rules, setup="counting"), partial(_count, row)
+    yield Heading("launches", "all_reduce, replayed", "1, 2", setup="counting"), _count_replays
 
 
 def _count(row: Row) -> Seen:
@@ -103,7 +91,7 @@ def _count(row: Row) -> Seen:
 
 def _count_replays() -> Seen:
     x, counts = own().to("hpu"), []
-    for replay in (graphed(lambda: unguarded(x.neg())), graphed(lambda: guarded(x.neg()))):
+    for replay in (tools.graphed(lambda: tools.unguarded(x.neg())), tools.graphed(lambda: tools.guarded(x.neg()))):
         replay()
         before = bridge.launches()
         replay()
@@ -116,12 +104,8 @@ def _viewed(x: Tensor, view: bool) -> Tensor:
 
 
 def _parts() -> list[Tensor]:
-    """What each rank gives to a scatter: one different part for every rank."""
-    return [torch.cat([x.roll(part, 1) for part in range(dist.get_world_size())]) for x in every_rank()]
-
-
-def _pending_parts(dtype: torch.dtype = torch.float32) -> Tensor:
-    return _parts()[dist.get_rank()].neg().to("hpu").neg().to(dtype)
+    """What this rank gives to a scatter: one different part for every rank."""
+    return [own().roll(part, 1) for part in range(dist.get_world_size())]
 
 
 def _all_reduce(dtype: torch.dtype = torch.float32, view: bool = False) -> Prepared:
@@ -163,18 +147,18 @@ def _all_gather_list() -> Prepared:
 
 def _reduce_scatter(view: bool = False) -> Prepared:
     out = torch.empty(SHAPE, device="hpu")
-    call = partial(reduce_scatter_single, out, _viewed(_pending_parts(), view))
+    call = partial(reduce_scatter_single, out, _viewed(pending(of=torch.cat(_parts())), view))
     return Prepared(call, [out], [total().roll(dist.get_rank(), 1)])
 
 
 def _reduce_scatter_list(dtype: torch.dtype = torch.float32) -> Prepared:
-    parts = [own().roll(part, 1).neg().to("hpu").neg().to(dtype) for part in range(dist.get_world_size())]
+    parts = [pending(dtype, part) for part in _parts()]
     out = torch.empty(SHAPE, dtype=dtype, device="hpu")
     return Prepared(partial(dist.reduce_scatter, out, parts), [out], [total().roll(dist.get_rank(), 1)])
 
 
 def _all_to_all(dtype: torch.dtype = torch.float32, view: bool = False) -> Prepared:
-    x = _pending_parts(dtype)
+    x = pending(dtype, torch.cat(_parts()))
     out = torch.empty(x.shape, dtype=dtype, device="hpu")
     expected = torch.cat([sent.roll(dist.get_rank(), 1) for sent in every_rank()])
     return Prepared(partial(dist.all_to_all_single, out, _viewed(x, view)), [out], [expected])

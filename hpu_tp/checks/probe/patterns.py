@@ -1,16 +1,58 @@
 """Small programs, each of which hands a reduction one kind of operand."""
 
 import functools
+from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from hpu_tp import bridge
-from hpu_tp.checks.probe.tools import SHAPE, Reduce
+from hpu_tp.checks.probe.cases import Seen
+from hpu_tp.checks.probe.tools import SHAPE, compare, graphed, values
 
-IMAGE = (2, 16, 12, 10)
+_IMAGE = (2, 16, 12, 10)
 _READER_DEPTH = 4
+
+Reduce = Callable[[Tensor], Tensor]
+Pattern = Callable[[Tensor, Reduce], list[Tensor]]
+"""A program around one reduction. It runs on the CPU too, which gives the right answer."""
+
+
+def run_pattern(pattern: Pattern, reduce: Reduce, dtype: torch.dtype = torch.bfloat16, replays: bool = True) -> Seen:
+    """Runs it plainly, and then as HPU graphs with and without their tensor cache, on new data each time."""
+
+    def program(x: Tensor) -> list[Tensor]:
+        return [result + 1 for result in pattern(x, reduce)]  # As in a model, later work reads the results.
+
+    runs: list[tuple[str, Callable[[Tensor], list[Tensor]]]] = [("", program)] * 2
+    if replays:
+        for frees, suffix in ((False, ""), (True, " without the tensor cache")):
+            graph = graphed(program, disable_tensor_cache=frees)
+            runs += [(f", at capture{suffix}", graph), *[(f", under replay{suffix}", graph)] * 2]
+    outcomes = []  # Every rank makes every run, whatever it has seen.
+    for draw, (when, run) in enumerate(runs):
+        inputs = [values(rank, shape_for(pattern), dtype, draw) for rank in range(dist.get_world_size())]
+        expected = [result + 1 for result in _on_cpu(pattern, inputs)]
+        outcomes.append(compare(run(inputs[dist.get_rank()].to("hpu")), expected, when))
+    return min(outcomes, key=lambda seen: seen.ok)
+
+
+def _on_cpu(pattern: Pattern, inputs: list[Tensor]) -> list[Tensor]:
+    operands: list[Tensor] = []
+
+    def note(x: Tensor) -> Tensor:
+        operands.append(x.clone())
+        return x
+
+    for x in inputs:
+        pattern(x.to(torch.float32, copy=True), note)
+    return pattern(inputs[dist.get_rank()].to(torch.float32, copy=True), lambda _: torch.stack(operands).sum(0))
+
+
+def shape_for(pattern: Pattern) -> tuple[int, ...]:
+    return _IMAGE if pattern is convolved else SHAPE
 
 
 @functools.cache
@@ -21,8 +63,8 @@ def _shifter(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 @functools.cache
 def _kernel(dtype: torch.dtype, device: torch.device) -> Tensor:
-    weight = torch.zeros(IMAGE[1], IMAGE[1], 3, 3)
-    weight[:, :, 0, 1] = torch.eye(IMAGE[1]).roll(3, 0)
+    weight = torch.zeros(_IMAGE[1], _IMAGE[1], 3, 3)
+    weight[:, :, 0, 1] = torch.eye(_IMAGE[1]).roll(3, 0)
     return weight.to(dtype).to(device)
 
 

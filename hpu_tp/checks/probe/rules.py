@@ -1,5 +1,6 @@
 """Each rule that removes a break, on the pattern that it covers and with the treatment that it prescribes."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -10,7 +11,8 @@ from hpu_tp.analysis.events import Stack
 from hpu_tp.analysis.rules import RULES
 from hpu_tp.checks.probe import patterns
 from hpu_tp.checks.probe.cases import Experiment, Heading, Seen
-from hpu_tp.checks.probe.tools import SHAPE, Pattern, compare, isolated, run_pattern, unguarded, values
+from hpu_tp.checks.probe.patterns import Pattern, run_pattern
+from hpu_tp.checks.probe.tools import compare, isolated, unguarded, values
 
 PATTERNS: dict[str, dict[str, Pattern]] = {
     "nothing-pending": {"after a break": patterns.flushed},
@@ -36,22 +38,17 @@ PATTERNS: dict[str, dict[str, Pattern]] = {
 _RULE_OF_GROUP = {"eager": "not-lazy", "direct": "direct-group"}
 
 
-def experiments(stack: Stack) -> list[Experiment]:
+def experiments(stack: Stack) -> Iterator[Experiment]:
     if rule := _RULE_OF_GROUP.get(stack.group):
-        run = partial(run_pattern, patterns.fresh_product, unguarded, replays=False)
-        return [Experiment(_heading(rule, "product"), run)]
-    found = []
+        yield _heading(rule, "product"), partial(run_pattern, patterns.fresh_product, unguarded, replays=False)
+        return
     for rule, examples in PATTERNS.items():
         reduce = unguarded if RULES[rule].verdict == "drop" else isolated
         for name, pattern in examples.items():
-            shape = patterns.IMAGE if pattern is patterns.convolved else SHAPE
             if not (rule == "ordered-reader" and stack.signal_from_graph):
-                found.append(Experiment(_heading(rule, name), partial(run_pattern, pattern, reduce, shape)))
-    return [
-        *found,
-        Experiment(_heading("same-break", "unfinished result"), partial(run_pattern, patterns.fresh_product, _twice)),
-        Experiment(_heading("custom-producer", "mixture_of_experts"), _custom_producer),
-    ]
+                yield _heading(rule, name), partial(run_pattern, pattern, reduce)
+    yield _heading("same-break", "unfinished result"), partial(run_pattern, patterns.fresh_product, _twice)
+    yield _heading("custom-producer", "mixture_of_experts"), _custom_producer
 
 
 def _heading(rule: str, name: str) -> Heading:

@@ -1,14 +1,18 @@
-"""Runs the probe's cases on fresh ranks, starts new ones after a hang or a crash, and judges what they saw."""
+"""Runs the probe's cases on fresh ranks, starts new ones after a hang or a crash, and judges what they saw.
+
+The ranks run this module too. It imports torch late, since that may load the bridge.
+"""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import msgspec
 
 from hpu_tp import bridge
-from hpu_tp.checks.probe.cases import SETUPS, Heading, ProbeRequest, Raised, Record, Seen, Setup, Started
-from hpu_tp.checks.probe.rank import probe_rank
+from hpu_tp.checks.probe.cases import SETUPS, Heading, ProbeRequest, Raised, Record, Seen, Started
 from hpu_tp.errors import HpuTpError, InputError
-from hpu_tp.launch.job import Job
+from hpu_tp.launch.job import Job, joined_world
 from hpu_tp.launch.ranks import Deadline, Outcome
 from hpu_tp.plans.fit import relevant_flags
 from hpu_tp.plans.probe_file import Case, Costs, Probe, Status
@@ -20,96 +24,111 @@ _MAX_FAILED_STARTS = 2
 START_UP_SECONDS = 300.0
 
 
+@dataclass
 class Prober:
     """`on_progress` gets a stage, the cases done and their number. `on_trouble` gets text that may name paths."""
 
-    def __init__(
-        self,
-        *,
-        nproc: int,
-        emulate: bool,
-        timeout: float,
-        on_progress: Callable[[str, int, int], None],
-        on_trouble: Callable[[str], None],
-    ) -> None:
-        if not 2 <= nproc <= MAX_RANKS:
-            raise InputError(f"--nproc {nproc} is not valid for a probe: use a number from 2 to {MAX_RANKS}")
-        if not emulate and not bridge.installed():
-            raise InputError(
-                "Intel's habana_frameworks is not installed: use Intel's Gaudi container, or pass --emulate"
-            )
-        self._nproc, self._emulate, self._timeout = nproc, emulate, timeout
-        self._on_progress, self._on_trouble = on_progress, on_trouble
-        self._started: Started | None = None
-        self._seen: dict[str, Seen] = {}
-        self._records: list[list[Record]] = []  # Of the latest ranks.
-        self._starts: Counter[Setup] = Counter()
-        self._failed_starts: Counter[Setup] = Counter()
+    nproc: int
+    emulate: bool
+    timeout: float
+    on_progress: Callable[[str, int, int], None]
+    on_trouble: Callable[[str], None]
 
     def run(self) -> Probe:
-        started = self._run_ranks("plain")
+        if not 2 <= self.nproc <= MAX_RANKS:
+            raise InputError(f"--nproc {self.nproc} is not valid for a probe: use a number from 2 to {MAX_RANKS}")
+        if not self.emulate:
+            bridge.require()
+        first: Started | None = None
+        seen: dict[str, Seen] = {}
         for setup in SETUPS:
-            while self._left(started, setup) and self._may_start(setup):
-                self._run_ranks(setup)
-        return assemble(started, self._seen, self._nproc)
+            failed_starts = 0
+            for _ in range(1 + MAX_RESTARTS):
+                request = ProbeRequest(setup, list(seen))
+                if failed_starts == _MAX_FAILED_STARTS or (first and not request.remaining(first.headings)):
+                    break
+                started = self._run_ranks(request, seen, first)
+                first, failed_starts = first or started, failed_starts + (started is None)
+        assert first is not None
+        return assemble(first, seen, self.nproc)
 
-    def _left(self, started: Started, setup: Setup) -> list[Heading]:
-        return ProbeRequest(setup, list(self._seen)).remaining(started.headings)
-
-    def _may_start(self, setup: Setup) -> bool:
-        return self._starts[setup] <= MAX_RESTARTS and self._failed_starts[setup] < _MAX_FAILED_STARTS
-
-    def _run_ranks(self, setup: Setup) -> Started:
-        self._starts[setup] += 1
-        self._records = [[] for _ in range(self._nproc)]
-        outcome = self._launch(ProbeRequest(setup, list(self._seen)))
-        diagnosis = outcome.diagnosis
-        if self._started is None:
-            raise HpuTpError(f"the ranks did not start, so nothing was probed: try hpu-tp doctor\n{diagnosis}")
-        if not self._all_started():
-            self._failed_starts[setup] += 1
-            self._on_trouble(f"New ranks did not start.\n{diagnosis}")
-        elif left := self._left(self._started, setup):
-            self._seen[left[0].key] = seen = self._breakdown(outcome)
-            self._on_trouble(f"{left[0].key}: {seen.detail}.\n{diagnosis}")
-        return self._started
-
-    def _launch(self, request: ProbeRequest) -> Outcome:
-        """The deadline counts whole cases, since a rank that is stuck on a device may spin."""
-        deadline = Deadline(START_UP_SECONDS)
+    def _run_ranks(self, request: ProbeRequest, seen: dict[str, Seen], first: Started | None) -> Started | None:
+        """Adds to `seen` each case that all ranks report, and the one that ends them. None if they did not start."""
+        deadline = Deadline(START_UP_SECONDS)  # Then it counts whole cases, since a rank stuck on a device may spin.
+        started: dict[int, Started] = {}
+        raised: dict[int, str] = {}
+        reports: dict[str, dict[int, Seen]] = {}
 
         def keep(rank: int, record: Record) -> None:
-            self._records[rank].append(record)
-            self._collect()
-            if self._all_started():
-                deadline.restart(self._timeout)
+            if isinstance(record, Started):
+                started[rank] = record
+            elif isinstance(record, Raised):
+                raised[rank] = record.error
+            else:
+                (by_rank := reports.setdefault(record.key, {}))[rank] = record
+                if len(by_rank) == self.nproc:
+                    seen[record.key] = merge([by_rank[number] for number in range(self.nproc)])
+            if len(started) == self.nproc:
+                deadline.restart(self.timeout)
+                self.on_progress("Probing", len(seen), len((first or started[0]).headings))
 
         # A plan or a trace of the user's would change what is probed.
         env = {PREFIX + name.upper(): "" for name in given_values()} | SETUPS[request.setup]
-        return Job(probe_rank, request, self._nproc, self._emulate, env).run(keep, deadline)
+        outcome = Job(probe_rank, request, self.nproc, self.emulate, env).run(keep, deadline)
+        diagnosis = outcome.diagnosis
+        if len(started) < self.nproc:
+            if first is None:
+                raise HpuTpError(f"the ranks did not start, so nothing was probed: try hpu-tp doctor\n{diagnosis}")
+            self.on_trouble(f"New ranks did not start.\n{diagnosis}")
+            return None
+        if left := ProbeRequest(request.setup, list(seen)).remaining((first or started[0]).headings):
+            seen[left[0].key] = breakdown = self._breakdown(outcome, raised)
+            self.on_trouble(f"{left[0].key}: {breakdown.detail}.\n{diagnosis}")
+        return started[0]
 
-    def _collect(self) -> None:
-        records = self._records
-        if self._started is None and self._all_started():
-            self._started = next(record for record in records[0] if isinstance(record, Started))
-        outcomes = ([record for record in of_rank if isinstance(record, Seen)] for of_rank in records)
-        self._seen.update({by_rank[0].key: merge(by_rank) for by_rank in zip(*outcomes, strict=False)})
-        if self._started:
-            self._on_progress("Probing", len(self._seen), len(self._started.headings))
-
-    def _all_started(self) -> bool:
-        return sum(isinstance(of_rank[0], Started) for of_rank in self._records if of_rank) == self._nproc
-
-    def _breakdown(self, outcome: Outcome) -> Seen:
+    def _breakdown(self, outcome: Outcome, raised: dict[int, str]) -> Seen:
         if outcome.hung:
-            return Seen("hangs", False, f"it did not end within {self._timeout:g} s")
-        raised = {rank: last.error for rank, (*_, last) in enumerate(self._records) if isinstance(last, Raised)}
+            return Seen("hangs", False, f"it did not end within {self.timeout:g} s")
         causes = [
             f"rank {rank} raised {raised[rank]}" if rank in raised else f"rank {rank} ended with status {status}"
             for rank, status in enumerate(outcome.statuses)
             if rank in raised or status is not None
         ]
         return Seen("crashes", False, ", ".join(causes))
+
+
+def probe_rank(request: ProbeRequest) -> Iterator[Record]:
+    bridge.enable_lazy_collectives()
+    with joined_world("gaudi"):
+        yield from run_experiments(request)
+
+
+def run_experiments(request: ProbeRequest) -> Iterator[Record]:
+    """Call it with the world group ready."""
+    import torch
+
+    from hpu_tp.checks.probe import costs, hazards, isolation, launches, rules, tools
+    from hpu_tp.tracing.recorder import current_stack
+
+    stack = current_stack()
+    # Without lazy collectives no break can be saved, and there is only the rule that says so.
+    parts = (launches, hazards, isolation, rules, costs) if stack.group == "lazy" else [rules]
+    experiments = dict(experiment for part in parts for experiment in part.experiments(stack))
+    with torch.inference_mode():
+        tools.warm_up()
+        device = torch.get_device_module("hpu").get_device_name()
+        yield Started(device, str(torch.__version__), stack, list(experiments))
+        for heading in request.remaining(list(experiments)):
+            # No rank runs ahead, so a hang or a crash belongs to the first case that some rank has not reported.
+            tools.meet_on_host()
+            try:
+                seen = experiments[heading]()
+                bridge.synchronize()
+            except Exception as error:
+                yield Raised(type(error).__name__)
+                raise
+            yield msgspec.structs.replace(seen, key=heading.key)
+        tools.meet_on_host()
 
 
 def merge(by_rank: Sequence[Seen]) -> Seen:

@@ -16,10 +16,6 @@ from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.settings import Settings
 
 SHAPE = (32, 128)
-Reduce = Callable[[Tensor], Tensor]
-Pattern = Callable[[Tensor, Reduce], list[Tensor]]
-"""A program around one reduction. It runs on the CPU too, which gives the right answer."""
-
 _meetings = itertools.count()
 
 
@@ -29,8 +25,8 @@ def values(rank: int, shape: tuple[int, ...] = SHAPE, dtype: torch.dtype = torch
     return torch.randint(1, 8, shape, generator=generator).to(dtype)
 
 
-def every_rank(dtype: torch.dtype = torch.float32) -> list[Tensor]:
-    return [values(rank, dtype=dtype) for rank in range(dist.get_world_size())]
+def every_rank() -> list[Tensor]:
+    return [values(rank) for rank in range(dist.get_world_size())]
 
 
 def total() -> Tensor:
@@ -41,9 +37,9 @@ def own() -> Tensor:
     return values(dist.get_rank())
 
 
-def pending(dtype: torch.dtype = torch.float32) -> Tensor:
-    """`own()`, as a result that has yet to be computed."""
-    return own().neg().to("hpu").neg().to(dtype)
+def pending(dtype: torch.dtype = torch.float32, of: Tensor | None = None) -> Tensor:
+    """Those values, or else `own()`, as a result that has yet to be computed."""
+    return (own() if of is None else of).neg().to("hpu").neg().to(dtype)
 
 
 def gather_buffer() -> Tensor:
@@ -85,55 +81,11 @@ def warm_up() -> None:
     guarded(own().to("hpu")).cpu()
 
 
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self._function = function
-
-    def forward(self, *args: Tensor) -> Any:
-        return self._function(*args)
-
-
 def graphed(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """The first call captures an HPU graph, and later ones replay it."""
-    return bridge.wrap_in_hpu_graph(_Function(function), **options)
-
-
-def run_pattern(
-    pattern: Pattern,
-    reduce: Reduce,
-    shape: tuple[int, ...] = SHAPE,
-    dtype: torch.dtype = torch.bfloat16,
-    replays: bool = True,
-) -> Seen:
-    """Runs it plainly, and then as HPU graphs with and without their tensor cache, on new data each time."""
-
-    def program(x: Tensor) -> list[Tensor]:
-        return [result + 1 for result in pattern(x, reduce)]  # As in a model, later work reads the results.
-
-    runs: list[tuple[str, Callable[[Tensor], list[Tensor]]]] = [("", program)] * 2
-    if replays:
-        for frees, suffix in ((False, ""), (True, " without the tensor cache")):
-            graph = graphed(program, disable_tensor_cache=frees)
-            runs += [(f", at capture{suffix}", graph), *[(f", under replay{suffix}", graph)] * 2]
-    outcomes = []  # Every rank makes every run, whatever it has seen.
-    for draw, (when, run) in enumerate(runs):
-        inputs = [values(rank, shape, dtype, draw) for rank in range(dist.get_world_size())]
-        expected = [result + 1 for result in _on_cpu(pattern, inputs)]
-        outcomes.append(compare(run(inputs[dist.get_rank()].to("hpu")), expected, when))
-    return min(outcomes, key=lambda seen: seen.ok)
-
-
-def _on_cpu(pattern: Pattern, inputs: list[Tensor]) -> list[Tensor]:
-    operands: list[Tensor] = []
-
-    def note(x: Tensor) -> Tensor:
-        operands.append(x.clone())
-        return x
-
-    for x in inputs:
-        pattern(x.to(torch.float32, copy=True), note)
-    return pattern(inputs[dist.get_rank()].to(torch.float32, copy=True), lambda _: torch.stack(operands).sum(0))
+    module = torch.nn.Module()
+    module.forward = function
+    return bridge.wrap_in_hpu_graph(module, **options)
 
 
 def meet_on_host() -> None:
