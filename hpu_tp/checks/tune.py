@@ -1,7 +1,7 @@
 """Records a workload's sites, searches for the safeguards that must stay, and writes the plan."""
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,7 +55,7 @@ def tune(verifier: Verifier, path: Path, repeats: int, doubts: Doubts | None = N
     """Writes `path` only at the end. Until then each run goes into a journal beside it, for the next call to resume."""
     draft = _keep_unobserved(verifier, _record(verifier, doubts or Doubts()), path)
     order = _removable(draft)
-    journal = _Journal(path, [verifier.workload.fingerprint, draft], order)
+    journal = _Journal(path, [verifier.workload.fingerprint, draft])
 
     def run_candidate(relaxed: Relaxed, times: int, note: Note) -> None:
         doing = f"Trying {len(relaxed)} of {len(order)} sites, {len(search.pinned)} pinned"
@@ -151,7 +151,7 @@ def _keep_unobserved(verifier: Verifier, draft: Plan, path: Path) -> Plan:
     Each site takes a run of its own, since noticing a group of errors shows only that one of them can be seen.
     """
     order, unobserved = _removable(draft), {}
-    journal = _Journal(path, [verifier.workload.fingerprint, draft, UNOBSERVED], order)
+    journal = _Journal(path, [verifier.workload.fingerprint, draft, UNOBSERVED])
     noticed = {name: change for corrupted, change in journal.earlier for name in corrupted}
     for done, name in enumerate(order):
         verifier.show("Corrupting one site at a time" if draft.sites else "Corrupting replay", done, len(order))
@@ -199,28 +199,25 @@ def journal_of(plan: Path) -> Path:
 
 
 class _Entry(msgspec.Struct):
-    """`sites` has a 1 or a 0 for each site."""
-
     stage: str
-    sites: str
+    sites: Relaxed
     failure: str | None
 
 
 class _Journal:
     """The runs of an unfinished `tune`, one line each. `earlier` holds those of a stage with the same `identity`."""
 
-    def __init__(self, plan: Path, identity: object, sites: Sequence[str]) -> None:
-        self._path, self._stage, self._sites = journal_of(plan), digest([identity, sites]), sites
+    def __init__(self, plan: Path, identity: object) -> None:
+        self._path, self._stage = journal_of(plan), digest(identity)
         self.earlier: list[tuple[Relaxed, str | None]] = []
         for line in self._path.read_bytes().splitlines() if self._path.is_file() else ():
             with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # A line that was cut short.
                 entry = msgspec.json.decode(line, type=_Entry)
-                if entry.stage == self._stage and len(entry.sites) == len(sites):
-                    chosen = frozenset(site for site, flag in zip(sites, entry.sites, strict=True) if flag == "1")
-                    self.earlier.append((chosen, entry.failure))
+                if entry.stage == self._stage:
+                    self.earlier.append((entry.sites, entry.failure))
 
     def append(self, chosen: Relaxed, failure: str | None) -> None:
-        entry = _Entry(self._stage, "".join(str(int(site in chosen)) for site in self._sites), failure)
+        entry = _Entry(self._stage, chosen, failure)
         try:
             with self._path.open("ab") as file:
                 file.write(b"\n" + msgspec.json.encode(entry))  # The newline comes first, to end any half line.

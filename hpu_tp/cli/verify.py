@@ -1,6 +1,5 @@
 """hpu-tp verify"""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
@@ -16,7 +15,7 @@ from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.settings import Mode, given_values
 
 if TYPE_CHECKING:
-    from hpu_tp.checks.verify.verifier import Check, Verifier
+    from hpu_tp.checks.verify.verifier import Verifier
 
 _SOAK_LAYERS = 2
 
@@ -40,19 +39,20 @@ def verify(
     **options: Any,
 ) -> None:
     """Check that a mode or a plan gives the same answers as mode off, and does not hang."""
-    from hpu_tp.reports.verify import render_checks, title
+    from hpu_tp.reports.verify import junit_xml, render_checks, title
 
     check_outputs({"--junit": junit}, [plan, *shared.files_of(options)])
-    _write_unfinished(junit, "it was interrupted")  # Last night's file must not pass for tonight's.
+    _note_unfinished(junit, "it was interrupted")  # Last night's file must not pass for tonight's.
     try:
         shared.check_count("--repeats", repeats)
         shared.check_count("--soak", soak)
         verifier = _check(shared.Choice(**options), *_candidate(mode, plan), repeats, soak)
     except HpuTpError as error:
-        _write_unfinished(junit, str(error))
+        _note_unfinished(junit, str(error))
         raise
     Console().print(render_checks(verifier), soft_wrap=True)
-    _write_junit(junit, title(verifier), verifier.checks)
+    if junit:
+        write(junit, junit_xml(title(verifier), verifier.checks))
     if not verifier.ok:
         raise typer.Exit(1)
     print("Every check passed.")
@@ -85,14 +85,9 @@ def _check(choice: shared.Choice, chosen: Mode | None, plan: Path | None, repeat
     return verifier
 
 
-def _write_unfinished(path: Path | None, reason: str) -> None:
+def _note_unfinished(junit: Path | None, reason: str) -> None:
     from hpu_tp.checks.verify.verifier import Check
+    from hpu_tp.reports.verify import junit_xml
 
-    _write_junit(path, "hpu-tp verify", [Check("verify runs to its end", False, reason)])
-
-
-def _write_junit(path: Path | None, suite: str, checks: Sequence["Check"]) -> None:
-    from hpu_tp.reports.verify import junit
-
-    if path:
-        write(path, junit(suite, checks))
+    if junit:
+        write(junit, junit_xml("hpu-tp verify", [Check("verify runs to its end", False, reason)]))

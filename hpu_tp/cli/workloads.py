@@ -115,51 +115,33 @@ class Choice:
     def verifier(self, boldest: Mode, *, usual_norm: str | None = None) -> Iterator["Verifier"]:
         """Runs the baselines, under a progress bar. HPU_TP_QK_NORM overrides `usual_norm`."""
         from hpu_tp.checks.verify.verifier import Verifier
-        from hpu_tp.launch.scratch import scratch_folder
+        from hpu_tp.launch.scratch import unwinding_on_signals
 
         qk_norm = given_values().get("qk_norm", usual_norm or ("adaptive" if self.is_built_in else Settings().qk_norm))
-        with (
-            scratch_folder("model") as scratch,
-            contextlib.closing(self._workload(scratch, boldest, qk_norm)) as workload,
-        ):
+        with unwinding_on_signals(), contextlib.closing(self._workload(boldest, qk_norm)) as workload:
             if self.vllm:
                 starts = "once" if self.no_stock else "twice, in mode off and with hpu_tp at work"
                 print(f"This starts vLLM {starts}, and again after any hang, crash or lasting fault.", file=sys.stderr)
             with progress_bar() as show:
                 yield Verifier(workload, qk_norm, use_stock=not self.no_stock, on_progress=show)
 
-    def _workload(self, scratch: Path, boldest: Mode, qk_norm: QkNorm) -> "Workload":
+    def _workload(self, boldest: Mode, qk_norm: QkNorm) -> "Workload":
+        limits: dict[str, Any] = {"timeout": self.timeout, "tolerance": self.tolerance}
         if self.vllm:
             from hpu_tp.checks.verify.vllm import VllmWorkload
             from hpu_tp.checks.vllm_engine import EngineChoice
 
-            engine = EngineChoice(self.vllm, tuple(self.command or ()))
-            return VllmWorkload(engine, boldest, qk_norm, timeout=self.timeout, tolerance=self.tolerance)
+            return VllmWorkload(EngineChoice(self.vllm, tuple(self.command or ())), boldest, qk_norm, **limits)
         if self.command:
             from hpu_tp.checks.verify.command import CommandWorkload
 
-            return CommandWorkload(
-                self.command,
-                nproc=self.nproc,
-                emulate=self.emulate,
-                output=self.output,
-                timeout=self.timeout,
-                tolerance=self.tolerance,
-            )
+            return CommandWorkload(self.command, self.nproc, self.emulate, self.output, **limits)
+        from hpu_tp.checks.built_in import BuiltIn
         from hpu_tp.checks.verify.minimax import MiniMaxWorkload
 
-        return MiniMaxWorkload(
-            scratch,
-            model=self.model,
-            layers=self.layers,
-            nproc=self.nproc,
-            emulate=self.emulate,
-            dtype=(self.dtype or Dtype.float32).value,
-            expert_parallel=self.expert_parallel,
-            use_reference=not self.no_reference,
-            timeout=self.timeout,
-            tolerance=self.tolerance,
-        )
+        dtype = (self.dtype or Dtype.float32).value
+        model = BuiltIn.chosen(self.model, self.layers, [self.nproc], dtype=dtype, expert_parallel=self.expert_parallel)
+        return MiniMaxWorkload(model, self.nproc, self.emulate, use_reference=not self.no_reference, **limits)
 
 
 def files_of(options: Mapping[str, Any]) -> list[str | Path | None]:

@@ -44,24 +44,17 @@ def _settle_plan(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings
     rank, world_size = (
         (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (group.rank(), group.size())
     )
-    if (gate := gate_for(plan, settings.plan, rank)) is None:
-        _meet(group, Statement(facts, refusal), settings)
-        return settings, None
-
-    stack = plan_stack(settings, os.environ, bridge.version(), bridge.state().value, world_size)
-    own_misfit = gate.join(Joined(stack, describe_group(world_ranks(group)), settings.mode))
-    if misfit := _meet(group, Statement(facts, refusal, own_misfit), settings):
-        gate.fall_back(misfit)
-        return msgspec.structs.replace(settings, mode="safe", plan=None), None
-    return settings, gate
-
-
-def _meet(group: dist.ProcessGroup, statement: Statement, settings: Settings) -> str | None:
-    """Returns why the plan does not fit, if any rank found so."""
-    agreed = agree(group, msgspec.structs.replace(statement, late_flag=_late_flag()), settings.start_timeout)
+    own_misfit = None
+    if gate := gate_for(plan, settings.plan, rank):
+        stack = plan_stack(settings, os.environ, bridge.version(), bridge.state().value, world_size)
+        own_misfit = gate.join(Joined(stack, describe_group(world_ranks(group)), settings.mode))
+    agreed = agree(group, Statement(facts, refusal, own_misfit, _late_flag()), settings.start_timeout)
     if agreed.late_flag:
         _refuse_captured_collectives(agreed.late_flag)
-    return agreed.misfit
+    if gate and agreed.misfit:
+        gate.fall_back(agreed.misfit)
+        return msgspec.structs.replace(settings, mode="safe", plan=None), None
+    return settings, gate
 
 
 def _late_flag() -> str | None:

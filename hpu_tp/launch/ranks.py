@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 from hpu_tp import emulator
 from hpu_tp.errors import HpuTpError, InputError
@@ -110,15 +109,8 @@ class Ranks:
         yield Outcome(tuple(keeper.statuses), hung, diagnosis, stdout, stderr)
 
 
-class RankProcesses(Protocol):
-    statuses: list[int | None]
-
-    def poll(self, seconds: float) -> None:
-        """Collects exit statuses for up to `seconds`, or until all ranks have ended."""
-
-
 def supervise(
-    ranks: RankProcesses, folder: Path, timeout: float | None, stop_if: Callable[[], bool], allow_idle: bool = False
+    ranks: "_Keeper", folder: Path, timeout: float | None, stop_if: Callable[[], bool], allow_idle: bool = False
 ) -> tuple[bool, str] | None:
     """Watches until the ranks finish, one dies or they hang. Returns whether they hung, and the diagnosis, if any.
 
@@ -142,7 +134,7 @@ def _raise_refusal(folder: Path) -> None:
         raise InputError(_read(refusal))
 
 
-def _explain(ranks: RankProcesses, supervisor: Supervisor, hung: bool) -> str:
+def _explain(ranks: "_Keeper", supervisor: Supervisor, hung: bool) -> str:
     if hung:
         event = f"no progress for {supervisor.quiet_seconds():.0f} s"
     else:
@@ -225,6 +217,7 @@ class _Keeper:
             )
 
     def poll(self, seconds: float) -> None:
+        """Collects exit statuses for up to `seconds`, or until all ranks have ended."""
         deadline = time.monotonic() + seconds
         while None in self.statuses and self._pipe.poll(deadline - time.monotonic()):
             try:

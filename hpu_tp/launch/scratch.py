@@ -18,9 +18,8 @@ leases: set[int] = set()
 
 @contextlib.contextmanager
 def scratch_folder(purpose: str, inside: Path | None = None) -> Iterator[Path]:
-    """While it exists, SIGTERM and SIGHUP are exits that unwind, as SIGINT is, so that ranks end too."""
     folder = Path(inside or tempfile.gettempdir(), f"hpu-tp-{purpose}-{uuid.uuid4().hex[:12]}").absolute()
-    with _unwinding_on_signals(), _removed_after_a_kill(folder):
+    with unwinding_on_signals(), _removed_after_a_kill(folder):
         folder.mkdir(mode=0o700)
         try:
             yield folder
@@ -29,7 +28,8 @@ def scratch_folder(purpose: str, inside: Path | None = None) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
+def unwinding_on_signals() -> Iterator[None]:
+    """Makes SIGTERM and SIGHUP exits that unwind, as SIGINT is, so that folders go and ranks end."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if in_main_thread and signal.getsignal(n) is signal.SIG_DFL]
     for number in numbers:

@@ -1,6 +1,5 @@
 """Whether a plan applies: to this stack and model, and at each site to this code and this operand."""
 
-import contextlib
 import functools
 import re
 from collections import defaultdict
@@ -12,6 +11,7 @@ from msgspec import Struct
 
 from hpu_tp.plans.plan_file import Plan, PlannedSite, PlanStack
 from hpu_tp.settings import PREFIX, PathText, Settings
+from hpu_tp.version import installed_version
 
 # The flags that change where the bridge breaks, what it compiles or how it orders collectives, with their defaults.
 # Lazy mode and lazy collectives are judged by what the bridge loaded instead.
@@ -94,13 +94,7 @@ def plan_stack(
 
 @functools.cache
 def installed_packages() -> dict[str, str]:
-    from importlib import metadata
-
-    versions = {}
-    for name in _PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+    return {name: version for name in _PACKAGES if (version := installed_version(name))}
 
 
 def relevant_flags(environ: Mapping[str, str]) -> dict[str, str]:

@@ -57,7 +57,7 @@ def render_tuned(tuned: Tuned, path: Path) -> Group:
     return Group(*(Text(_printable(line)) for line in lines))
 
 
-def junit(suite_name: str, checks: Sequence[Check]) -> bytes:
+def junit_xml(suite_name: str, checks: Sequence[Check]) -> bytes:
     suites = ElementTree.Element("testsuites")
     totals = {"tests": str(len(checks)), "failures": str(sum(check.ok is False for check in checks)), "errors": "0"}
     seconds = f"{sum(check.seconds for check in checks):.2f}"

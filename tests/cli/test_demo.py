@@ -96,13 +96,13 @@ def test_the_manuals_script(run, folder, tmp_path):
 
 @pytest.mark.parametrize("command", ["verify --emulate", "tune --emulate"])
 def test_termination_while_no_ranks_run_leaves_no_folder(run, monkeypatch, tmp_path, command):
-    def terminate(folder, **config):
-        assert folder.parent.parent == tmp_path
+    def terminate(workload, env):
+        assert list(tmp_path.glob("hpu-tp-*"))
         assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL, "the signal would end the tests"
         signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(reference, "write_random_checkpoint", terminate)
+    monkeypatch.setattr("hpu_tp.checks.verify.minimax.MiniMaxWorkload.job", terminate)
     assert (run(*command.split())[0], list(tmp_path.glob("hpu-tp-*"))) == (143, [])
 
 

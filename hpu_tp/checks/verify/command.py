@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,13 +22,12 @@ class CommandWorkload(Workload):
 
     def __init__(
         self,
-        command: Sequence[str],
-        *,
+        command: list[str],
         nproc: int,
         emulate: bool,
-        output: Path | None = None,
-        timeout: float | None = None,
-        tolerance: float | None = None,
+        output: Path | None,
+        timeout: float | None,
+        tolerance: float | None,
     ) -> None:
         if command[0].endswith(".py"):
             self._ranks = Ranks(command, nproc, emulate, timeout=timeout, capture=True)

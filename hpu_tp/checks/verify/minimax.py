@@ -3,10 +3,8 @@
 import random
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 from msgspec import Struct
 
@@ -18,15 +16,10 @@ from hpu_tp.checks.verify.outputs import Output
 from hpu_tp.checks.verify.resident import ResidentWorkload, Results
 from hpu_tp.checks.verify.workload import allowing_for_wire
 from hpu_tp.collectives.communicator import Communicator
-from hpu_tp.errors import InputError
 from hpu_tp.launch.job import Job, joined_world
-from hpu_tp.models.checkpoint import Checkpoint
-from hpu_tp.models.config import ModelConfig
 from hpu_tp.models.minimax_m2 import ModelOptions
 from hpu_tp.models.qk_norm import REPLICATING
 from hpu_tp.models.runner import Runner
-from hpu_tp.models.shard import Shard
-from hpu_tp.plans import gate
 
 # The lengths of the prompts, the decode steps, and whether HPU graphs are used. The last is the brief run.
 _SHAPES = (((5,), 2, True), ((8, 3), 2, True), ((6, 2, 4, 5), 2, True), ((7, 9, 4), 0, False))
@@ -46,57 +39,31 @@ class _Batch(Struct, frozen=True):
         return f"the logits of step {self.steps_before + step + 1} ({kind})"
 
 
-class _MiniMaxTask(Struct, frozen=True, kw_only=True):
-    model: str
-    layers: int
-    dtype: str
-    expert_parallel: bool
+class _MiniMaxTask(Struct, frozen=True):
+    model: BuiltIn
     batches: list[_Batch]
 
 
 class MiniMaxWorkload(ResidentWorkload):
-    """Without `model`, it writes a narrow random checkpoint into `scratch`."""
-
     def __init__(
         self,
-        scratch: Path,
-        *,
-        model: Path | None,
-        layers: int | None,
+        model: BuiltIn,
         nproc: int,
         emulate: bool,
-        dtype: str = "float32",
-        expert_parallel: bool = False,
-        use_reference: bool = True,
-        timeout: float | None = None,
-        tolerance: float | None = None,
+        use_reference: bool,
+        timeout: float | None,
+        tolerance: float | None,
     ) -> None:
         super().__init__()
-        if not emulate and not bridge.installed():
-            raise InputError(
-                "Intel's habana_frameworks is not installed: use Intel's Gaudi container, or pass --emulate"
-            )
-        config = Checkpoint(model, layers=layers).config if model else msgspec.convert(reference.NARROW, ModelConfig)
-        config.check_layout(nproc, expert_parallel=expert_parallel)
-        if use_reference:
-            reference.load_transformers()
-        if model is None:
-            reference.write_random_checkpoint(scratch / "model", num_hidden_layers=layers or config.num_hidden_layers)
-        self._checkpoint = Checkpoint(model or scratch / "model", layers=layers)
-        chosen = BuiltIn(str(self._checkpoint.folder), self._checkpoint.config.num_hidden_layers, dtype)
-        chosen.check_host(ranks_on_host=emulate, use_reference=use_reference)
+        if not emulate:
+            bridge.require()
+        model.check_host(ranks_on_host=emulate, use_reference=use_reference)
         self._nproc, self._emulate, self._use_reference = nproc, emulate, use_reference
         self._timeout = timeout or (_SECONDS_ON_EMULATOR if emulate else _SECONDS_ON_DEVICE)
-        self._task = _MiniMaxTask(
-            model=str(self._checkpoint.folder),
-            layers=self._checkpoint.config.num_hidden_layers,
-            dtype=dtype,
-            expert_parallel=expert_parallel,
-            batches=list(_draw_batches(config.vocab_size)),
-        )
-        self.name = f"MiniMax-M2 ({model or 'narrow, random weights'}), {self._task.layers} layers, TP {nproc}, {dtype}"
-        self.fingerprint = f"{self.name} {expert_parallel} {self._timeout}"
-        usual_tolerance = reference.FP32_TOLERANCE if dtype == "float32" else reference.BF16_TOLERANCE
+        self._task = _MiniMaxTask(model, list(_draw_batches(model.checkpoint().config.vocab_size)))
+        self.name = f"{model.name}, TP {nproc}, {model.dtype}"
+        self.fingerprint = f"{self.name} {model.expert_parallel} {self._timeout}"
+        usual_tolerance = reference.FP32_TOLERANCE if model.dtype == "float32" else reference.BF16_TOLERANCE
         self.tolerance = tolerance or allowing_for_wire(usual_tolerance)
 
     def job(self, env: Mapping[str, str]) -> Job[Any, Results | str]:
@@ -107,7 +74,7 @@ class MiniMaxWorkload(ResidentWorkload):
         if not self._use_reference:
             return None
         self.close()  # The host may not have the memory for both.
-        model, arrays = reference.Reference(self._checkpoint), {}
+        model, arrays = reference.Reference(self._task.model.checkpoint()), {}
         for batch in self._task.batches:
             last = [0] * len(batch.prompts)  # The token chosen from the last logits is never fed.
             logits = model.logits(batch.prompts, torch.tensor([*batch.feed, last]).T)
@@ -130,9 +97,7 @@ def work(task: _MiniMaxTask) -> Iterator[Results | str]:
         yield Results()
         for order in resident.orders():
             if order.switch_to:
-                gate.switch_trial(order.switch_to)
-                if clear_graphs := getattr(runners[True].model, "clear_cache", None):
-                    clear_graphs()
+                resident.switch_trial(order.switch_to, runners[True].model)
             batches, logits = task.batches[-1:] if order.brief else task.batches, {}
             for batch in random.Random(order.number).sample(batches, len(batches)):
                 runner = runners[batch.graphs]
@@ -146,15 +111,7 @@ def work(task: _MiniMaxTask) -> Iterator[Results | str]:
 
 def _load(task: _MiniMaxTask, comm: Communicator) -> dict[bool, Runner]:
     """A runner that captures graphs where the bridge can, and one that never does, as a server uses both."""
-    shard = Shard(
-        Checkpoint(task.model, layers=task.layers),
-        comm.rank,
-        comm.size,
-        device="hpu",
-        dtype=getattr(torch, task.dtype),
-        expert_parallel=task.expert_parallel,
-        full_qk=comm.settings.qk_norm in REPLICATING,
-    )
+    shard = task.model.shard(full_qk=comm.settings.qk_norm in REPLICATING)
     options = ModelOptions(
         qk_norm=comm.settings.qk_norm,
         qk_norm_tokens=comm.settings.qk_norm_tokens,

@@ -24,6 +24,7 @@ from hpu_tp.checks.verify.workload import FIRST_RUN_SECONDS, Workload, describe_
 from hpu_tp.launch.job import Job
 from hpu_tp.launch.ranks import Deadline, Outcome
 from hpu_tp.launch.scratch import scratch_folder
+from hpu_tp.plans import gate
 from hpu_tp.plans.trial import FOLDER_VARIABLE, Trial
 
 MEAN_DELAY_SECONDS = 0.002
@@ -64,7 +65,14 @@ def orders() -> Iterator[Order]:
         yield msgspec.json.decode(path.read_bytes(), type=Order)
 
 
-def memory_in_use() -> tuple[int, int]:
+def switch_trial(folder: str, model: Any) -> None:
+    """The model's HPU graphs hold the last trial's verdicts, so they go."""
+    gate.switch_trial(folder)
+    if clear_graphs := getattr(model, "clear_cache", None):
+        clear_graphs()
+
+
+def memory_in_use(_worker: object = None) -> tuple[int, int]:
     import torch
 
     return psutil.Process().memory_info().rss, torch.get_device_module("hpu").memory_allocated()
@@ -78,7 +86,8 @@ class ResidentWorkload(Workload):
     def __init__(self) -> None:
         self.memory: list[np.ndarray] = []
         self.steps_per_run = 0
-        self._ranks: _Residents | None = None
+        self._start: Trial | None = None  # The trial that the ranks started in, while they are up and answer.
+        self._deadline, self._cleanup = Deadline(), contextlib.ExitStack()
 
     @abstractmethod
     def job(self, env: Mapping[str, str]) -> Job[Any, Results | str]: ...
@@ -92,41 +101,68 @@ class ResidentWorkload(Workload):
 
     def run(self, trial: Trial, folder: Path, tell: Callable[[str], None]) -> Output | str:
         trial.begin(folder)
-        start = self.starting_trial(trial)
         try:
-            if self._ranks is None or self._ranks.start != start:
-                self.close()
-                tell(f"starting in mode {start.mode}")
-                self._ranks = _Residents(self.job, start)
-                self._ranks.receive(FIRST_RUN_SECONDS, tell)
-                tell("first run")
+            if (start := self.starting_trial(trial)) != self._start:
+                self._start_ranks(start, tell)
                 if self.starts_slowly and (trial.mode == "auto" or trial.corruption):
                     # Such a trial may hang, so it must not be the first run, which has hours.
-                    self._run_on(self._ranks, self._ranks.folder, tell, brief=False)
-            return self._run_on(self._ranks, folder, tell, trial.brief)
+                    self._order_run(self._home, tell, brief=False)
+            return self._order_run(folder, tell, trial.brief)
         except _EndedError as ended:
             self.close()
-            return self.describe_ending(ended.outcome)
+            return str(ended)
 
     def recover(self, is_sound: Callable[[], bool]) -> None:
         if not (self.starts_slowly and is_sound()):
             self.close()
 
     def close(self) -> None:
-        if self._ranks:
-            ranks, self._ranks = self._ranks, None
-            ranks.close()
+        """Ranks that wait for an order get to release their devices themselves."""
+        start, self._start = self._start, None
+        with self._cleanup:
+            if start:
+                (self._home / "end").touch()
+                self._deadline.restart(_SECONDS_TO_END)
+                next(self._events)
 
-    def _run_on(self, ranks: "_Residents", folder: Path, tell: Callable[[str], None], brief: bool) -> Output:
-        is_cold = self.starts_slowly and not ranks.orders  # The first run compiles the buckets that it uses.
-        began = time.monotonic()
-        ranks.order(folder, brief)
-        by_rank = ranks.receive(FIRST_RUN_SECONDS if is_cold else self.run_timeout or self.time_limit, tell)
+    def _start_ranks(self, start: Trial, tell: Callable[[str], None]) -> None:
+        self.close()
+        tell(f"starting in mode {start.mode}")
+        self._home = self._trial_folder = self._cleanup.enter_context(scratch_folder("orders"))
+        job = self.job(start.begin(self._home))
+        self._events = self._cleanup.enter_context(contextlib.closing(job.events(self._deadline)))
+        self._answering_ranks, self._orders = job.nproc, 0
+        self._receive(FIRST_RUN_SECONDS, tell)
+        self._start = start
+        tell("first run")
+
+    def _order_run(self, folder: Path, tell: Callable[[str], None], brief: bool) -> Output:
+        is_cold = self.starts_slowly and not self._orders  # The first run compiles the buckets that it uses.
+        order = Order(self._orders, None if folder == self._trial_folder else str(folder), brief)
+        self._orders, self._trial_folder, began = self._orders + 1, folder, time.monotonic()
+        (draft := self._home / "draft").write_bytes(msgspec.json.encode(order))
+        draft.rename(self._home / f"{order.number}.order")
+        by_rank = self._receive(FIRST_RUN_SECONDS if is_cold else self.run_timeout or self.time_limit, tell)
         if not brief:
             self.slowest = max(self.slowest or 0, time.monotonic() - began)
             self.steps_per_run = by_rank[0].steps
             self.memory.append(np.array([sample for results in by_rank for sample in results.memory]))
         return named([np.load(io.BytesIO(results.arrays), allow_pickle=False) for results in by_rank])
+
+    def _receive(self, seconds: float, tell: Callable[[str], None]) -> list[Results]:
+        self._deadline.restart(seconds)
+        start, self._start = self._start, None  # Unless all answer, there is no point in waiting for them to end.
+        by_rank: dict[int, Results] = {}
+        while len(by_rank) < self._answering_ranks:
+            if isinstance(event := next(self._events), Outcome):
+                raise _EndedError(self.describe_ending(event))
+            rank, report = event
+            if isinstance(report, str):
+                tell(report)
+            else:
+                by_rank[rank] = report
+        self._start = start
+        return [by_rank[rank] for rank in sorted(by_rank)]
 
 
 def named(by_rank: list[Mapping[str, np.ndarray]]) -> Output:
@@ -139,46 +175,4 @@ def named(by_rank: list[Mapping[str, np.ndarray]]) -> Output:
 
 
 class _EndedError(Exception):
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
-
-
-class _Residents:
-    """A job that is up. `folder` holds the trial that its ranks are in."""
-
-    def __init__(self, make_job: Callable[[Mapping[str, str]], Job[Any, Results | str]], start: Trial) -> None:
-        self.start, self.orders = start, 0
-        self._deadline, self._idle = Deadline(), False
-        with contextlib.ExitStack() as cleanup:
-            self.folder = self._home = cleanup.enter_context(scratch_folder("orders"))
-            self._job = make_job(start.begin(self._home))
-            self._events = cleanup.enter_context(contextlib.closing(self._job.events(self._deadline)))
-            self._cleanup = cleanup.pop_all()
-
-    def order(self, folder: Path, brief: bool) -> None:
-        order, draft = Order(self.orders, None if folder == self.folder else str(folder), brief), self._home / "draft"
-        self.orders, self.folder, self._idle = self.orders + 1, folder, False
-        draft.write_bytes(msgspec.json.encode(order))
-        draft.rename(self._home / f"{order.number}.order")
-
-    def receive(self, seconds: float, tell: Callable[[str], None]) -> list[Results]:
-        self._deadline.restart(seconds)
-        by_rank: dict[int, Results] = {}
-        while len(by_rank) < self._job.nproc:
-            if isinstance(event := next(self._events), Outcome):
-                raise _EndedError(event)
-            rank, report = event
-            if isinstance(report, str):
-                tell(report)
-            else:
-                by_rank[rank] = report
-        self._idle = True
-        return [by_rank[rank] for rank in sorted(by_rank)]
-
-    def close(self) -> None:
-        """Ranks that wait for an order get to release their devices themselves."""
-        with self._cleanup:
-            if self._idle:
-                (self._home / "end").touch()
-                self._deadline.restart(_SECONDS_TO_END)
-                next(self._events)
+    """Says how the ranks ended before they had answered."""

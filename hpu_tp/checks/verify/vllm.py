@@ -13,14 +13,14 @@ import numpy as np
 from msgspec import Struct
 
 from hpu_tp import bridge
+from hpu_tp.checks.verify import resident
 from hpu_tp.checks.verify.outputs import Output
-from hpu_tp.checks.verify.resident import MEAN_DELAY_SECONDS, ResidentWorkload, Results, memory_in_use, orders
+from hpu_tp.checks.verify.resident import ResidentWorkload, Results
 from hpu_tp.checks.verify.workload import describe_ending, stamp
 from hpu_tp.checks.vllm_engine import Engine, EngineChoice, engine_job, require_vllm, started
 from hpu_tp.errors import InputError
 from hpu_tp.launch.job import Job
 from hpu_tp.launch.ranks import Outcome
-from hpu_tp.plans import gate
 from hpu_tp.plans.trial import Trial
 from hpu_tp.settings import Mode, QkNorm, Settings
 
@@ -126,11 +126,11 @@ def work(task: _VllmTask) -> Iterator[Results | str]:
     with started(task.engine, _check_config) as engine:
         engine.on_workers(_skew_steps)
         yield Results()
-        for order in orders():
+        for order in resident.orders():
             if order.switch_to:
                 engine.on_workers(_switch, order.switch_to)
             arrays, steps = yield from _play(engine, task.first_prompt, order.brief)
-            yield Results.of(arrays, steps, engine.on_workers(_memory))
+            yield Results.of(arrays, steps, engine.on_workers(resident.memory_in_use))
 
 
 def _check_config(config: Any) -> None:
@@ -179,9 +179,7 @@ def _switch(worker: Any, folder: str) -> None:
     from hpu_tp.replay import replayer_of
 
     bridge.synchronize()
-    gate.switch_trial(folder)
-    if clear_graphs := getattr(worker.model_runner.model, "clear_cache", None):
-        clear_graphs()
+    resident.switch_trial(folder, worker.model_runner.model)
     if replayer := replayer_of(worker.model_runner.get_model()):
         replayer.restart()
 
@@ -192,11 +190,7 @@ def _skew_steps(worker: Any) -> None:
 
     @functools.wraps(execute_model)
     def execute_later(*args: Any, **kwargs: Any) -> Any:
-        time.sleep(delays.expovariate(1 / MEAN_DELAY_SECONDS))
+        time.sleep(delays.expovariate(1 / resident.MEAN_DELAY_SECONDS))
         return execute_model(*args, **kwargs)
 
     worker.model_runner.execute_model = execute_later
-
-
-def _memory(worker: Any) -> tuple[int, int]:
-    return memory_in_use()
