@@ -16,7 +16,7 @@ REASONS = {
     r"no attribute 'optimizer_|_hpex_C\.fused_norm": "The kernels of the fused optimizers are not emulated.",
     r"_hpex_C\.expand_into_jagged": "The kernels for recommender models are not emulated.",
     r"transformer_engine": "Intel Transformer Engine, for FP8 training, is a package apart from the bridge.",
-    r"test_hpu_hooks.py::test_fun:": "It counts the hooks with which the bridge names modules for its profiler.",
+    r"test_hpu_hooks.py::test_fun:": "It counts the hooks with which the bridge names modules in its graphs.",
     r"test_const_serialization_cache": "It reads the files in which Intel's graph compiler keeps constants.",
     r"test_record_stream.*(re-used|assert 0 != 0)": "It compares addresses, and data_ptr() is 0 here.",
     r"resize_empty_out.*not close": "It compares unwritten memory of the host, which sometimes holds NaN.",
