@@ -1,8 +1,8 @@
 """Records a workload's sites, searches for the safeguards that must stay, and writes the plan."""
 
 import contextlib
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -15,7 +15,7 @@ from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.plans.fit import bound, changed_flags, stack_misfit
 from hpu_tp.plans.plan_file import Plan, PlannedSite, PlanStack, ReplayApproval, Verification, digest, save_plan
-from hpu_tp.plans.probe_file import load_probe
+from hpu_tp.plans.probe_file import Probe, load_probe
 from hpu_tp.plans.search import Found, NoPlanError, Note, Relaxed, Search, fault_rate, miss_chance
 from hpu_tp.plans.trial import REPLAY, UNTRACED, Judged, Sightings, Trial
 
@@ -26,34 +26,22 @@ _LONGEST_EVIDENCE = 400
 
 
 @dataclass(frozen=True)
-class Doubts:
-    """What a probe of the device found untrue, and where. `bridge` is None without a probe."""
-
-    rules: Collection[str] = ()
-    isolation: bool = False
-    bridge: str | None = None
-    flags: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Tuned:
     plan: Plan
     runs: int
     resumed_runs: int
 
 
-def read_doubts(probe: str | Path | None) -> Doubts:
-    if probe is None:
-        return Doubts()
-    found = load_probe(probe)
-    if found.stack.group != "lazy":
-        raise InputError(f"the probe {probe} ran without lazy collectives: run hpu-tp probe again, with them")
-    return Doubts(found.contradicted_rules, not found.isolation_holds, found.stack.bridge_version, found.flags)
+def read_probe(path: str | Path) -> Probe:
+    probe = load_probe(path)
+    if probe.stack.group != "lazy":
+        raise InputError(f"the probe {path} ran without lazy collectives: run hpu-tp probe again, with them")
+    return probe
 
 
-def tune(verifier: Verifier, path: Path, repeats: int, doubts: Doubts | None = None) -> Tuned:
+def tune(verifier: Verifier, path: Path, repeats: int, probe: Probe | None = None) -> Tuned:
     """Writes `path` only at the end. Until then each run goes into a journal beside it, for the next call to resume."""
-    draft = _keep_unobserved(verifier, _record(verifier, doubts or Doubts()), path)
+    draft = _keep_unobserved(verifier, _record(verifier, probe), path)
     order = _removable(draft)
     journal = _Journal(path, [verifier.workload.fingerprint, draft])
 
@@ -91,7 +79,7 @@ def _removable(plan: Plan) -> list[str]:
     return [REPLAY] if plan.replays else plan.relaxed
 
 
-def _record(verifier: Verifier, doubts: Doubts) -> Plan:
+def _record(verifier: Verifier, probe: Probe | None) -> Plan:
     """The analyzer's verdicts, from a run that keeps every break and so cannot be cut short by a faulty site."""
     _, failure, sightings = verifier.attempt("Recording the sites", Trial("auto", verifier.qk_norm, dry_run=True))
     if failure:
@@ -105,15 +93,15 @@ def _record(verifier: Verifier, doubts: Doubts) -> Plan:
             f"the workload has no breaks to remove and replays no step ({stack.bridge_mode}, "
             f"world size {stack.world_size}). {NOTHING_TO_REMOVE}"
         )
-    if doubts.bridge and sightings.sites:
-        _refuse_foreign_probe(doubts, stack)
+    if probe and sightings.sites:
+        _refuse_foreign_probe(probe, stack)
     return Plan(
         stack=stack,
         groups=sorted(sightings.groups),
         models=sorted(sightings.models),
         sources=sorted(sightings.sources),
         replay=None if sightings.sites else ReplayApproval(True, "replayed steps gave the results of guarded ones"),
-        sites={name: _judge(calls, doubts) for name, calls in sightings.sites.items()},
+        sites={name: _judge(calls, probe) for name, calls in sightings.sites.items()},
     )
 
 
@@ -123,23 +111,23 @@ def _replays(verifier: Verifier) -> bool:
     return bool(attempt.sightings.replayed_steps or attempt.failure)
 
 
-def _refuse_foreign_probe(doubts: Doubts, stack: PlanStack) -> None:
-    if doubts.bridge != stack.bridge:
-        raise InputError(f"the probe is of bridge {doubts.bridge}, and this is {stack.bridge}: run hpu-tp probe again")
-    if changes := [f"{name}={now}, not {then}" for name, then, now in changed_flags(doubts.flags, stack.flags)]:
+def _refuse_foreign_probe(probe: Probe, stack: PlanStack) -> None:
+    if (probed := probe.stack.bridge_version) != stack.bridge:
+        raise InputError(f"the probe is of bridge {probed}, and this is {stack.bridge}: run hpu-tp probe again")
+    if changes := [f"{name}={now}, not {then}" for name, then, now in changed_flags(probe.flags, stack.flags)]:
         raise InputError(
             f"the workload has other flags than the probe ({'; '.join(changes)}): run hpu-tp probe again with these"
         )
 
 
-def _judge(calls: set[Judged], doubts: Doubts) -> PlannedSite:
+def _judge(calls: set[Judged], probe: Probe | None) -> PlannedSite:
     boldest = min(calls, key=lambda each: (CAUTION[each.verdict], each.rule == UNTRACED, each.rule))
     verdict, rule = boldest.verdict, boldest.rule
-    if verdict != "keep":
+    if probe and verdict != "keep":
         # Even a site that drops its break is isolated in a step that is not traced.
-        if doubts.isolation:
+        if not probe.isolation_holds:
             return PlannedSite("keep", CONTRADICTED, "inferred", "the isolating op did not hold in the probe")
-        if untrue := sorted({each.rule for each in calls}.intersection(doubts.rules)):
+        if untrue := sorted({each.rule for each in calls} & probe.contradicted_rules):
             return PlannedSite("keep", CONTRADICTED, "inferred", f"the probe contradicts the rule {untrue[0]}")
     site = PlannedSite(verdict, rule, RULES[rule].grade if rule in RULES else "inferred")
     return bound(site, [each.call for each in calls])

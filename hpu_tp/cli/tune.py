@@ -30,9 +30,9 @@ def tune(
     probe_path = probe or Settings.from_env().probe
     check_outputs({"--plan": plan}, [probe_path, *shared.files_of(options)])
     check_replaceable("--plan", plan)
-    doubts = tuning.read_doubts(probe_path)
+    findings = tuning.read_probe(probe_path) if probe_path else None
     with choice.verifier("auto") as verifier:
-        tuned = tuning.tune(verifier, plan, repeats, doubts) if verifier.ok else None
+        tuned = tuning.tune(verifier, plan, repeats, findings) if verifier.ok else None
     Console().print(render_checks(verifier), soft_wrap=True)
     if tuned is None:
         raise HpuTpError("no plan was written, because a check failed before any safeguard was removed")

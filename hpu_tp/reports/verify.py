@@ -12,14 +12,18 @@ from rich.text import Text
 
 from hpu_tp.checks.tune import Tuned
 from hpu_tp.checks.verify.verifier import Check, Verifier, describe_runs
-from hpu_tp.plans.plan_file import PlanStack
 
 _STATUS = {True: ("ok      ", "green"), False: ("FAILED  ", "bold red"), None: ("skipped ", "yellow")}
 _NOT_PRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 
 
 def title(verifier: Verifier) -> str:
-    return f"{verifier.workload.name}{_where(verifier.stack)}"
+    name, stack = verifier.workload.name, verifier.stack
+    if stack is None:
+        return name
+    if stack.emulated:
+        return f"{name}, on the emulator"
+    return f"{name}, on bridge {stack.bridge} ({stack.bridge_mode})" if stack.bridge else f"{name}, with no bridge"
 
 
 def render_checks(verifier: Verifier) -> Group:
@@ -72,14 +76,6 @@ def junit_xml(suite_name: str, checks: Sequence[Check]) -> bytes:
             ElementTree.SubElement(case, kind, message=detail.partition("\n")[0]).text = detail
     ElementTree.indent(suites)
     return ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True) + b"\n"
-
-
-def _where(stack: PlanStack | None) -> str:
-    if stack is None:
-        return ""
-    if stack.emulated:
-        return ", on the emulator"
-    return f", on bridge {stack.bridge} ({stack.bridge_mode})" if stack.bridge else ", with no bridge"
 
 
 def _printable(text: str) -> str:

@@ -24,7 +24,7 @@ from hpu_tp.checks.probe import run as probing
 from hpu_tp.checks.probe import tools as probe_tools
 from hpu_tp.checks.probe.cases import SETUPS, ProbeRequest, Seen
 from hpu_tp.checks.probe.isolation import changes, samples
-from hpu_tp.checks.tune import read_doubts, tune
+from hpu_tp.checks.tune import read_probe, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.cli.app import main
 from hpu_tp.plans.plan_file import load_plan
@@ -134,7 +134,7 @@ def test_tune_switches_off_a_contradicted_rule(clean, faulty, tmp_path):
     sites = []
     with contextlib.closing(Chain(3)) as chain:
         for probe in (clean.path, tmp_path / "faulty.json"):
-            tune(Verifier(chain, "split"), tmp_path / "plan.json", 1, read_doubts(probe))
+            tune(Verifier(chain, "split"), tmp_path / "plan.json", 1, read_probe(probe))
             sites.append([(site.verdict, site.rule) for site in load_plan(tmp_path / "plan.json").sites.values()])
     assert sites == [[("drop", "clean-operand")] * 3, [("keep", "contradicted-by-probe")] * 3]
 

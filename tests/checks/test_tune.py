@@ -12,14 +12,14 @@ import msgspec
 import pytest
 
 from hpu_tp.analysis.events import Stack
-from hpu_tp.checks.tune import CONTRADICTED, FAILED, UNOBSERVED, Doubts, journal_of, read_doubts, tune
+from hpu_tp.checks.tune import CONTRADICTED, FAILED, UNOBSERVED, journal_of, read_probe, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.errors import InputError
 from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.plans.probe_file import save_probe
 from tests.checks.chain import Chain
 from tests.checks.fault_trials import run_trial
-from tests.plans.probes import made_up
+from tests.plans.probes import EXACT, contradicting, made_up
 
 ROOT = Path(__file__).parents[2]
 
@@ -79,10 +79,16 @@ def test_a_plan_that_does_not_fit_fails_verify_though_its_answers_match(chain, t
 
 
 @pytest.mark.parametrize(
-    ("doubts", "count"), [(Doubts({"clean-operand"}), 12), (Doubts({"view-operand"}), 0), (Doubts(isolation=True), 12)]
+    ("cases", "count"),
+    [
+        ([EXACT, contradicting("clean-operand")], 12),
+        ([EXACT, contradicting("direct-group")], 0),
+        ([contradicting("float32", "isolation")], 12),
+    ],
 )
-def test_sites_that_rest_on_a_contradicted_rule_keep_their_breaks(chain, tmp_path, doubts, count):
-    plan = tune(with_faults(chain, ""), tmp_path / "plan.json", 1, doubts).plan
+def test_sites_that_rest_on_a_contradicted_rule_keep_their_breaks(chain, tmp_path, cases, count):
+    verifier = with_faults(chain, "")
+    plan = tune(verifier, tmp_path / "plan.json", 1, made_up(*cases, bridge=verifier.stack.bridge)).plan
     assert len(pinned(plan, CONTRADICTED)) == sum(site.verdict == "keep" for site in plan.sites.values()) == count
 
 
@@ -98,7 +104,7 @@ def test_a_probe_of_another_stack_is_refused(chain, tmp_path, change, told):
     verifier = with_faults(chain, "")
     save_probe(msgspec.structs.replace(made_up(bridge=verifier.stack.bridge), **change), tmp_path / "probe.json")
     with pytest.raises(InputError, match=f"{told}.*probe again"):
-        tune(verifier, tmp_path / "plan.json", 1, read_doubts(tmp_path / "probe.json"))
+        tune(verifier, tmp_path / "plan.json", 1, read_probe(tmp_path / "probe.json"))
 
 
 def test_only_a_device_earns_the_grade_verified(chain, tmp_path, monkeypatch):

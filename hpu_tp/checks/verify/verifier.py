@@ -26,6 +26,7 @@ NOTHING_TO_REMOVE = (
     "In lazy mode it needs PT_HPU_LAZY_MODE=1, PT_HPU_ENABLE_LAZY_COLLECTIVES=true and collectives on the hpu device. "
     "In compile mode it needs compiled layers that hpu_tp replays, as with --vllm; the log says why any is not"
 )
+_OPENING_RUNS = 4  # Stock, the baseline twice, and one that is corrupted.
 _MOST_SITES_SAMPLED = 8
 _WARM_UP_SHARE = 0.1
 
@@ -66,19 +67,19 @@ class Verifier:
         self._clock = time.monotonic()
         self._stage = "", 0, 1
 
-        stock = self._output_of(Trial("off", "split"), "Running stock (mode off)") if use_stock else None
+        stock = self._output_of(Trial("off", "split"), "Running stock (mode off)", 0) if use_stock else None
         wire = Settings.from_env().wire
         self._arithmetic = f"the {qk_norm} norm" + ("" if wire == "native" else f" with {wire} on the wire")
         # Mode off compresses nothing, and under vLLM it keeps to one norm.
         off_will_do = self.stack is not None and wire == "native" and not workload.starts_slowly
         self._baseline_trial = trial = Trial("off" if off_will_do else "safe", qk_norm)
         reuses_stock = trial == Trial("off", "split")
-        first = stock if reuses_stock else self._output_of(trial, "Running the baseline")
+        first = stock if reuses_stock else self._output_of(trial, "Running the baseline", 1)
         if not first:
             raise InputError(
                 "the workload gave no output to compare: print its results, or name their file in --output"
             )
-        self._baseline = baseline = Baseline(first, self._output_of(trial, "Running the baseline again"))
+        self._baseline = baseline = Baseline(first, self._output_of(trial, "Running the baseline again", 2))
         told = "; ".join(filter(None, [*baseline.describe(), workload.scope, baseline.flaw]))
         self._add(f"mode {trial.mode} repeats itself", not baseline.flaw, told)
         if not baseline.flaw:
@@ -175,12 +176,11 @@ class Verifier:
         with scratch_folder("trial") as folder:
             return self._run(trial, folder, Sightings())
 
-    def _output_of(self, trial: Trial, doing: str) -> Output:
-        self.show(doing)
+    def _output_of(self, trial: Trial, doing: str, done: int) -> Output:
+        self.show(doing, done, _OPENING_RUNS)
         result = self._run_once(trial)
         if isinstance(result, str):
             raise HpuTpError(f"the workload fails in mode {trial.mode}, before any break is removed: {result}")
-        self.show(doing, 1)
         return result
 
     def _differences(self, trial: Trial) -> tuple[str | None, str | None]:
@@ -203,7 +203,7 @@ class Verifier:
         return None
 
     def _check_sight(self) -> bool:
-        self.show("Corrupting every collective on purpose")
+        self.show("Corrupting every collective on purpose", 3, _OPENING_RUNS)
         corruptions = (Corruption(self._baseline.corruption_size, integers=integers) for integers in (False, True))
         noticed = any(self._notice(Trial("safe", self.qk_norm, corruption=each)) for each in corruptions)
         told = f"it {'changed' if noticed else 'did not change'} when every collective was given {self.corruption}"
@@ -243,7 +243,7 @@ class Verifier:
             self._add(name, ok, figures + ("" if ok else ". If that is expected, raise --tolerance or pass --no-stock"))
 
     def _compare_with_reference(self, outputs: dict[str, Output]) -> None:
-        self.show("Comparing the baselines")
+        self.show("Comparing the baselines", 3, _OPENING_RUNS)
         if expected := self.workload.reference():
             for name, output in outputs.items():
                 self._add(f"{name} agrees with unsharded maths", *self.workload.closeness(expected, output))

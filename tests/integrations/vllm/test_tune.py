@@ -22,12 +22,13 @@ def tune(rig, folder, model, *options, buckets=FEW_BUCKETS, **variables):
 def test_a_fault_that_moves_no_token_is_pinned_and_the_plan_then_serves(rig, own_engine, tmp_path):
     model = TinyModel(layers=2)
     # The worker tries one all-reduce at start-up. Then each step has one for the embedding, and in each layer one for
-    # the q/k norm, the attention's output and the experts'.
+    # the q/k norm, the attention's output and the experts'. The adaptive norm would add three at start-up.
     fault = {"HPU_EMULATOR_FAULTS": "wrong=4 period=7 error=0.002"}
     done = tune(rig, tmp_path, rig.checkpoint(model).path, PT_HPU_LAZY_MODE="1", HPU_TP_QK_NORM="fused", **fault)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "This starts vLLM twice" in done.stderr
     assert done.stderr.count("Starting vLLM") == 2
+    assert "Running the baseline again: 2/4" in done.stderr
     plan = load_plan(tmp_path / "plan.json")
     [pinned] = plan.sites.keys() - plan.relaxed
     assert (pinned, len(plan.sites)) == (list(plan.sites)[2], 8)
