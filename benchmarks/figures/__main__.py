@@ -49,7 +49,8 @@ def figures(
     if markdown:  # It holds the user's own text, so a full disk must leave the old one whole.
         replace_file(markdown, page.refreshed(_read_page(markdown), report).encode())
     judged = [figure for figure in report.figures.values() if isinstance(figure, JudgedFigure)]
-    Console().print(rich_table(page.targets_grid([target for figure in judged for target in figure.targets])))
+    grid = page.targets_grid([target for figure in judged for target in figure.targets])
+    Console(width=120).print(rich_table(grid))
     bench.conclude(report, json)
 
 

@@ -44,8 +44,10 @@ def render(report: BenchReport) -> Group:
 
 def rich_table(cells: Cells) -> RichTable:
     table = RichTable(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
-    for index, heading in enumerate(cells.headings):
-        table.add_column(Text(heading), justify="right" if index else "left", overflow="fold")
+    # In a narrow terminal the headings give way, and not a variant's name.
+    table.add_column(Text(cells.headings[0]), no_wrap=True)
+    for heading in cells.headings[1:]:
+        table.add_column(Text(heading), justify="right", overflow="fold")
     for row in cells.rows:
         table.add_row(*(Text(cell) for cell in row))
     return table

@@ -8,8 +8,8 @@ from rich.text import Text
 from hpu_tp.checks.demo import DemoResult, VariantResult
 
 _SOURCES = {
-    "gaudi": "Launches: counted by the installed Gaudi bridge",
-    "emulator": "Launches: counted on the emulator, not on a Gaudi",
+    "gaudi": "Launches were counted by the installed Gaudi bridge.",
+    "emulator": "Launches were counted on the emulator, not on a Gaudi.",
 }
 
 
@@ -41,7 +41,7 @@ def _answers(variant: VariantResult) -> tuple[str, str, Text]:
 
 def _notes(result: DemoResult) -> list[str]:
     if result.variants["stock"].launches_per_step is not None:
-        source = _SOURCES[result.backend] + (", replaying HPU graphs." if result.graphs else ", without graphs.")
+        source = _SOURCES[result.backend] + (" Steps replay HPU graphs." if result.graphs else " Steps use no graph.")
     elif result.backend == "gloo":
         source = "This ran on plain gloo with no bridge, so there are no launches to count."
     else:

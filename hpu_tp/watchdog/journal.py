@@ -146,8 +146,8 @@ def read_record(folder: Path, rank: int) -> Record:
         if stage:
             with contextlib.suppress(msgspec.DecodeError):  # A running rank was writing this slot.
                 body = start + _SLOT_PREFIX.size
-                index, *fields = msgspec.msgpack.decode(data[body : body + size], type=_Stored)
-                entries.append(Entry(Stage(stage), groups[index], *fields))
+                stored: _Stored = msgspec.msgpack.decode(data[body : body + size], type=_Stored)
+                entries.append(Entry(Stage(stage), groups[stored[0]], *stored[1:]))
     counts = {group: header[_COUNTS + index] for index, group in enumerate(groups)}
     entries.sort(key=lambda entry: entry.order)
     return Record(header[_THREAD], header[_CAPTURES], counts, tuple(entries))

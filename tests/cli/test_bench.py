@@ -9,7 +9,8 @@ import pytest
 from hpu_tp import bridge
 from hpu_tp.analysis.events import Stack
 from hpu_tp.checks.bench import figures
-from hpu_tp.checks.bench.results import BenchReport
+from hpu_tp.checks.bench.results import BenchReport, Figure, Table
+from hpu_tp.checks.built_in import VARIANTS
 from hpu_tp.plans.probe_file import Case, Costs, Probe, save_probe
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "performance.md").read_text()
@@ -33,6 +34,15 @@ def test_it_counts_launches_on_the_emulator(run):
     assert "counted-on-emulator" in out
     report = msgspec.json.decode(Path("bench.json").read_bytes(), type=BenchReport)
     assert [cell.median for cell in report.figures["launches"].tables[0].rows["stock"].values()] == [15, 16]
+
+
+def test_a_narrow_terminal_keeps_the_variants_names_whole(run, monkeypatch):
+    cells = {f"TP {tp}, {operands}": [564] for tp in (2, 4, 8) for operands in ("bf16", "FP8")}
+    table = Table.of("Launches", "counted-on-emulator", dict.fromkeys(VARIANTS, cells))
+    monkeypatch.setattr(figures, "run_bench", lambda *_: BenchReport("", {"launches": Figure([table])}))
+    monkeypatch.setenv("COLUMNS", "80")
+    out = run("bench")[1]
+    assert [name for name in VARIANTS if not re.search(rf"^ +{name}( +564){{6}} *$", out, re.MULTILINE)] == []
 
 
 def test_a_probe_gives_the_values_to_export(run, monkeypatch):

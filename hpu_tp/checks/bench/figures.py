@@ -116,7 +116,8 @@ def thresholds(session: Session) -> Figure:
     ]
     if probe and probe.emulated:
         notes.insert(0, "This probe ran on the emulator, so these values are not for a Gaudi.")
-    return Figure([Table.of("HPU_TP_QK_NORM_TOKENS by mode and weights", "estimated", tokens)], notes=notes)
+    title = "Tokens up to which the replicated q/k norm pays, by mode and weights"
+    return Figure([Table.of(title, "estimated", tokens)], notes=notes)
 
 
 def device(session: Session) -> Figure:
