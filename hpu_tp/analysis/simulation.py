@@ -1,5 +1,6 @@
 """Plays one rank's events through the model of the bridge, collecting what each step ran, and the hazards."""
 
+import itertools
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -126,7 +127,10 @@ class RecordedRun(Simulation):
         self.costly_operands: dict[tuple[str, ev.At], Hazard] = {}
         self.marks_near_gaps: dict[int, Access] = {}  # By position. What was missed may lie on either side of them.
         self.replay_verdicts: dict[str, ev.ReplayVerdict] = {}
-        self.is_compiled = trace.stack.group == "eager" and any(type(event) is ev.Region for event in trace.events)
+        events = trace.events if trace.stack.group == "eager" else ()
+        since_first_region = set(itertools.dropwhile(lambda kind: kind is not ev.Region, map(type, events)))
+        self.is_compiled = bool(since_first_region)
+        self.sees_uploads = ev.Upload in since_first_region if self.is_compiled else trace.version > 1
         self._forms = trace.forms()
         self._caches = Caches(self._forms) if trace.version > 1 else None
         self._marks_in_step: list[int] = []

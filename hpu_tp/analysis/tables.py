@@ -37,13 +37,12 @@ class AnalyzedRank(NamedTuple):
 
 
 def counts(rank: AnalyzedRank, step: StepRecord) -> report.CountsPerStep:
-    sees_ops = rank.trace.version > 1 and not rank.recorded.is_compiled
     has_guard_hook = step.guard_checks or len(step.regions) == step.replayed_regions or step.compilations
     return report.CountsPerStep(
         launches=step.launches,
         collectives=step.collectives,
         replays=step.replays,
-        blocking_uploads=len(step.blocking_uploads) if sees_ops else None,
+        blocking_uploads=len(step.blocking_uploads) if rank.recorded.sees_uploads else None,
         regions=len(step.regions),
         replayed_regions=step.replayed_regions,
         guard_checks=step.guard_checks if has_guard_hook else None,

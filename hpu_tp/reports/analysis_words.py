@@ -37,6 +37,7 @@ _COMPILED_COLUMNS = {
     "Guard checks": "guard_checks",
     "Graph breaks": "graph_breaks",
     "Collectives": "collectives",
+    "Blocking uploads": "blocking_uploads",
 }
 GRADES = {"read": "read in the bridge's source", "inferred": "inferred", "verified": "verified on a device"}
 

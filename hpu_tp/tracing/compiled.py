@@ -11,7 +11,7 @@ import torch
 
 from hpu_tp.analysis import events as ev
 from hpu_tp.hooks import Interception, when_imported
-from hpu_tp.tracing import functional
+from hpu_tp.tracing import functional, uploads
 from hpu_tp.tracing.locations import Locations
 from hpu_tp.tracing.recorder import Recorder
 
@@ -51,6 +51,8 @@ class CompileRecorder:
             self._next_hook = set_hook(self._after_guards)
             self._hooks.callback(set_hook, self._next_hook)
         self._hooks.enter_context(functional.intercept_calls(self._record_functional))
+        if uploads.CAN_WATCH:
+            self._hooks.enter_context(uploads.UploadWatcher(self._record_upload))
         self._hooks.callback(self.read_logs)
 
     def close(self) -> None:
@@ -93,6 +95,10 @@ class CompileRecorder:
             self._locations.module_on_stack()
             self._recorder.emit(ev.GuardCheck())
         return cache_hit if self._next_hook is None else self._next_hook(cache_hit)
+
+    def _record_upload(self, blocking: bool) -> None:
+        if self._recorder.is_listening():
+            self._recorder.emit(ev.Upload(0, blocking, self._region_at or self._locations.here()))
 
     def _record_functional(self, call: Any, issue: Callable[[], Any]) -> Any:
         return self._recorder.record_collective(call, issue, self._region_at)

@@ -23,9 +23,9 @@ from hpu_tp.tracing import functional, groups
 from hpu_tp.tracing.identities import Identities
 from hpu_tp.tracing.schemas import Effect, OpInfo, describe
 
-_MASKABLE = ("index", "index_put", "index_put_", "_index_put_impl_")
+MASKABLE = ("index", "index_put", "index_put_", "_index_put_impl_")
 _COPIES = frozenset({"_to_copy", "copy_"})
-_TOLD_BY_ARGUMENTS = _COPIES.union(_MASKABLE, ["repeat_interleave"])
+_TOLD_BY_ARGUMENTS = _COPIES.union(MASKABLE, ["repeat_interleave"])
 _SEQUENCES = (tuple, list)
 _NO_TENSORS = frozenset({int, float, bool, type(None)})
 # Looking up an enum's member costs more than the test that it is for.
@@ -137,7 +137,7 @@ class Recorder(TorchDispatchMode):
     def after_function(self, name: str, args: Any, kwargs: Any, result: Tensor) -> None:
         """For a result that no op was seen to make."""
         if name in _HIDDEN and all(result is not value for value in args):
-            operands = [value for value in (*args, *kwargs.values()) if _on_device(value)]
+            operands = [value for value in (*args, *kwargs.values()) if on_device(value)]
             if self.before_op is not None:
                 self.before_op(operands)
             reads, info = (
@@ -148,7 +148,7 @@ class Recorder(TorchDispatchMode):
             self.emit(ev.Compute(info.name, reads, (), (), (self._tensors.add(result),), self._locate(), form))
 
     def after_setting_data(self, tensor: Tensor, source: Tensor) -> None:
-        if _on_device(source) and tensor is not source:
+        if on_device(source) and tensor is not source:
             same = self.identify(source)
             self.emit(ev.Alias(self._tensors.add(tensor), same))
 
@@ -195,13 +195,13 @@ class Recorder(TorchDispatchMode):
     __torch_dispatch__ = dispatch
 
     def _record_host_read(self, info: OpInfo, args: Any, kwargs: Any) -> None:
-        if info.effect is _READ_SCALAR and _on_device(args[0]):
+        if info.effect is _READ_SCALAR and on_device(args[0]):
             self._record_sync("item", args[0])
         elif (source := _downloaded(info.name, args, kwargs)) is not None:
             self._record_sync("download" if source.is_contiguous() else "strided download", source)
 
     def _record_any(self, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None:
-        results = [tensor for tensor in (result if isinstance(result, _SEQUENCES) else (result,)) if _on_device(tensor)]
+        results = [tensor for tensor in (result if isinstance(result, _SEQUENCES) else (result,)) if on_device(tensor)]
         if info.effect is not _COMPUTE:
             for tensor in results:
                 self._record_alias(info, args, tensor)
@@ -211,7 +211,7 @@ class Recorder(TorchDispatchMode):
             if fresh or writes:
                 name = _specific_name(info.name, args, kwargs, results)
                 form = self._form_of(info, args, kwargs)
-                if info.name in _MASKABLE:
+                if info.name in MASKABLE:
                     self._record_index_uploads(args[1])
                 self.emit(ev.Compute(name, reads, listed, writes, fresh, self._locate(), form))
 
@@ -252,12 +252,12 @@ class Recorder(TorchDispatchMode):
             elif type(value) in _NO_TENSORS:
                 continue
             elif isinstance(value, _SEQUENCES):
-                found = tuple([self.identify(item) for item in value if _on_device(item)])
+                found = tuple([self.identify(item) for item in value if on_device(item)])
                 if not written:
                     listed += found
                     continue
             else:
-                found = (self.identify(value),) if _on_device(value) else ()
+                found = (self.identify(value),) if on_device(value) else ()
             if written:
                 writes += found
             else:
@@ -266,7 +266,7 @@ class Recorder(TorchDispatchMode):
 
     def _record_transfer(self, op: str, args: Any, kwargs: Any, results: list[Tensor]) -> bool:
         source = args[1] if op == "copy_" else args[0]
-        if _on_device(source) == bool(results):
+        if on_device(source) == bool(results):
             return False
         if results and op == "copy_":
             self._record_sync("upload", args[0])
@@ -292,11 +292,11 @@ class Recorder(TorchDispatchMode):
         return work
 
     def _record_missed_collective(self, operands: list[Any]) -> None:
-        if any(map(_on_device, operands)):
+        if any(map(on_device, operands)):
             self.emit(ev.Gap("a collective in C++ or in a backward pass", 0, self._locate()))
 
     def _numbered(self, tensors: list[Tensor]) -> _Ids:
-        return tuple(map(self.identify, filter(_on_device, tensors))) if self.sees_ops else ()
+        return tuple(map(self.identify, filter(on_device, tensors))) if self.sees_ops else ()
 
     def _record_functional(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """torch makes the outputs in C++, and calls the group from there. The events come first, as it may hang."""
@@ -369,7 +369,7 @@ class _Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
         if type(result) is Tensor:
-            if not self._recorder.find(result) and _on_device(result):
+            if not self._recorder.find(result) and on_device(result):
                 self._recorder.after_function(getattr(function, "__name__", ""), args, kwargs, result)
         elif result is None and getattr(function, "__self__", None) is Tensor.data:
             self._recorder.after_setting_data(*args)
@@ -385,7 +385,7 @@ def describe_collective(
         work=work,
         group=call.group.group_name,
         ranks=tuple(dist.get_process_group_ranks(call.group)),
-        on_device="hccl" in dist.get_backend(call.group) if first is None else _on_device(first),
+        on_device="hccl" in dist.get_backend(call.group) if first is None else on_device(first),
         inputs=inputs,
         outputs=outputs,
         shape=() if first is None else tuple(first.shape),
@@ -397,15 +397,15 @@ def describe_collective(
     )
 
 
-def _on_device(value: Any) -> bool:
+def on_device(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu and not value.is_meta
 
 
 def _downloaded(op: str, args: Any, kwargs: Any) -> Tensor | None:
-    if op == "copy_" and _on_device(args[1]) and not _on_device(args[0]):
+    if op == "copy_" and on_device(args[1]) and not on_device(args[0]):
         return args[1]
     to_host = op == "_to_copy" and kwargs.get("device") is not None and kwargs["device"].type == "cpu"
-    return args[0] if to_host and _on_device(args[0]) else None
+    return args[0] if to_host and on_device(args[0]) else None
 
 
 def _sums(arguments: tuple[Any, ...]) -> bool:
@@ -420,6 +420,6 @@ def _specific_name(op: str, args: Any, kwargs: Any, results: list[Tensor]) -> st
     if op == "_to_copy" and results[0].dtype != args[0].dtype:
         widens = args[0].is_floating_point() and results[0].element_size() > args[0].element_size()
         return ops.UPCAST if widens else ops.CAST
-    if op in _MASKABLE and any(index is not None and index.dtype is torch.bool for index in args[1]):
+    if op in MASKABLE and any(index is not None and index.dtype is torch.bool for index in args[1]):
         return ops.MASK_INDEX if op == "index" else ops.MASK_WRITE
     return op

@@ -33,19 +33,36 @@ class Head(nn.Module):
         return x - 1
 
 
+def upload(rows):
+    """Five uploads that block, and two that do not."""
+    host = torch.arange(rows * 4.0).view(rows, 4)
+    x = host.to("hpu")
+    x.copy_(host + 1, True)
+    x = x + host.to("hpu", torch.float32, True) + torch.empty_like(x).copy_(host * 3)
+    x = x * torch.tensor([1.0, 2.0, 3.0, 4.0], device="hpu") + host.type_as(x)
+    return x[torch.arange(rows).flip(0)]
+
+
 def decode(recording):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     with hpu_tp.analyze() if recording else contextlib.nullcontext() as analysis, torch.inference_mode():
         model = nn.Sequential(*(torch.compile(part(), backend="eager", dynamic=False) for part in (Layer, Layer, Head)))
         for step, rows in enumerate(ROWS):
-            x, before = torch.arange(rows * 4.0).view(rows, 4).to("hpu"), COUNTS["collectives"]
+            before = COUNTS.copy()
+            x = upload(rows)
             with torch.autograd.profiler.profile(enabled=step == 5) as profile:
                 values = model(x).cpu().tolist()
             if step == 5:
                 seen = collections.Counter(event.name.partition(":")[0] for event in profile.function_events)
         notes.replay_verdict("2", False, "it has a graph break")
-    counts = seen["Torch-Compiled Region"], seen["TorchDynamo Cache Lookup"], COUNTS["collectives"] - before
+    last = COUNTS - before
+    counts = (
+        seen["Torch-Compiled Region"],
+        seen["TorchDynamo Cache Lookup"],
+        last["collectives"],
+        last["blocking_uploads"],
+    )
     return (values, counts, torch._dynamo.utils.counters["stats"]["unique_graphs"]), analysis and analysis.trace
 
 
@@ -69,8 +86,13 @@ def test_recording_changes_no_value_and_no_graph(runs):
 
 def test_a_step_counts_what_torch_counts(runs, report):
     [step] = [kind.per_step for kind in report.kinds if kind.is_headline]
-    assert (step.regions, step.guard_checks, step.collectives) == runs[0][0][1] == (4, 4, 2)
+    assert (step.regions, step.guard_checks, step.collectives, step.blocking_uploads) == runs[0][0][1] == (4, 4, 2, 5)
     assert (step.graph_breaks, report.findings) == (1, [])
+
+
+def test_blocking_uploads_have_their_lines(report):
+    lines = {row.line for row in report.after_warm_up if row.what == "blocking upload"}
+    assert lines == {line_of(upload, text) for text in ('to("hpu")', "host * 3", "type_as", "flip")}
 
 
 def test_graph_breaks_and_failed_guards_have_their_lines(report):

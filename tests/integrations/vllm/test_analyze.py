@@ -71,5 +71,6 @@ def test_a_compiled_decode_step_counts_what_torch_does(served):
     step = decode_step(report)
     assert step.regions - step.replayed_regions == counts["Torch-Compiled Region"] > 0
     assert (step.guard_checks, step.collectives) == (counts["TorchDynamo Cache Lookup"], counts["collectives"])
+    assert step.blocking_uploads == counts["blocking_uploads"]
     replayed = [layer for verdict in report.compiled.replay if verdict.replayed for layer in verdict.layers]
     assert step.replayed_regions == len(replayed) > 0
