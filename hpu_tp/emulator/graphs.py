@@ -111,11 +111,10 @@ class HPUGraph:
         return set(self._inputs)
 
     def mark_user_outputs(self, static_tlist: Sequence[torch.Tensor]) -> None:
-        """Whatever else the graph computes loses its memory after each replay."""
+        """Whatever else the graph computes loses its memory after each replay, even if a later launch updates it."""
         kept = {lazy_of(tensor).root.buffer for tensor in static_tlist if not tensor.is_cpu}
-        computed = {buffer for launch in self._launches for buffer in launch.results} - kept
-        self._spared = {buffer for launch in self._launches for buffer in launch.overwrites - launch.results} - kept
-        self._freed = computed - self._spared
+        self._freed = {buffer for launch in self._launches for buffer in launch.results} - kept
+        self._spared = {buffer for launch in self._launches for buffer in launch.overwrites} - kept - self._freed
         _free(self._freed)
 
     def clear_inputs(self) -> None:

@@ -191,6 +191,20 @@ def what_a_graph_holds_goes_stale(disable_tensor_cache):
 
 
 @cases.add
+def a_result_that_is_not_returned_is_freed_after_the_launch_that_updates_it():
+    """HPUGraph::mark_user_outputs lists it with its last user, and ExecuteCachedGraph frees that list."""
+    kept = []
+
+    def keep(x):
+        kept.append(x * 2)
+        torch.hpu.synchronize()
+        return kept[0].add_(1) * 1
+
+    assert same(torch.hpu.wrap_in_hpu_graph_func(keep, disable_tensor_cache=True)(ready(4)), ready(4).cpu() * 2 + 1)
+    assert kept[0].isnan().all()
+
+
+@cases.add
 def clearing_inputs_frees_what_was_updated_in_place():
     model = torch.hpu.wrap_in_hpu_graph(Layers(), disable_tensor_cache=True)
     kept = model(ready(4))
