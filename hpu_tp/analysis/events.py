@@ -149,9 +149,12 @@ class Graph(_Event):
 
 
 class GraphMemory(_Event):
-    """What the program told an HPU graph about its tensors. `destroy` is about another graph, during this capture."""
+    """What the program told an HPU graph about its tensors. `destroy` is about another graph, during this capture.
 
-    action: Literal["mark_inputs", "mark_outputs", "clear_inputs", "destroy"]
+    `reach` lists the arguments of a capture that its function also has in an attribute, a closure or a global.
+    """
+
+    action: Literal["mark_inputs", "mark_outputs", "clear_inputs", "destroy", "reach"]
     graph: int
     tensors: tuple[TensorId, ...]
     at: At
@@ -168,7 +171,10 @@ class GraphCall(_Event):
 
 
 class GraphReturn(_Event):
-    """Each call has its own numbers for its `results`, although all calls of one graph share their memory."""
+    """Each call has its own numbers for its `results`, although all calls of one graph share their memory.
+
+    They end with the tensors that the function leaves in attributes and variables, which keep their numbers.
+    """
 
     results: tuple[TensorId, ...]
 

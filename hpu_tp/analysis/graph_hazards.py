@@ -57,6 +57,8 @@ class HpuGraph:
     uploaded: dict[Buffer, Access] = field(default_factory=dict)
     returned: set[Buffer] = field(default_factory=set)
     touched: dict[ev.TensorId, Tensor] = field(default_factory=dict)  # The program may have dropped them since.
+    aliases: set[ev.TensorId] = field(default_factory=set)  # Those made during the capture.
+    reached: set[ev.TensorId] = field(default_factory=set)  # Other ways than its arguments to their memory.
     suspects: set[Buffer] = field(default_factory=set)  # Reads that were dropped or spoiled since the last replay.
     fault: tuple[Access, Access] | None = None  # An upload that every replay lacks.
 
@@ -89,6 +91,14 @@ class _Result(NamedTuple):
     assumed: bool = False
 
 
+class _Copies(NamedTuple):
+    """An argument, and the copies of it that one run returned in its place."""
+
+    graph: HpuGraph
+    run: int
+    buffers: list[Buffer]
+
+
 class GraphHazards:
     """The names of its methods say whether they see an event before the lazy graph does, or after."""
 
@@ -105,6 +115,7 @@ class GraphHazards:
         self._readers: dict[Buffer, list[HpuGraph]] = defaultdict(list)
         self._spoiled: dict[Buffer, _Spoil] = {}
         self._results: dict[ev.TensorId, _Result] = {}
+        self._copies: dict[Buffer, _Copies] = {}
         self._run_last_used: dict[Buffer, int] = {}
         self._replacements: dict[Buffer, Access | None] = {}
         self._just_made: Access | None = None
@@ -126,6 +137,7 @@ class GraphHazards:
                 self._spoiled.pop(tensor.buffer, None)
             else:
                 self._use(number, use)
+            self._spoil_copies(tensor.buffer, use)
             if graph is not None:
                 self._note_update(graph, tensor, use)
 
@@ -149,6 +161,7 @@ class GraphHazards:
         maker = self._maker.get(self._tensors[source].buffer)
         if self.capturing is not None:
             self.capturing.touched[source] = self._tensors[source]
+            self.capturing.aliases.add(event.tensor)
         if source in self._results:
             self._results[event.tensor] = self._results[source]
         elif maker is not None and maker.call is None and maker.runs and self.capturing is None:
@@ -190,6 +203,8 @@ class GraphHazards:
             return
         if event.action == "mark_inputs":
             graph.inputs = self._given(event.tensors)
+        elif event.action == "reach":
+            graph.reached.update(event.tensors)
         elif event.action == "destroy":
             self._report("capture-cut-short", event.at, graph.began, Access("freeing another graph", event.at))
         elif event.action == "mark_outputs":
@@ -262,6 +277,11 @@ class GraphHazards:
         self.capturing = None
         graph.made = {buffer: made for buffer, made in graph.made.items() if buffer.holders}
         self._maker.update(dict.fromkeys(graph.made, graph))
+        if graph.call is not None:
+            given = {tensor.buffer for tensor in graph.inputs if tensor}
+            others = graph.touched.keys() - graph.aliases - set(graph.call.arguments)
+            graph.reached = {number for number in others if graph.touched[number].buffer in given}
+        graph.aliases.clear()
         if graph.dry_run:
             for buffer in (graph.made.keys() | graph.updates.keys()) - graph.uploaded.keys():
                 self._spoil(buffer, "graph-not-run", graph.began.at, Access("dry run", graph.began.at), graph)
@@ -283,7 +303,8 @@ class GraphHazards:
         self, graph: HpuGraph, event: ev.Graph, call: _WrappedCall | None, replay: Access
     ) -> list[Buffer]:
         """A replay either gets the address of an argument, or the wrapper copies it into the captured one."""
-        updated, pairs = [], set()
+        updated, pairs, is_loose = [], set(), False
+        copies: dict[Buffer, _Copies] = {}
         numbers = call.event.arguments if call else event.tensors
         arguments = zip(zip_longest(graph.inputs, numbers), chain(event.tensors, repeat(0)), strict=False)
         for (captured, number), patched in sorted(arguments, key=lambda item: item[1] != 0):  # The copies come first.
@@ -294,6 +315,7 @@ class GraphHazards:
                 if graph.runs or old is not new:  # Otherwise the capture has just used it.
                     self._use(number, replay)
                 pairs.add((old, new, captured.geometry if not captured.whole else 0))
+                is_loose |= not patched and old is not new and new in graph.updates  # Its copy misses that update.
             if old in graph.updates:
                 updated.append(new if patched else old)
             if old is new or call is None:
@@ -301,14 +323,20 @@ class GraphHazards:
             (call.patched if patched else call.replaced).add(old)
             if not patched:
                 self._spoil(old, "graph-input-overwritten", graph.began.at, replay, self._maker.get(old))
+                if old in graph.returned:
+                    copies.setdefault(new, _Copies(graph, graph.runs + 1, [new])).buffers.append(old)
                 if old in graph.updates:
                     lost = graph.updates[old]
                     self._spoil(new, "graph-update-lost", lost.at, lost, self._maker.get(new))
         olds, news = {(old, part) for old, _, part in pairs}, {(new, part) for _, new, part in pairs}
-        if len(olds) < len(pairs) or (updated and len(news) < len(pairs)):
-            what = "replay with arguments that share their memory in another way"
-            self._report("graph-key-too-loose", event.at, graph.began, Access(what, event.at))
+        if is_loose or len(olds) < len(pairs) or (updated and len(news) < len(pairs)):
+            self._report_sharing(graph, event.at)
+        self._copies.update({buffer: group for group in copies.values() for buffer in group.buffers})
         return updated
+
+    def _report_sharing(self, graph: HpuGraph, at: ev.At) -> None:
+        what = "replay with arguments that share their memory in another way"
+        self._report("graph-key-too-loose", at, graph.began, Access(what, at))
 
     def _check_reads(self, graph: HpuGraph, arguments: list[Tensor | None], replay: Access) -> None:
         """Of what the graph reads without being given it."""
@@ -322,9 +350,14 @@ class GraphHazards:
                 self._report("graph-input-replaced", later.at, read, later)
             elif spoil := self._spoil_of(buffer):
                 self._report(spoil.rule, spoil.at, spoil.cause, read)
+        rebound = {change.old for change in changes if isinstance(change, ev.Changed)}
+        for tensor in (self._tensors[number] for number in graph.reached - rebound if number in self._tensors):
+            if tensor.buffer in graph.reads and (given.get(tensor.buffer) or tensor).buffer is not tensor.buffer:
+                self._report_sharing(graph, replay.at)
         for change in changes:
             if isinstance(change, ev.Unassigned):
-                self._note_assignment(graph, change, replay)
+                if change.holds != change.captured:
+                    self._results[change.holds] = _Result(graph, -1, replay.at, "graph-update-lost")
                 continue
             later = Access(f"replay after {change.what}", replay.at)
             old, new = graph.touched.get(change.old) or self._tensors.get(change.old), self._tensors.get(change.new)
@@ -333,11 +366,12 @@ class GraphHazards:
             elif old and old.buffer in graph.reads and not (new and new.is_same(given.get(old.buffer) or old)):
                 self._report("graph-input-replaced", replay.at, graph.reads[old.buffer], later)
 
-    def _note_assignment(self, graph: HpuGraph, event: ev.Unassigned, replay: Access) -> None:
-        if event.holds != event.captured:
-            self._results[event.holds] = _Result(graph, -1, replay.at, "graph-update-lost")
-        elif event.holds in self._results and self._results[event.holds].rule == "graph-update-lost":
-            del self._results[event.holds]  # Another graph's replay had left it stale.
+    def _spoil_copies(self, written: Buffer, write: Access) -> None:
+        """Without the graph they would be one tensor, and all see this write."""
+        if (copies := self._copies.get(written)) and copies.run == copies.graph.runs:
+            for buffer in copies.buffers:
+                if buffer is not written:
+                    self._spoil(buffer, "graph-update-lost", write.at, write, self._maker.get(buffer))
 
     def _spoil(self, buffer: Buffer, rule: str, at: ev.At, cause: Access, maker: HpuGraph | None) -> None:
         self._spoiled[buffer] = _Spoil(rule, at, cause, maker, maker.runs if maker else 0)

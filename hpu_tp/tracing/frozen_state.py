@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -83,7 +83,7 @@ class Frozen:
         numbers = {path: self._number(value) for path, value in own.items()}  # The tensors may die.
         self.state: ChainMap[str, Any] = shared.new_child(own)
         self._numbers: ChainMap[str, ev.TensorId] = (first._numbers if first else ChainMap()).new_child(numbers)
-        self._assigned: dict[str, ev.TensorId] = {}
+        self.assigned: dict[str, ev.TensorId] = {}
         self._codes: set[CodeType] = set()
         self._names: dict[str, ev.At] = {}  # Those that the captured code uses.
         self._host: dict[int, tuple[weakref.ref[Tensor], Tensor, ev.At]] = {}
@@ -107,8 +107,12 @@ class Frozen:
     def note_assignments(self, after: State) -> set[str]:
         """Gives the paths that the function has set."""
         paths = {path for path, value in after.items() if differs(self.state.get(path), value)}
-        self._assigned = {path: number for path in paths if (number := self._number(after[path]))}
+        self.assigned = {path: number for path in paths if (number := self._number(after[path]))}
         return paths
+
+    def reached(self, numbers: Collection[ev.TensorId]) -> tuple[ev.TensorId, ...]:
+        """Those of the tensors that the captured code can also get by name."""
+        return tuple({number for path, number in self._numbers.items() if number in numbers and self._use_of(path)})
 
     def changes(self, now: State, own: set[str], host_tensors: bool) -> Iterator[ev.Changed | ev.Unassigned]:
         """`own` are paths that the function sets itself, so that their values between calls mean nothing."""
@@ -122,7 +126,7 @@ class Frozen:
             elif differs(old, new) and path not in own and (at := self._use_of(path)):
                 became = "a tensor" if type(new) is weakref.ref else repr(new)
                 yield ev.Changed(f"{path} changed from {old!r} to {became}"[:200], 0, 0, at)
-        for path, captured in self._assigned.items():
+        for path, captured in self.assigned.items():
             if holds := self._number(now.get(path)):
                 yield ev.Unassigned(captured, holds)
         for reference, values, at in self._host.values() if host_tensors else ():

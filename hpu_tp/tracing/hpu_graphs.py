@@ -42,6 +42,8 @@ class _RunningCall:
     state: State
     function: _Wrapped
     capture: Frozen | None = None
+    graph: int = 0
+    assigned: list[ev.TensorId] = field(default_factory=list)
 
 
 @dataclass
@@ -103,7 +105,10 @@ class GraphRecorder:
             if call.capture:
                 call.capture.note_code(getattr(function, "__code__", None), at)  # It may have run no op.
                 call.function.own_paths.update(call.capture.note_assignments(state_of(function, objects)))
-            self._recorder.emit(ev.GraphReturn(self._numbers(results)))
+                call.assigned += call.capture.assigned.values()
+                if reached := call.capture.reached(set(arguments) - {0}):
+                    self._recorder.emit(ev.GraphMemory("reach", call.graph, reached, at))
+            self._recorder.emit(ev.GraphReturn((*self._numbers(results), *call.assigned)))
 
     def _record_method(self, name: str, graph: Any, arguments: list[Any]) -> None:
         number, at = self._graphs.find(graph) or self._graphs.add(graph), self._locations.here()
@@ -122,6 +127,7 @@ class GraphRecorder:
         self.capture = _RunningCapture(number)
         if self._calls:
             call = self._calls[-1]
+            call.graph = number
             frozen = call.capture = Frozen(call.state, self._recorder, call.function.first_capture)
             call.function.first_capture = call.function.first_capture or frozen
         else:
@@ -148,7 +154,10 @@ class GraphRecorder:
         if (frozen := getattr(graph, _FROZEN, None)) and not (call and call.capture):
             state, own = (call.state, call.function.own_paths) if call else ({}, set())
             for change in frozen.changes(state, own, host_tensors=name != "replay_with_inputs"):
-                self._recorder.emit(change)
+                if call and isinstance(change, ev.Unassigned) and change.holds == change.captured:
+                    call.assigned.append(change.holds)
+                else:
+                    self._recorder.emit(change)
         given: tuple[ev.TensorId, ...] = ()
         if name == "replayV2":
             self._recorder.emit(ev.GraphMemory("mark_inputs", number, self._numbers(arguments[0]), at))

@@ -60,8 +60,8 @@ def test_rare_programs():
 
 def test_rare_faults_of_graphs_are_found():
     """Returned and rebound globals, skipped assignments and branches, and an argument that the wrapper overwrites."""
-    total, failures = on_a_pair(examine_seeds, [97, 771, 868, 4724, 15591, 1016598], 1)
-    assert (total["wrong as written"], failures) == (6, [])
+    total, failures = on_a_pair(examine_seeds, [97, 771, 868, 4724, 15591, 1016598, 2001193, 3008990], 1)
+    assert (total["wrong as written"], failures) == (8, [])
 
 
 def test_a_reader_that_never_runs_hides_no_overwritten_input():

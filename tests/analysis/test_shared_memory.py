@@ -1,0 +1,90 @@
+"""Memory that a graphed function shares with its caller in more ways than one. Each program also runs with no graph."""
+
+import textwrap
+
+import pytest
+
+from hpu_tp.analysis.explain import explain
+from tests.fuzz.campaign import on_a_pair
+from tests.fuzz.pair import Job
+
+# Each is wrong as it stands, and right with `.clone()` in place of the question mark.
+PROGRAMS = {
+    ("graph-key-too-loose", "an argument that the function updates by name"): """
+        def f(x):
+            b.mul_(2)
+            return x + 1
+        f = wrap(f)
+        f(a.clone())
+        c = f(b?).clone()  # <-
+    """,
+    ("graph-key-too-loose", "a first argument that the function reads by name"): """
+        f = wrap(lambda x: x + b, disable_tensor_cache=True)
+        f(b?)
+        c = f(a).clone()  # <-
+    """,
+    ("graph-key-too-loose", "an alias of a first argument that the function reads by name"): """
+        f = wrap(lambda x: x + b, disable_tensor_cache=True)
+        d = b.detach()
+        f(d?)
+        c = f(a).clone()  # <-
+    """,
+    ("graph-update-lost", "a write to an argument that was returned"): """
+        f = wrap(lambda x, y: (x, y + 1))
+        f(a.clone(), a.clone())
+        c = f(b, a)[0]?
+        b.add_(1)  # <-
+    """,
+    ("graph-update-lost", "a write to a result that is an argument"): """
+        f = wrap(lambda x, y: (x, y + 1))
+        f(a.clone(), a.clone())
+        c = f(b, a)[0]?
+        c.add_(1)  # <-
+    """,
+    ("graph-output-overwritten", "a view of a result that is left in a global"): """
+        def f(x):
+            global c
+            c = x * 2
+        f = wrap(f)
+        f(a.clone())  # <-
+        d = c.transpose(0, 2)?
+        f(b)
+    """,
+}
+
+
+def run_all_forms(pair):
+    def run(source, repair, graphed):
+        prelude = "pass" if graphed else "wrap = lambda function, **options: function"
+        job = Job(prelude + textwrap.dedent(source).replace("?", repair), 1, "no_grad", set(), traced=True)
+        return pair.run(job)
+
+    return {
+        (case, repair, graphed): run(source, repair, graphed)
+        for case, source in PROGRAMS.items()
+        for repair in ("", ".clone()")
+        for graphed in (False, True)
+    }
+
+
+@pytest.fixture(scope="module")
+def outcome():
+    results = on_a_pair(run_all_forms)
+
+    def is_right_and_findings(case, repair):
+        plain, graphed = results[case, repair, False], results[case, repair, True]
+        findings = explain([result.trace for result in graphed], 0).report.findings
+        is_right = [result.values for result in graphed] == [result.values for result in plain]
+        return is_right, {(finding.rule, finding.line) for finding in findings}
+
+    return is_right_and_findings
+
+
+@pytest.mark.parametrize("case", PROGRAMS, ids=lambda case: case[1])
+def test_the_faulty_form_is_wrong_and_found_at_its_line(outcome, case):
+    assert outcome(case, "") == (False, {(case[0], PROGRAMS[case].split("# <-")[0].count("\n") + 1)})
+
+
+@pytest.mark.parametrize("case", PROGRAMS, ids=lambda case: case[1])
+def test_the_corrected_form_is_right_and_has_no_finding(outcome, case):
+    assert outcome(case, ".clone()") == (True, set())
