@@ -139,6 +139,7 @@ class GraphHazards:
                 self._use(number, use)
             self._spoil_copies(tensor.buffer, use)
             if graph is not None:
+                graph.touched[number] = tensor
                 self._note_update(graph, tensor, use)
 
     def after_compute(self, event: ev.Compute) -> None:
@@ -272,6 +273,7 @@ class GraphHazards:
             graph.fault = graph.uploaded[tensor.buffer], use
         if tensor.buffer not in graph.made:
             graph.updates[tensor.buffer] = use
+            self._note_read(graph, tensor.buffer, use)  # Even one that it only fills must stay the program's.
 
     def _end_capture(self, graph: HpuGraph) -> None:
         self.capturing = None

@@ -1,5 +1,6 @@
 """Memory that a graphed function shares with its caller in more ways than one. Each program also runs with no graph."""
 
+import re
 import textwrap
 
 import pytest
@@ -8,7 +9,8 @@ from hpu_tp.analysis.explain import explain
 from tests.fuzz.campaign import on_a_pair
 from tests.fuzz.pair import Job
 
-# Each is wrong as it stands, and right with `.clone()` in place of the question mark.
+# Braces hold the faulty form, and then the corrected one.
+FAULTY, CORRECTED = r"\1", r"\2"
 PROGRAMS = {
     ("graph-key-too-loose", "an argument that the function updates by name"): """
         def f(x):
@@ -16,29 +18,29 @@ PROGRAMS = {
             return x + 1
         f = wrap(f)
         f(a.clone())
-        c = f(b?).clone()  # <-
+        c = f({b|b.clone()}).clone()  # <-
     """,
     ("graph-key-too-loose", "a first argument that the function reads by name"): """
         f = wrap(lambda x: x + b, disable_tensor_cache=True)
-        f(b?)
+        f({b|b.clone()})
         c = f(a).clone()  # <-
     """,
     ("graph-key-too-loose", "an alias of a first argument that the function reads by name"): """
         f = wrap(lambda x: x + b, disable_tensor_cache=True)
         d = b.detach()
-        f(d?)
+        f({d|d.clone()})
         c = f(a).clone()  # <-
     """,
     ("graph-update-lost", "a write to an argument that was returned"): """
         f = wrap(lambda x, y: (x, y + 1))
         f(a.clone(), a.clone())
-        c = f(b, a)[0]?
+        c = {f(b, a)[0]|f(b, a)[0].clone()}
         b.add_(1)  # <-
     """,
     ("graph-update-lost", "a write to a result that is an argument"): """
         f = wrap(lambda x, y: (x, y + 1))
         f(a.clone(), a.clone())
-        c = f(b, a)[0]?
+        c = {f(b, a)[0]|f(b, a)[0].clone()}
         c.add_(1)  # <-
     """,
     ("graph-output-overwritten", "a view of a result that is left in a global"): """
@@ -47,22 +49,30 @@ PROGRAMS = {
             c = x * 2
         f = wrap(f)
         f(a.clone())  # <-
-        d = c.transpose(0, 2)?
+        d = {c.transpose(0, 2)|c.transpose(0, 2).clone()}
         f(b)
+    """,
+    ("graph-input-replaced", "a global that the function only fills"): """
+        def f(x):
+            c.copy_(x * 2)
+        f = wrap(f)
+        f(a.clone())
+        c = {d|c.copy_(d)}
+        f(b)  # <-
     """,
 }
 
 
 def run_all_forms(pair):
-    def run(source, repair, graphed):
+    def run(source, form, graphed):
         prelude = "pass" if graphed else "wrap = lambda function, **options: function"
-        job = Job(prelude + textwrap.dedent(source).replace("?", repair), 1, "no_grad", set(), traced=True)
+        job = Job(prelude + re.sub(r"{(.*)\|(.*)}", form, textwrap.dedent(source)), 1, "no_grad", set(), traced=True)
         return pair.run(job)
 
     return {
-        (case, repair, graphed): run(source, repair, graphed)
+        (case, form, graphed): run(source, form, graphed)
         for case, source in PROGRAMS.items()
-        for repair in ("", ".clone()")
+        for form in (FAULTY, CORRECTED)
         for graphed in (False, True)
     }
 
@@ -71,8 +81,8 @@ def run_all_forms(pair):
 def outcome():
     results = on_a_pair(run_all_forms)
 
-    def is_right_and_findings(case, repair):
-        plain, graphed = results[case, repair, False], results[case, repair, True]
+    def is_right_and_findings(case, form):
+        plain, graphed = results[case, form, False], results[case, form, True]
         findings = explain([result.trace for result in graphed], 0).report.findings
         is_right = [result.values for result in graphed] == [result.values for result in plain]
         return is_right, {(finding.rule, finding.line) for finding in findings}
@@ -82,9 +92,9 @@ def outcome():
 
 @pytest.mark.parametrize("case", PROGRAMS, ids=lambda case: case[1])
 def test_the_faulty_form_is_wrong_and_found_at_its_line(outcome, case):
-    assert outcome(case, "") == (False, {(case[0], PROGRAMS[case].split("# <-")[0].count("\n") + 1)})
+    assert outcome(case, FAULTY) == (False, {(case[0], PROGRAMS[case].split("# <-")[0].count("\n") + 1)})
 
 
 @pytest.mark.parametrize("case", PROGRAMS, ids=lambda case: case[1])
 def test_the_corrected_form_is_right_and_has_no_finding(outcome, case):
-    assert outcome(case, ".clone()") == (True, set())
+    assert outcome(case, CORRECTED) == (True, set())
