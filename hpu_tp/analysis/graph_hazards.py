@@ -222,7 +222,8 @@ class GraphHazards:
         graph, at = call.graph, call.event.at
         for number in event.results:
             buffer = self._tensors[number].buffer
-            self._results.pop(number, None)
+            if graph is None or graph.call is not call.event:  # A capture may pass another run's result on.
+                self._results.pop(number, None)
             if graph is None:
                 if call.event.warmup_mode and buffer in self._maker:
                     self._results[number] = _Result(self._maker[buffer], -1, at, "graph-not-run")
@@ -290,6 +291,8 @@ class GraphHazards:
 
     def _replay(self, graph: HpuGraph, event: ev.Graph, call: _WrappedCall | None) -> list[Buffer]:
         replay = Access("replay", event.at)
+        for buffer in self._copies.keys() & graph.updates.keys():
+            self._spoil_copies(buffer, graph.updates[buffer])
         updated = self._take_arguments(graph, event, call, replay)
         graph.runs, graph.last_run = graph.runs + 1, replay
         if graph.fault is not None and graph.runs > graph.dry_run:
@@ -320,6 +323,7 @@ class GraphHazards:
                 is_loose |= not patched and old is not new and new in graph.updates  # Its copy misses that update.
             if old in graph.updates:
                 updated.append(new if patched else old)
+                self._spoil_copies(new, graph.updates[old])
             if old is new or call is None:
                 continue
             (call.patched if patched else call.replaced).add(old)
@@ -365,8 +369,11 @@ class GraphHazards:
             old, new = graph.touched.get(change.old) or self._tensors.get(change.old), self._tensors.get(change.new)
             if not change.old:
                 self._report("graph-host-value", change.at, Access("the captured use", change.at), later)
-            elif old and old.buffer in graph.reads and not (new and new.is_same(given.get(old.buffer) or old)):
-                self._report("graph-input-replaced", replay.at, graph.reads[old.buffer], later)
+            elif old and old.buffer in graph.reads:
+                if not (new and new.is_same(given.get(old.buffer) or old)):
+                    self._report("graph-input-replaced", replay.at, graph.reads[old.buffer], later)
+                elif old.buffer not in given:
+                    self._use(change.new, replay)
 
     def _spoil_copies(self, written: Buffer, write: Access) -> None:
         """Without the graph they would be one tensor, and all see this write."""

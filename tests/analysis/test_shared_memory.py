@@ -52,6 +52,27 @@ PROGRAMS = {
         d = {c.transpose(0, 2)|c.transpose(0, 2).clone()}
         f(b)
     """,
+    ("graph-update-lost", "a returned argument that another graph updates"): """
+        def bump(x):
+            x.add_(1)  # <-
+        f, bump = wrap(lambda x, y: (x, y + 1)), wrap(bump, disable_tensor_cache=True)
+        f(a.clone(), a.clone())
+        bump(a.clone())
+        bump({f(b, a)[0]|f(b, a)[0].clone()})
+    """,
+    ("graph-output-overwritten", "a result that another capture passes on"): """
+        f, same = wrap(lambda x: x * 2), wrap(lambda x: x)
+        c = same({f(a.clone())|f(a.clone()).clone()})  # <-
+        f(b)
+    """,
+    ("graph-output-overwritten", "an old result that a graph reads by name"): """
+        f, g = wrap(lambda x: x * 2), wrap(lambda x: x + held)
+        held = f(a.clone())
+        g(a.clone())
+        held = f(b)  # <-
+        {f(d)|held = f(d)}
+        c = g(a).clone()
+    """,
     ("graph-input-replaced", "a global that the function only fills"): """
         def f(x):
             c.copy_(x * 2)
