@@ -279,17 +279,12 @@ def intercept_marks(listener: Callable[[str], None]) -> AbstractContextManager[N
 
 
 def _patch_marks() -> None:
-    def announcing(cause: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def announced(*args: Any, **kwargs: Any) -> Any:
-            if cause != "stream" or args[0] not in (None, hpu.current_stream()):
-                for listener in tuple(_marks.listeners):
-                    listener(cause)
-            return function(*args, **kwargs)
-
-        return announced
-
     hpu = _module("hpu")
+
+    def tell(cause: str, listener: Callable[[str], None], *args: Any, **kwargs: Any) -> None:
+        if cause != "stream" or args[0] not in (None, hpu.current_stream()):
+            listener(cause)
+
     watched = {
         "mark_step": (_module("core").mark_step, "mark_step"),
         "synchronize": (hpu.synchronize, "synchronize"),
@@ -301,8 +296,8 @@ def _patch_marks() -> None:
         for name in names.keys() & watched.keys():
             function, cause = watched[name]
             if names[name] is function:
-                _marks.patch(module, name, functools.partial(announcing, cause))
-    _marks.patch(hpu.Event, "record", functools.partial(announcing, "event"))
+                _marks.announce(module, name, functools.partial(tell, cause))
+    _marks.announce(hpu.Event, "record", functools.partial(tell, "event"))
 
 
 capture = _Capture()

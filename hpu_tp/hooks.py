@@ -6,7 +6,7 @@ import importlib.abc
 import importlib.util
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any, Generic, TypeVar
@@ -33,6 +33,20 @@ class Interception(Generic[Listener]):
             self._wrappers.add(wrapper)
             setattr(owner, name, wrapper)
 
+    def announce(self, owner: Any, name: str, tell: Callable[..., None]) -> None:
+        """Patches a function so that `tell(listener, *args, **kwargs)` comes before each call of it."""
+
+        def announcing(function: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(function)
+            def announced(*args: Any, **kwargs: Any) -> Any:
+                for listener in tuple(self.listeners):
+                    tell(listener, *args, **kwargs)
+                return function(*args, **kwargs)
+
+            return announced
+
+        self.patch(owner, name, announcing)
+
     @contextlib.contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
         self.listeners.append(listener)
@@ -47,15 +61,19 @@ class Interception(Generic[Listener]):
                     setattr(owner, name, self._originals.pop((owner, name)))
 
 
+def through(listeners: Iterable[Callable[..., Any]], run: Callable[[], Result], *details: Any) -> Result:
+    """Calls `run` inside all listeners. Each is called as `listener(*details, run)`, and must return `run()`."""
+    for listener in listeners:
+        run = functools.partial(listener, *details, run)
+    return run()
+
+
 exchange_listeners: list[Callable[[str, Any, Callable[[], Any]], Any]] = []
-"""Each is called as `listener(kind, group, run)`, and must return `run()`."""
 
 
 def announce_exchange(kind: str, group: Any, run: Callable[[], Result]) -> Result:
     """Runs an exchange among a group's ranks that may bypass the process group, where no interception would see it."""
-    for listener in exchange_listeners:
-        run = functools.partial(listener, kind, group, run)
-    return run()
+    return through(exchange_listeners, run, kind, group)
 
 
 def stack_walker(

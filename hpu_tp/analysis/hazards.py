@@ -102,7 +102,7 @@ class Hazards:
     def before_collective(self, event: ev.Collective) -> None:
         graph = self._graph
         if not event.on_device or event.kind == kinds.BARRIER:
-            self._report_unflushed(access(event))
+            self.before_leaving(access(event))
             return
         self._last_work = event.work
         self.hpu_graphs.before_use(event, event.inputs, event.outputs)
@@ -186,14 +186,11 @@ class Hazards:
             if self._unread.issuperset(queued.outputs) and queued not in self._left_running[event.graph]:
                 self._report("input-overwritten", event.at, access(queued.event), Access("replay", event.at))
 
-    def at_end(self) -> None:
-        self._report_unflushed(None)
-
-    def _report_unflushed(self, rendezvous: Access | None) -> None:
+    def before_leaving(self, *rendezvous: Access) -> None:
+        """The rank stops feeding the device: to wait for the others on the host, or for good."""
         for queued in self._graph.queued[:1]:
-            later = () if rendezvous is None else (rendezvous,)
             rule = "unflushed-collective" if _is_held(queued) else "dropped-collective"
-            self._report(rule, queued.event.at, access(queued.event), *later)
+            self._report(rule, queued.event.at, access(queued.event), *rendezvous)
 
     def at_break(self, done: Break, ops: list[Op]) -> None:
         self._launches += done.launched

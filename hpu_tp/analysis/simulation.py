@@ -35,7 +35,7 @@ class Simulation:
             ev.Graph: self._graph,
             ev.GraphCall: self._graph_call,
             ev.Step: self._step,
-            ev.End: lambda _: self.hazards.at_end(),
+            ev.End: lambda _: self.hazards.before_leaving(),
         }
         self._follows_hpu_graphs = False
 
@@ -196,9 +196,8 @@ class RecordedRun(Simulation):
     def _note_graph(self, event: ev.Graph) -> None:
         self._in_dry_run = event.dry_run
         if event.action == "capture_begin":
-            known = self._call is not None and self._caches is not None
-            miss = self._caches.new_capture(self._call) if known else Miss(Access("capture", event.at))  # type: ignore[union-attr, arg-type]
-            self.steps[-1].captures.append(miss)
+            miss = self._call and self._caches and self._caches.new_capture(self._call)
+            self.steps[-1].captures.append(miss or Miss(Access("capture", event.at)))
 
     def _note_replayed_regions(self, event: ev.ReplayedRegions) -> None:
         self.steps[-1].replayed_regions += event.count

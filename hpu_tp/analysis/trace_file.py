@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
 import msgspec
 
@@ -82,16 +82,8 @@ def make_folder(folder: Path) -> None:
 def save_trace(trace: ev.Trace, folder: Path, started: ev.Microseconds = 0) -> Path:
     make_folder(folder)
     path = folder / f"rank-{trace.rank}.jsonl"
-    header = Header(
-        version=trace.version,
-        rank=trace.rank,
-        world_size=trace.world_size,
-        stack=trace.stack,
-        from_start=trace.from_start,
-        started=started,
-    )
     try:
-        with contextlib.closing(TraceWriter(path, header)) as writer:
+        with contextlib.closing(TraceWriter(path, Header(**_shared(trace), started=started))) as writer:
             writer.append(trace.events)
     except OSError as error:
         raise InputError(f"cannot write {path} ({error.strerror}): name another folder") from None
@@ -127,10 +119,6 @@ def _last_run(folder: Path) -> list[Path]:
         if (headers[path].world_size, headers[path].stack) != (last.world_size, last.stack):
             raise InputError(f"{path} and {newest} come from different runs: record again, into an empty folder")
     return sorted(ranks, key=lambda path: headers[path].rank)
-
-
-def load_trace(path: Path) -> ev.Trace:
-    return _load(path, _checked_header(path))
 
 
 def _checked_header(path: Path) -> Header:
@@ -170,14 +158,11 @@ def _load(path: Path, header: Header) -> ev.Trace:
     locations = sum(type(event) is ev.Location for event in events)
     if not all(0 <= getattr(event, "at", 0) < locations for event in events):
         raise InputError(f"the trace {path} is damaged (it lacks source locations): copy or record it again")
-    return ev.Trace(
-        rank=header.rank,
-        world_size=header.world_size,
-        stack=header.stack,
-        from_start=header.from_start,
-        version=header.version,
-        events=_with_gaps(events) if header.version == 1 else events,
-    )
+    return ev.Trace(**_shared(header), events=_with_gaps(events) if header.version == 1 else events)
+
+
+def _shared(source: Header | ev.Trace) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in ("version", "rank", "world_size", "stack", "from_start")}
 
 
 def _with_gaps(events: list[ev.Event]) -> list[ev.Event]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hpu_tp.analysis import events as ev
-from hpu_tp.hooks import Interception, when_imported
+from hpu_tp.hooks import Interception, through, when_imported
 from hpu_tp.tracing import functional, uploads
 from hpu_tp.tracing.locations import Locations
 from hpu_tp.tracing.recorder import Recorder
@@ -109,18 +109,8 @@ def _summary(text: str) -> str:
 
 
 def _patch_dynamo() -> None:
-    _interception.patch(torch._dynamo.eval_frame.OptimizeContext, "__init__", _announced)
+    _interception.announce(torch._dynamo.eval_frame.OptimizeContext, "__init__", lambda one, *_, **__: one.start())
     _interception.patch(torch._dynamo.output_graph.OutputGraph, "call_user_compiler", _with_counted_regions)
-
-
-def _announced(initialize: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(initialize)
-    def announce_then_initialize(*args: Any, **kwargs: Any) -> None:
-        for recorder in _interception.listeners:
-            recorder.start()
-        initialize(*args, **kwargs)
-
-    return announce_then_initialize
 
 
 def _with_counted_regions(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,9 +120,7 @@ def _with_counted_regions(compile_graph: Callable[..., Any]) -> Callable[..., An
 
         def call_through_recorders(*arguments: Any) -> Any:
             run = functools.partial(compiled, *arguments)
-            for recorder in _interception.listeners:
-                run = functools.partial(recorder.around_region, *facts, run)
-            return run()
+            return through([recorder.around_region for recorder in _interception.listeners], run, *facts)
 
         return call_through_recorders
 

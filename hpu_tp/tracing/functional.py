@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from hpu_tp import kinds
-from hpu_tp.hooks import Interception
+from hpu_tp.hooks import Interception, through
 from hpu_tp.tracing.groups import Around, Call
 
 Makes = Literal["clone", "empty", ""]
@@ -67,10 +67,9 @@ class _Intercepted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         issue = functools.partial(self._function, *args, **kwargs)
-        if torch._guards.TracingContext.try_get() is None:
-            for around in _interception.listeners:
-                issue = functools.partial(around, call_of(self._name, args, kwargs)[0], issue)
-        return issue()
+        if not _interception.listeners or torch._guards.TracingContext.try_get() is not None:
+            return issue()
+        return through(_interception.listeners, issue, call_of(self._name, args, kwargs)[0])
 
 
 _interception: Interception[Around] = Interception(_install)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from hpu_tp import bridge, kinds
-from hpu_tp.hooks import Interception
+from hpu_tp.hooks import Interception, through
 
 
 class Call(NamedTuple):
@@ -59,26 +59,33 @@ def intercept_collectives(around: Around) -> AbstractContextManager[None]:
     return _groups.listening(around)
 
 
-def _install() -> None:
-    _patch_groups()
-    bridge.when_loaded(_patch_groups)  # A backend may bring a subclass of its own.
+def intercept_waits(around: AroundWait) -> AbstractContextManager[None]:
+    """Routes each wait on a collective through `around(work, wait)`, which must return what `wait()` gives."""
+    return _waits.listening(around)
 
 
-def _patch_groups(group_class: Any = dist.ProcessGroup) -> None:
-    for name in _METHODS.keys() & vars(group_class).keys():
-        _groups.patch(group_class, name, functools.partial(_intercepted, *_METHODS[name]))
-    for subclass in group_class.__subclasses__():
-        _patch_groups(subclass)
+def _interception_of(base: type, wrappers: dict[str, Callable[[Any], Any]]) -> Interception[Any]:
+    """Of methods of a class and of all its subclasses. The bridge may bring more of those when it loads."""
+
+    def patch(kind: Any = base) -> None:
+        for name in wrappers.keys() & vars(kind).keys():
+            interception.patch(kind, name, wrappers[name])
+        for subclass in kind.__subclasses__():
+            patch(subclass)
+
+    def install() -> None:
+        patch()
+        bridge.when_loaded(patch)
+
+    interception: Interception[Any] = Interception(install)
+    return interception
 
 
 def _intercepted(kind: str, inputs: int | None, outputs: int | None, method: Callable[..., Any]) -> Callable[..., Any]:
     def call_through_listeners(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         arguments = (*args, *kwargs.values())
         call = Call(kind, group, _tensors_at(arguments, inputs), _tensors_at(arguments, outputs), arguments)
-        issue = functools.partial(method, group, *args, **kwargs)
-        for around in _groups.listeners:
-            issue = functools.partial(around, call, issue)
-        return issue()
+        return through(_groups.listeners, functools.partial(method, group, *args, **kwargs), call)
 
     return call_through_listeners
 
@@ -95,36 +102,14 @@ def _flatten(nested: Any) -> Iterator[torch.Tensor]:
             yield from _flatten(item)
 
 
-_groups: Interception[Around] = Interception(_install)
-
-
-def intercept_waits(around: AroundWait) -> AbstractContextManager[None]:
-    """Routes each wait on a collective through `around(work, wait)`, which must return what `wait()` gives."""
-    return _waits.listening(around)
-
-
-def _install_waits() -> None:
-    _patch_works()
-    bridge.when_loaded(_patch_works)
-
-
-def _patch_works(work_class: Any = dist.Work) -> None:
-    for name in {"wait", "synchronize"} & vars(work_class).keys():
-        _waits.patch(work_class, name, _intercepted_wait)
-    for subclass in work_class.__subclasses__():
-        _patch_works(subclass)
-
-
 def _intercepted_wait(method: Callable[..., Any]) -> Callable[..., Any]:
     def wait_through_listeners(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
         wait = functools.partial(method, work, *args, **kwargs)
         if id(work) in _being_awaited:  # `wait` may call `synchronize`.
             return wait()
-        for around in _waits.listeners:
-            wait = functools.partial(around, work, wait)
         _being_awaited.add(id(work))
         try:
-            return wait()
+            return through(_waits.listeners, wait, work)
         finally:
             _being_awaited.discard(id(work))
 
@@ -132,4 +117,7 @@ def _intercepted_wait(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _being_awaited: set[int] = set()
-_waits: Interception[AroundWait] = Interception(_install_waits)
+_waits = _interception_of(dist.Work, dict.fromkeys(("wait", "synchronize"), _intercepted_wait))
+_groups = _interception_of(
+    dist.ProcessGroup, {name: functools.partial(_intercepted, *at) for name, at in _METHODS.items()}
+)

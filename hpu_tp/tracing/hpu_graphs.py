@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
-from hpu_tp.hooks import Interception
+from hpu_tp.hooks import Interception, through
 from hpu_tp.tracing.forms import Forms, tensor_text
 from hpu_tp.tracing.frozen_state import WRAPPER, Frozen, State, state_of
 from hpu_tp.tracing.identities import Identities
@@ -240,9 +240,7 @@ def _intercepted_method(name: str, method: Callable[..., Any]) -> Callable[..., 
     def call_through_recorders(graph: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = list(signature.bind(graph, *args, **kwargs).arguments.values())[1:]
         run = functools.partial(method, graph, *args, **kwargs)
-        for recorder in _interception.listeners:
-            run = functools.partial(recorder.around_method, name, graph, arguments, run)
-        return run()
+        return through([recorder.around_method for recorder in _interception.listeners], run, name, graph, arguments)
 
     return call_through_recorders
 
@@ -252,9 +250,7 @@ def _intercepted_call(forward: Callable[..., Any]) -> Callable[..., Any]:
         cache: Any, stream: Any, function: Any, args: Any, kwargs: Any, *rest: Any, **options: Any
     ) -> Any:
         run = functools.partial(forward, cache, stream, function, args, kwargs, *rest, **options)
-        for recorder in _interception.listeners:
-            run = functools.partial(recorder.around_call, function, args, kwargs, run)
-        return run()
+        return through([recorder.around_call for recorder in _interception.listeners], run, function, args, kwargs)
 
     return call_through_recorders
 

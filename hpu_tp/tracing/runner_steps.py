@@ -1,6 +1,5 @@
 """The steps of vLLM's Gaudi workers, which know what each is for. It needs no plugin, so it sees stock vLLM too."""
 
-import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -28,10 +27,10 @@ def _kind_of_batch(scheduler_output: Any) -> str:
 
 
 # Warm-up calls the model runner directly, so it is all one step with the loading.
-_KIND_OF_CALL: dict[str, Callable[..., str]] = {
-    "load_model": lambda *args, **kwargs: ev.WARM_UP,
-    "execute_model": _kind_of_batch,
-    "execute_dummy_batch": lambda: ev.IDLE,
+_TELL_KIND: dict[str, Callable[..., None]] = {
+    "load_model": lambda listener, *_, **__: listener(ev.WARM_UP),
+    "execute_model": lambda listener, _, scheduler_output: listener(_kind_of_batch(scheduler_output)),
+    "execute_dummy_batch": lambda listener, _: listener(ev.IDLE),
 }
 
 
@@ -42,18 +41,8 @@ def _install() -> None:
 
 def _patch_workers() -> None:
     for module in filter(None, map(sys.modules.get, _WORKERS)):
-        for name in _KIND_OF_CALL.keys() & vars(module.HPUWorker).keys():
-            _interception.patch(module.HPUWorker, name, functools.partial(_announced, _KIND_OF_CALL[name]))
-
-
-def _announced(kind_of_call: Callable[..., str], method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def announce_then_run(worker: Any, *args: Any, **kwargs: Any) -> Any:
-        for listener in _interception.listeners:
-            listener(kind_of_call(*args, **kwargs))
-        return method(worker, *args, **kwargs)
-
-    return announce_then_run
+        for name in _TELL_KIND.keys() & vars(module.HPUWorker).keys():
+            _interception.announce(module.HPUWorker, name, _TELL_KIND[name])
 
 
 _interception: Interception[Callable[[str], None]] = Interception(_install)

@@ -71,16 +71,7 @@ class Tracer:
             self._recorder.emit(ev.Sync("item", self._recorder.identify(tensor), self._locations.here(), now()))
 
 
-def _announced(to_text: Callable[..., str]) -> Callable[..., str]:
-    def announce_then_format(tensor: torch.Tensor, **options: Any) -> str:
-        for listener in _prints.listeners:
-            listener(tensor)
-        return to_text(tensor, **options)
-
-    return announce_then_format
-
-
 # torch turns dispatch modes off while it formats a tensor, so the recorder would miss that read.
 _prints: Interception[Callable[[torch.Tensor], None]] = Interception(
-    lambda: _prints.patch(torch._tensor_str, "_str", _announced)
+    lambda: _prints.announce(torch._tensor_str, "_str", lambda listener, tensor, **_: listener(tensor))
 )

@@ -10,12 +10,17 @@ import pytest
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import trace_file
 from hpu_tp.analysis.explain import explain
-from hpu_tp.analysis.trace_file import load_trace, load_traces, save_trace
+from hpu_tp.analysis.trace_file import load_traces, save_trace
 from hpu_tp.checks.analyze import failures
 from hpu_tp.errors import InputError
 from tests.recording import SAVED_TRACE
 
 ORIGINAL = SAVED_TRACE / "rank-0.jsonl"
+
+
+def load_trace(path):
+    [trace] = load_traces(path)
+    return trace
 
 
 def edited(tmp_path, edit):

@@ -84,7 +84,7 @@ def fork_before_and_after_using_the_device(folder):
 
 def test_a_forked_worker_has_its_own_file_and_never_spoils_its_parents(tmp_path):
     assert run_on_ranks(fork_before_and_after_using_the_device, 1, tmp_path) == [([], [0, 0])]
-    assert sorted(marks_in(trace_file.load_trace(file)) for file in tmp_path.iterdir()) == [2, 3]
+    assert sorted(marks_in(*trace_file.load_traces(file)) for file in tmp_path.iterdir()) == [2, 3]
 
 
 def run_past_the_limit(folder):
