@@ -134,7 +134,7 @@ class ResidentWorkload(Workload):
         self._answering_ranks, self._orders = job.nproc, 0
         self._receive(FIRST_RUN_SECONDS, tell)
         self._start = start
-        tell("started")
+        tell("the ranks are up")
 
     def _order_run(self, folder: Path, tell: Callable[[str], None], brief: bool) -> Output:
         is_cold = self.starts_slowly and not self._orders  # The first run compiles the buckets that it uses.
