@@ -3,12 +3,14 @@
 import contextlib
 import importlib
 import os
+import random
 import sys
 
 import pytest
 import torch
 
-from hpu_tp.checks.runner.checkpoints import LAYERS
+from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS, VOCABULARY
+from hpu_tp.checks.runner.engines import EngineSetup
 from hpu_tp.checks.runner.forks import ForkFailedError
 
 LOADER = "vllm.model_executor.model_loader.utils"
@@ -140,9 +142,70 @@ def add_the_faults_of_releases():
     HpuMiniMaxM2Model.get_expert_mapping = mapping_from_a_removed_method  # As in 0.26.0.
 
 
-def test_even_off_corrects_the_moe_blocks(own_engine):
-    served = own_engine(add_the_faults_of_releases, mode="off")
+@pytest.fixture(scope="module")
+def corrected(rig):
+    """With prefix caching, as vLLM has it by default."""
+    setup = EngineSetup(mode="off", options={"enable_prefix_caching": True})
+    with contextlib.closing(rig.start(setup, add_the_faults_of_releases)) as served:
+        yield served
 
-    assert served.generate().error < 1e-4
-    assert f"all-reduces the output of {LAYERS} MoE blocks twice" in served.log_line
-    assert "cannot load its experts" in served.log_line
+
+def test_even_off_corrects_the_moe_blocks(corrected):
+    assert corrected.generate().error < 1e-4
+    assert f"all-reduces the output of {LAYERS} MoE blocks twice" in corrected.log_line
+    assert "cannot load its experts" in corrected.log_line
+
+
+def generate_with_preemption(llm, prompts, free_blocks, reset_after):
+    """Each answer, and for each resumption the number of tokens found in the cache and of those computed again."""
+    from vllm import SamplingParams
+
+    engine, answers, resumptions = llm.llm_engine, {}, []
+    scheduler = engine.engine_core.engine_core.scheduler
+    pool, schedule = scheduler.kv_cache_manager.block_pool, scheduler.schedule
+
+    def schedule_and_note(*args):
+        output = schedule(*args)
+        cached = output.scheduled_cached_reqs
+        for name, computed in zip(cached.req_ids, cached.num_computed_tokens, strict=True):
+            if name in cached.resumed_req_ids:
+                resumptions.append((computed, output.num_scheduled_tokens[name]))
+        return output
+
+    engine.reset_prefix_cache()
+    taken = pool.get_new_blocks(pool.get_num_free_blocks() - free_blocks) if free_blocks else []
+    scheduler.schedule = schedule_and_note
+    sampling = SamplingParams(temperature=0, max_tokens=10, detokenize=False, ignore_eos=True)
+    for index, prompt in enumerate(prompts):
+        engine.add_request(str(index), {"prompt_token_ids": prompt}, sampling)
+    for step in range(40):
+        answers |= {output.request_id: list(output.outputs[0].token_ids) for output in engine.step()}
+        if step == reset_after:
+            engine.reset_prefix_cache(reset_running_requests=True)
+    del scheduler.schedule
+    pool.free_blocks(taken)
+    return [answers[str(index)] for index in range(len(prompts))], resumptions
+
+
+def random_prompts(seed, *lengths):
+    """A random model soon repeats one token, which would hide a fault. With the seeds below it does not."""
+    choose = random.Random(seed)
+    return [choose.choices(range(VOCABULARY), k=length) for length in lengths]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "free_blocks", "reset_after", "resumptions"),
+    [
+        pytest.param(random_prompts(12, 121, 124), 3, None, [(128, 3)], id="out of blocks"),
+        pytest.param(random_prompts(7, 123, 124), 3, None, [(128, 1)], id="one token to compute again"),
+        pytest.param(PROMPTS, None, 3, [(0, 14)] * 2, id="reset of the cache"),
+    ],
+)
+def test_even_off_resumes_a_preempted_request_where_it_was(corrected, prompts, free_blocks, reset_after, resumptions):
+    answers, resumed = corrected.call(generate_with_preemption, prompts, free_blocks, reset_after)
+
+    assert resumed == resumptions
+    for prompt, tokens in zip(prompts, answers, strict=True):
+        assert len(tokens) == 10
+        assert tokens == corrected.checkpoint.logprobs(prompt, tokens).argmax(-1).tolist()
+    assert "can resume a preempted request with wrong tokens" in corrected.log_line
