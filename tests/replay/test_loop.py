@@ -8,6 +8,7 @@ from hpu_tp.replay.replayer import Replayer
 from tests.replay.stacks import WIDTH, Layer, Model, Twins, computing, original
 
 CURSOR = {"next": 0}
+HANDED_ON = {"tensor": None}
 
 
 class Residual(Model):
@@ -75,6 +76,35 @@ def test_layers_that_write_to_what_they_share():
     for _ in range(3):
         replayed = [twins.step() for _ in range(4)]
     assert replayed == [3] * 4
+
+
+def test_a_layer_takes_the_tensor_that_the_one_before_it_has_shared():
+    def forward(self, x):
+        y = self.linear(x) + HANDED_ON["tensor"]
+        if self.hands_on:
+            HANDED_ON["tensor"] = y * 2
+        return y
+
+    class Handing(Model):
+        def forward(self, x):
+            HANDED_ON["tensor"] = x * 3
+            return super().forward(x)
+
+    twins = Twins(computing(forward, hands_on=True), depth=3, model=Handing, plain=True, dynamic=False)
+    twins.change(lambda layer: setattr(layer, "hands_on", False))  # Only a layer that just reads may take a short cut.
+    twins.learn().learn()
+
+
+def test_layers_that_an_audited_step_left_out_are_audited_in_the_next():
+    class StopsEarly(Model):
+        def forward(self, x, depth=3):
+            for layer in self.layers[:depth]:
+                x = layer(x)
+            return x
+
+    twins = Twins(depth=3, model=StopsEarly, audit=4, plain=True).compile()
+    replayed = [twins.step(torch.randn(3, WIDTH), depth) for depth in [3, 3, 3, 3, 3, 1, 3, 3]]
+    assert replayed == [0, 0, 3, 3, 3, 0, 1, 3]
 
 
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
