@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hpu_tp.checks.runner.checkpoints import LAYERS, TinyModel
+from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS, TinyModel
 
 BOTH_MODES = pytest.mark.parametrize("lazy", [True, False], ids=["lazy", "compile"])
 # The embedding, each layer's o_proj and MoE, and the logits.
@@ -66,6 +66,36 @@ def test_the_plugin_adds_no_graph_break_and_nothing_compiles_again(engine):
 
     assert served.on_workers(compiled_graphs) == graphs
     assert set(graphs[0][1]) <= set(stock.on_workers(compiled_graphs)[0][1])
+
+
+def compile_the_whole_model(worker):
+    """By hand, since with VLLM_T_COMPILE_REGIONAL_COMPILATION=false vllm-gaudi refuses to generate."""
+
+    def count_all_reduces(graph, example_inputs):
+        worker.graphs.append(sum("all_reduce" in str(node.target) for node in graph.graph.nodes))
+        return graph.forward
+
+    model, worker.graphs = worker.model_runner.get_model(), []
+    worker.own_forward = model.forward
+    model.forward = torch.compile(model.forward, backend=count_all_reduces, fullgraph=True)
+
+
+def undo_compiling(worker):
+    worker.model_runner.get_model().forward = vars(worker).pop("own_forward")
+    return vars(worker).pop("graphs")
+
+
+def test_the_whole_model_is_one_graph(engine):
+    served = engine(mode="safe", lazy=False)
+    served.generate(PROMPTS[:1], new_tokens=1)  # The first call of an engine changes what the guards read.
+    served.on_workers(compile_the_whole_model)
+    try:
+        errors = [served.generate([prompt], new_tokens=1).error for prompt in PROMPTS]
+    finally:
+        graphs = served.on_workers(undo_compiling)
+
+    assert max(errors) < 1e-4
+    assert graphs == [[2 * LAYERS + 1]] * 2
 
 
 def test_in_compile_mode_each_all_reduce_saved_is_a_recipe_saved(engine):

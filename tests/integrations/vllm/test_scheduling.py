@@ -9,6 +9,7 @@ import torch.distributed as dist
 from hpu_tp import bridge
 from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS
 from hpu_tp.tracing.groups import intercept_collectives
+from tests.integrations.vllm.manual import ROOT
 
 DATA_PARALLEL = {"tp": 1, "dp": 2, "options": {"enable_expert_parallel": True}}
 
@@ -70,7 +71,12 @@ def test_an_unknown_dispatch_is_left_alone(own_engine):
 @pytest.fixture(scope="module")
 def narrow(engine):
     env = {"HPU_TP_WIRE": "bf16", "HPU_TP_BROADCAST": "gloo", "VLLM_PROFILER_ENABLED": "true"}
-    return engine(qk_norm="fused", env=env, options={"enforce_eager": True})
+    env["HPU_TP_PLAN"] = str(ROOT / "tests/plans/stored/plan-1.json")  # It is of another stack, so `safe` runs.
+    return engine(mode="auto", qk_norm="fused", env=env, options={"enforce_eager": True})
+
+
+def test_the_log_line_says_that_a_plan_does_not_fit(narrow):
+    assert narrow.log_line.startswith("hpu_tp: mode safe (the plan does not fit), for HpuMiniMaxM2ForCausalLM at TP=2.")
 
 
 def test_the_bf16_wire_spares_the_norm_variances(narrow):
