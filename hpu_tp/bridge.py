@@ -3,7 +3,6 @@
 import enum
 import functools
 import importlib
-import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.hooks import Interception, when_imported
+from hpu_tp.version import installed_version
 
 if TYPE_CHECKING:
     import torch
@@ -67,10 +67,7 @@ def when_loaded(callback: Callable[[], None]) -> None:
 
 @functools.cache
 def version() -> str | None:
-    try:
-        return importlib.metadata.version("habana-torch-plugin")
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    return installed_version("habana-torch-plugin")
 
 
 def sums_fp16() -> bool:

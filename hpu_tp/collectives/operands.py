@@ -16,6 +16,10 @@ class Operands:
 
     def __init__(self, breaks: Breaks | None) -> None:
         self._breaks = breaks
+        self._ones: dict[torch.dtype, Tensor] = {}
+        if breaks is not None:
+            for dtype in (torch.float32, torch.bfloat16):  # The usual ones are uploaded before any capture.
+                self._one(dtype)
 
     def are_deferred(self, x: Tensor) -> bool:
         """Whether a collective on `x` waits for the next break, and so can share its launch."""
@@ -25,26 +29,35 @@ class Operands:
         """What an in-place collective should work on: `x` itself, or a copy."""
         if self._breaks is None or x.is_cpu:
             return x.contiguous()
-        return self._breaks.before_writing(kind, x)
+        verdict = self._breaks.verdict(kind, x, may_drop=True)
+        if verdict == "drop":
+            return x
+        # The sender of a broadcast, and no other rank, may have stored its tensor permuted.
+        if verdict == "isolate" or self._breaks.is_slow_view(x) or (kind == kinds.BROADCAST and x.dim() > 2):
+            x = self.isolated(x)
+        if verdict == "keep":
+            bridge.mark_step()
+        return x
 
     def copies(self, tensors: Sequence[Tensor], kind: str) -> list[Tensor]:
         """Tensors that collectives may overwrite, after one break at most."""
-        if self._breaks is None or tensors[0].is_cpu:
-            return [copy_of(x) for x in tensors]
-        return self._breaks.before_copies(kind, tensors)
+        return self.readable(tensors, kind) if self.are_deferred(tensors[0]) else [copy_of(x) for x in tensors]
 
-    def readable(self, x: Tensor, kind: str = kinds.ALL_GATHER) -> Tensor:
-        return self.readable_together([x], kind)[0]
+    def readable(self, tensors: Sequence[Tensor], kind: str) -> list[Tensor]:
+        """Flat tensors for collectives that only read them, after one break at most. Deferred ones get copies.
 
-    def readable_together(self, tensors: Sequence[Tensor], kind: str = kinds.ALL_GATHER) -> list[Tensor]:
-        """Flat tensors for collectives that only read them, after one break at most."""
-        if self._breaks is None or tensors[0].is_cpu:
-            return [x.contiguous().view(-1) for x in tensors]
-        return self._breaks.before_copies(kind, tensors)
+        A tensor's own memory may be permuted, and the next launch may overwrite it while a collective still reads it.
+        A flattening view is no copy: later releases fold it away.
+        """
+        keeps_break = self._keeps_break(tensors, kind)
+        flats = [self.isolated(x) for x in tensors]
+        if keeps_break:
+            bridge.mark_step()
+        return flats
 
     def after_break(self, tensors: Sequence[Tensor], kind: str) -> list[Tensor]:
         """The tensors, flat, after one break at most. The caller cuts or joins them, and then isolates them."""
-        if self._breaks is not None and not tensors[0].is_cpu and self._breaks.keeps_break(kind, tensors):
+        if self._keeps_break(tensors, kind):
             bridge.mark_step()
         return [x.reshape(-1) for x in tensors]
 
@@ -52,7 +65,22 @@ class Operands:
         """A flat tensor that can join any launch. It may be `x`'s own memory where nothing is deferred."""
         if self._breaks is None or x.is_cpu:
             return x.contiguous().view(-1)
-        return self._breaks.isolated(x)
+        # The factor lives on the device, where no compiler can see its value. A clone would be folded away,
+        # and `where` has no fp8 kernel.
+        with without_autocast(x):
+            return x.reshape(-1) * self._one(x.dtype)
+
+    def _keeps_break(self, tensors: Sequence[Tensor], kind: str) -> bool:
+        """For operands that will be copied. The largest decides."""
+        if self._breaks is None or tensors[0].is_cpu:
+            return False
+        return self._breaks.verdict(kind, max(tensors, key=lambda x: x.nbytes), may_drop=False) == "keep"
+
+    def _one(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._ones:
+            with torch.inference_mode(False):
+                self._ones[dtype] = torch.ones(1, dtype=dtype, device="cpu").to("hpu")
+        return self._ones[dtype]
 
 
 def copy_of(x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from hpu_tp.settings import Settings
 from hpu_tp.tracing import notes
 
 if TYPE_CHECKING:
-    from hpu_tp.analysis.rules import Judgement
+    from hpu_tp.tracing.live import LiveAnalysis
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -26,7 +26,7 @@ class _ThreadState(threading.local):
 
     depth = 0
     capturing = False
-    analysis: Any = None
+    analysis: "LiveAnalysis | None" = None
 
     def update_tracing(self) -> None:
         wanted = self.depth > 0 and self.capturing
@@ -100,10 +100,6 @@ def _follow_capture(action: str, graph: object) -> None:
         _state.update_tracing()
 
 
-def traced_judgement(x: torch.Tensor) -> "Judgement | None":
-    """The verdict on a break before a blocking collective on `x`, or None if this step is not being traced."""
-    return None if _state.analysis is None else _state.analysis.judge(x)
-
-
-def traced_producer(x: torch.Tensor) -> str:
-    return "" if _state.analysis is None else _state.analysis.producer(x)
+def live_analysis() -> "LiveAnalysis | None":
+    """That of the step in progress, if it is being traced."""
+    return _state.analysis

@@ -86,10 +86,10 @@ class TensorCollectives:
         if self.size == 1 or x.numel() == 0:
             return x if may_overwrite else copy_of(x)
         if self.sums.is_native(x):
-            operands = self.operands
-            buffer = (
-                operands.writable(x, kinds.ALL_REDUCE) if may_overwrite else operands.copies([x], kinds.ALL_REDUCE)[0]
-            )
+            if may_overwrite:
+                buffer = self.operands.writable(x, kinds.ALL_REDUCE)
+            else:
+                [buffer] = self.operands.copies([x], kinds.ALL_REDUCE)
             self.transport.all_reduce(buffer)
             return x if buffer is x else buffer.view(x.shape)
         if dtypes.fits_fp32(x.dtype):
@@ -110,7 +110,7 @@ class TensorCollectives:
         if is_compiling():  # A flattening view would run as an eager op between two recipes.
             gathered = self.transport.traced_all_gather(sent.contiguous())
         else:
-            flat = self.operands.readable(sent, kinds.ALL_GATHER)
+            [flat] = self.operands.readable([sent], kinds.ALL_GATHER)
             gathered = flat.new_empty(self.size * flat.numel())
             self.transport.all_gather(gathered, flat)
         return dtypes.received(gathered, x.dtype, self.size, x.numel())
@@ -121,7 +121,7 @@ class TensorCollectives:
             return copy_of(x.narrow(dim, 0, length))
         if self.sums.is_native(x):
             by_rank = x.unflatten(dim, (self.size, length)).movedim(dim, 0)
-            flat = self.operands.readable(by_rank if dim else x, kinds.REDUCE_SCATTER)
+            [flat] = self.operands.readable([by_rank if dim else x], kinds.REDUCE_SCATTER)
             share = flat.new_empty(flat.numel() // self.size)
             self.transport.reduce_scatter(share, flat)
             return share.view(by_rank.shape[1:])
@@ -132,7 +132,7 @@ class TensorCollectives:
     def _exchange(self, x: Tensor) -> Tensor:
         if self.size == 1 or x.numel() == 0:
             return copy_of(x)
-        flat = self.operands.readable(dtypes.sendable(x, self.size), kinds.ALL_TO_ALL)
+        [flat] = self.operands.readable([dtypes.sendable(x, self.size)], kinds.ALL_TO_ALL)
         exchanged = flat.new_empty(flat.shape)
         self.transport.all_to_all(exchanged, flat)
         return dtypes.received(exchanged, x.dtype, self.size, x.numel() // self.size).view(x.shape)

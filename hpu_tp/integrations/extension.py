@@ -4,15 +4,10 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 # vllm-gaudi carries its own copy; HabanaAI/vllm-fork installs the separate package.
 _PACKAGES = ("vllm_gaudi.extension", "vllm_hpu_extension")
-
-
-class Chunking(NamedTuple):
-    chunks: int
-    tokens: int
 
 
 def add_counters(counters: Mapping[str, int]) -> None:
@@ -34,13 +29,13 @@ def _with_our_counters(record_counter: Any) -> Any:
     return record_both
 
 
-def row_parallel_chunking() -> Chunking | None:
-    """Where vllm-gaudi overlaps a row-parallel layer with its own all-reduces, which hpu_tp leaves alone."""
+def row_parallel_chunking() -> tuple[int, int] | None:
+    """In how many chunks, and from how many tokens on, vllm-gaudi runs its own all-reduces of a row-parallel layer."""
     # get_config() would create the settings, after which the runner's overrides are refused.
     for config in _loaded("runtime", "RUNTIME_CONFIG"):
         with contextlib.suppress(AssertionError):  # How a version without the setting says so.
             if config.row_parallel_chunks > 1:
-                return Chunking(config.row_parallel_chunks, config.row_parallel_chunk_threshold)
+                return config.row_parallel_chunks, config.row_parallel_chunk_threshold
     return None
 
 

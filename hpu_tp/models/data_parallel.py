@@ -12,11 +12,9 @@ from torch.nn import functional
 from hpu_tp.collectives import transport
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.errors import InputError
-from hpu_tp.models.checkpoint import Checkpoint
 from hpu_tp.models.expert_parallel import DISPATCHES
 from hpu_tp.models.minimax_m2 import ModelOptions
-from hpu_tp.models.qk_norm import REPLICATING
-from hpu_tp.models.runner import Runner, default_device, options_of
+from hpu_tp.models.runner import Runner, load_shard, options_of
 from hpu_tp.models.shard import Shard
 from hpu_tp.settings import Settings
 
@@ -80,18 +78,8 @@ class DataParallelRunner(Runner):
         graphs: bool | None = None,
     ) -> "DataParallelRunner":
         """`expert_parallel` shares a replica's experts out between its TP ranks too, instead of slicing each."""
-        options = options or options_of(grid.tp)
-        shard = Shard(
-            Checkpoint(folder),
-            grid.tp.rank,
-            grid.tp.size,
-            device=device or default_device(),
-            dtype=dtype,
-            expert_parallel=expert_parallel,
-            full_qk=options.qk_norm in REPLICATING,
-            replica=grid.replicas.rank,
-            replicas=grid.replicas.size,
-        )
+        place = {"replica": grid.replicas.rank, "replicas": grid.replicas.size}
+        shard = load_shard(folder, grid.tp, options, device, dtype=dtype, expert_parallel=expert_parallel, **place)
         return cls(shard, grid, options, dispatch=dispatch, graphs=graphs)
 
     def _replica_count(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,16 +61,7 @@ class Runner:
         graphs: bool | None = None,
     ) -> "Runner":
         """Reads this rank's shard, onto the HPU by default if the bridge is loaded."""
-        options = options or options_of(comm)
-        shard = Shard(
-            Checkpoint(folder),
-            comm.rank,
-            comm.size,
-            device=device or default_device(),
-            dtype=dtype,
-            expert_parallel=expert_parallel,
-            full_qk=options.qk_norm in REPLICATING,
-        )
+        shard = load_shard(folder, comm, options, device, dtype=dtype, expert_parallel=expert_parallel)
         return cls(shard, comm, options, graphs=graphs)
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
@@ -124,8 +115,11 @@ class Runner:
         return self.model.logits(self.model(*(tensor.to(self.shard.device) for tensor in inputs)))
 
 
-def default_device() -> str:
-    return "cpu" if bridge.state() is bridge.State.ABSENT else "hpu"
+def load_shard(folder: str | Path, comm: Peers, options: ModelOptions | None, device: str | None, **rest: Any) -> Shard:
+    """This rank's, with the q/k factors if the options need them. The `rest` are arguments of Shard."""
+    device = device or ("cpu" if bridge.state() is bridge.State.ABSENT else "hpu")
+    full_qk = (options or options_of(comm)).qk_norm in REPLICATING
+    return Shard(Checkpoint(folder), comm.rank, comm.size, device=device, full_qk=full_qk, **rest)
 
 
 def options_of(comm: Peers) -> ModelOptions:

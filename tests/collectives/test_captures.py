@@ -71,7 +71,7 @@ def test_steps_are_not_traced_after_a_capture_that_never_ended():
     communicator("auto")
     torch.hpu.HPUGraph().capture_begin()  # As the bridge's wrapper leaves it when the model raises.
     with hpu_tp.step():
-        assert steps.traced_judgement(uploaded(1)) is None
+        assert steps.live_analysis() is None
 
 
 @on_ranks("lazy 2")

@@ -49,8 +49,6 @@ class Layers(torch.nn.Module):
 
 def run_layers(folder, settings, *, source=SOURCE, model="before", width=4, rows=(), **options):
     """As in a new process: the mode, launches per replay, isolating ops, warnings and refusal of replay."""
-    from hpu_tp.collectives.breaks import Breaks
-
     gate.models.clear()
     gate._gates.clear()
     logging.getLogger("hpu_tp").handlers = [log := logging.handlers.BufferingHandler(100)]
@@ -65,8 +63,8 @@ def run_layers(folder, settings, *, source=SOURCE, model="before", width=4, rows
     layers.comm = hpu_tp.Communicator(settings=settings)
     if model == "after":
         hpu_tp.optimize(layers)
-    copies = []
-    layers.comm._breaks.isolated = lambda x: copies.append(1) or Breaks.isolated(layers.comm._breaks, x)
+    copies, isolated = [], layers.comm.operands.isolated
+    layers.comm.operands.isolated = lambda x: copies.append(1) or isolated(x)
     bridge.wrap_in_hpu_graph(layers)
     x = (torch.tensor([1.0, -2, 3, 5]).repeat(*rows, 1) + dist.get_rank()).to("hpu")
     with torch.inference_mode(), hpu_tp.step():

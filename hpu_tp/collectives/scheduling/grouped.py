@@ -42,7 +42,7 @@ class Grouped:
         overlaps = self._transport.overlaps
         if overlaps and tensors[0].is_cpu and len(tensors) > 1 and sum(x.nbytes for x in tensors) <= _PACKED_BYTES:
             return self._gathered_as_bytes(tensors)
-        operands = self._operands.readable_together([dtypes.sendable(x) for x in tensors], kinds.ALL_GATHER)
+        operands = self._operands.readable([dtypes.sendable(x) for x in tensors], kinds.ALL_GATHER)
         shares_buffers = shares_buffers and overlaps and self._operands.are_deferred(tensors[0])
         if shares_buffers and bridge.capture.graph() is not None:
             outputs = self._through_shared_buffers(operands)

@@ -5,7 +5,6 @@ import functools
 import weakref
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,15 +20,6 @@ from hpu_tp.collectives.transport import has_peers
 from hpu_tp.errors import HpuTpError, InputError
 
 _LESSONS = 4  # An order that keeps changing is fixed after this many, because new buckets mean new compilations.
-
-
-@dataclass
-class _Bucket:
-    """Parameters with one owner, dtype and device."""
-
-    owner: int
-    parameters: list[Tensor] = field(default_factory=list)
-    nbytes: int = 0
 
 
 class _Transfer:
@@ -143,7 +133,7 @@ class ParameterBroadcast:
         parameters = list(self._owners)
         ordered = [parameters[number] for number in dict.fromkeys([*self._order, *range(len(parameters))])]
         exposed = list(filter(first_use.has_host_alias, parameters))
-        transfers = {self._send(bucket): bucket.parameters for bucket in self._bucketed(ordered)}
+        transfers = {self._send(bucket): bucket for bucket in self._bucketed(ordered)}
         self._transfers = {parameter: transfer for transfer, own in transfers.items() for parameter in own}
         first_use.guard(transfers)
         self._model.register_forward_hook(first_use.finish_guarded)
@@ -194,31 +184,33 @@ class ParameterBroadcast:
             self._lessons_left = 0 if told["used"] == self._order else self._lessons_left - 1
             self._order = told["used"]
 
-    def _bucketed(self, parameters: list[Tensor]) -> list[_Bucket]:
-        buckets: list[_Bucket] = []
-        latest: dict[object, _Bucket] = {}
+    def _bucketed(self, parameters: list[Tensor]) -> list[list[Tensor]]:
+        """The parameters of a bucket have one owner, dtype and device."""
+        buckets: list[list[Tensor]] = []
+        latest: dict[object, list[Tensor]] = {}
+        room: dict[object, int] = {}
         for parameter in parameters:
             key = self._owners[parameter], parameter.dtype, parameter.device
-            if key not in latest or latest[key].nbytes + parameter.nbytes > self._comm.settings.bucket_bytes:
-                latest[key] = _Bucket(self._owners[parameter])
+            if parameter.nbytes > room.get(key, 0):
+                latest[key], room[key] = [], self._comm.settings.bucket_bytes
                 buckets.append(latest[key])
-            latest[key].parameters.append(parameter)
-            latest[key].nbytes += parameter.nbytes
+            latest[key].append(parameter)
+            room[key] -= parameter.nbytes
         return buckets
 
-    def _send(self, bucket: _Bucket) -> _Transfer:
-        values = [parameter.detach() for parameter in bucket.parameters]
+    def _send(self, bucket: list[Tensor]) -> _Transfer:
+        owner, values = self._owners[bucket[0]], [parameter.detach() for parameter in bucket]
         first, count = values[0], sum(value.numel() for value in values)
         sent_dtype, sent_count = dtypes.sent_form(first.dtype, count, first.is_cpu)
         staged = None
         if len(values) == 1 and (sent_dtype, sent_count) == (first.dtype, count) and self._can_travel_itself(first):
             operand = first
-        elif bucket.owner == self._comm.rank:
+        elif owner == self._comm.rank:
             operand = self._comm.operands.isolated(dtypes.sendable(joined([value.reshape(-1) for value in values])))
         else:
             with torch.inference_mode(False):
                 operand = staged = first.new_empty(sent_count, dtype=sent_dtype)
-        return _Transfer(self._comm.transport.start_broadcast(operand, bucket.owner), values, staged)
+        return _Transfer(self._comm.transport.start_broadcast(operand, owner), values, staged)
 
     def _can_travel_itself(self, value: Tensor) -> bool:
         if not self._comm.operands.are_deferred(value):

@@ -183,7 +183,6 @@ class Routes:
     def __init__(self, group: dist.ProcessGroup, transport: Transport, settings: Settings) -> None:
         self._group, self._transport, self._settings = group, transport, settings
         self.name: str = (settings.broadcast or "gloo") if transport.overlaps else "gloo"
-        self.seconds: dict[str, float] = {}
 
     @functools.cached_property
     def chosen(self) -> Route:
@@ -245,13 +244,11 @@ class Routes:
 
     def _fastest(self, routes: dict[str, Route]) -> str:
         """Rank 0's times decide, since ranks on different routes would wait for each other."""
-        self.seconds = {name: self._time(route) for name, route in routes.items()}
-        if self._group.rank():
-            return bytes(self.gloo.receive(0)).decode()
-        name = min(self.seconds, key=self.seconds.__getitem__)
-        self.gloo.send(name.encode(), 0)
-        times = ", ".join(f"{route} {seconds * 1e6:.0f} us" for route, seconds in self.seconds.items())
-        _log.info("broadcast_dict takes the %s route (%s)", name, times)
+        seconds = {name: self._time(route) for name, route in routes.items()}
+        name = self._from_each(min(seconds, key=seconds.__getitem__))[0]
+        if self._group.rank() == 0:
+            times = ", ".join(f"{route} {taken * 1e6:.0f} us" for route, taken in seconds.items())
+            _log.info("broadcast_dict takes the %s route (%s)", name, times)
         return name
 
     def _time(self, route: Route) -> float:

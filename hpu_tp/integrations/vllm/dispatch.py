@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpu_tp import bridge, kinds
-from hpu_tp.collectives import dtypes
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.integrations.vllm.communicator import HpuTpCommunicator
 from hpu_tp.integrations.vllm.hook_points import find, require_parameters
@@ -30,7 +29,8 @@ class _Dispatch:
         comm = _communicator(is_sequence_parallel)
         if output is None:
             output = input.new_empty((comm.size * input.shape[0], *input.shape[1:]))
-        operand = comm.operands.isolated(input) if self._unfinished else comm.operands.readable_together([input])[0]
+        operands = comm.operands
+        operand = operands.isolated(input) if self._unfinished else operands.readable([input], kinds.ALL_GATHER)[0]
         # Should a release use a result sooner, the bridge itself ends the launch there.
         self._unfinished.append(comm.transport.start_all_gather(output, operand))
         if self._follows_ids:
@@ -71,18 +71,18 @@ def _take_over() -> bool:
         return False
     require_parameters(stock_dispatch, "input", "output", "is_sequence_parallel")
     require_parameters(experts.combine, "hidden_states", "is_sequence_parallel")  # type: ignore[attr-defined]
-    step_buffers, dispatch, sums = find(_UTILITIES, "get_hpu_dp_metadata"), _Dispatch(), dtypes.Sums()
+    step_buffers, dispatch = find(_UTILITIES, "get_hpu_dp_metadata"), _Dispatch()
 
     def combine(hidden_states: Tensor, is_sequence_parallel: bool = False) -> Tensor:
         dispatch.finish()
         comm = _communicator(is_sequence_parallel)
-        if not sums.is_native(hidden_states):
+        if not comm.sums.is_native(hidden_states):
             return comm.reduce_scatter(hidden_states)
         if (buffers := step_buffers()) is not None:
             share = buffers.local_hidden_states
         else:
             share = hidden_states.new_empty((len(hidden_states) // comm.size, hidden_states.shape[-1]))
-        comm.transport.reduce_scatter(share, comm.operands.readable(hidden_states, kinds.REDUCE_SCATTER))
+        comm.transport.reduce_scatter(share, comm.operands.readable([hidden_states], kinds.REDUCE_SCATTER)[0])
         return share
 
     vars(experts)["combine"] = combine

@@ -1,5 +1,6 @@
-"""Finds the names that the plugin relies on, in a vLLM of any version."""
+"""Finds the names that the plugin relies on, in a vLLM of any version, and hooks into them."""
 
+import functools
 import importlib
 import inspect
 import logging
@@ -28,3 +29,18 @@ def require_parameters(function: Callable[..., Any], *expected: str) -> None:
     found = tuple(inspect.signature(function).parameters)
     if found != expected:
         raise DeclinedError(f"{function.__qualname__} takes ({', '.join(found)}), not ({', '.join(expected)})")
+
+
+def surround(owner: Any, name: str, before: Callable[[], None], after: Callable[[], None] = lambda: None) -> None:
+    """Adds to each call of this object's method, if it has one of that name."""
+    if (method := getattr(owner, name, None)) is None:
+        return
+
+    @functools.wraps(method)
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        before()
+        result = method(*args, **kwargs)
+        after()
+        return result
+
+    vars(owner)[name] = surrounded

@@ -1,11 +1,11 @@
 """Tells whether a function of the runner is one that was read, before a part stands in for it."""
 
 import hashlib
-import importlib.metadata
 import inspect
 from typing import Any
 
 from hpu_tp.integrations.vllm.hook_points import DeclinedError
+from hpu_tp.version import installed_version
 
 
 def fingerprint(source: str) -> str:
@@ -27,7 +27,5 @@ def require_known(owner: Any, name: str, *fingerprints: str) -> Any:
 
 
 def _release() -> str:
-    try:
-        return f"vllm-gaudi {importlib.metadata.version('vllm_gaudi')}"
-    except importlib.metadata.PackageNotFoundError:
-        return "this runner"
+    version = installed_version("vllm_gaudi")
+    return f"vllm-gaudi {version}" if version else "this runner"

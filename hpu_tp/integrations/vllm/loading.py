@@ -4,13 +4,13 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
 from hpu_tp.hooks import when_imported
 from hpu_tp.integrations.vllm import communicator
-from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger, surround
 from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.settings import Settings
 
@@ -21,8 +21,6 @@ _RUNNERS = {
     "vllm.worker.hpu_model_runner": "HPUModelRunnerBase",
 }
 _WRAP = "_maybe_wrap_in_hpu_graph"
-_ADAPTED = "hpu_tp_adapted"
-SomePart = TypeVar("SomePart", bound=Part)
 
 
 class _Adapted:
@@ -33,12 +31,7 @@ class _Adapted:
         self.loaded = self._reloading = False
 
     def run(self, stage: str) -> None:
-        for part in list(self.parts):
-            try:
-                getattr(part, stage)()
-            except DeclinedError as error:
-                self.parts.remove(part)
-                self.declined.append(_left_alone(part.subject, error))
+        _run_stage(stage, self.parts, self.declined)
 
     def finish_loading(self) -> None:
         if not self.loaded:
@@ -48,11 +41,11 @@ class _Adapted:
     def watch_reloads(self, runner: Any) -> None:
         """Under a runner a reload lasts until the next step, since it may come tensor by tensor, or during sleep."""
         if runner is None:
-            _surround(self.model, "load_weights", self._begin_reload, self._end_reload)
+            surround(self.model, "load_weights", self._begin_reload, self._end_reload)
         else:
-            _surround(self.model, "load_weights", self._begin_reload)
-            _surround(runner, "reload_weights", self._begin_reload)
-            _surround(runner, "execute_model", self._end_reload)
+            surround(self.model, "load_weights", self._begin_reload)
+            surround(runner, "reload_weights", self._begin_reload)
+            surround(runner, "execute_model", self._end_reload)
 
     def _begin_reload(self) -> None:
         if not self._reloading:
@@ -77,12 +70,7 @@ class Loading:
         self._depth = 0
 
     def install(self) -> None:
-        for part in list(self._parts):
-            try:
-                part.at_plugin_load(self._settings)
-            except DeclinedError as error:
-                self._parts.remove(part)
-                self._declined.append(_left_alone(part.subject, error))
+        _run_stage("at_plugin_load", self._parts, self._declined, self._settings)
         # Importing the loader here would bind names that vllm-gaudi's plugin has yet to replace, if it comes later.
         when_imported(_LOADER, self._hook_loader)
         for module, name in _RUNNERS.items():
@@ -151,10 +139,9 @@ class Loading:
 
     def _adapt(self, model: nn.Module, vllm_config: Any) -> None:
         is_draft = bool(self._runner and self._models)
-        parts = [part(self._settings, model, vllm_config) for part in self._parts if part.adapts_drafts or not is_draft]
-        for part in parts:
-            part.runner = self._runner
-        adapted = vars(model)[_ADAPTED] = _Adapted(model, parts, list(self._declined))
+        wanted = [part for part in self._parts if part.adapts_drafts or not is_draft]
+        parts = [part(self._settings, model, vllm_config, self._runner) for part in wanted]
+        adapted = _Adapted(model, parts, list(self._declined))
         self._models.append(adapted)
         with find("vllm.config", "set_current_vllm_config")(vllm_config):
             adapted.run("before_weights")
@@ -181,28 +168,18 @@ class Loading:
         return " ".join(filter(None, [opening, *(part.describe() for part in adapted.parts), *adapted.declined]))
 
 
-def part_of(model: nn.Module, kind: type[SomePart]) -> SomePart | None:
-    """The part of this kind that is on for a model that vLLM built, if there is one."""
-    adapted = vars(model).get(_ADAPTED)
-    return next((part for part in adapted.parts if isinstance(part, kind)), None) if adapted else None
+def _run_stage(stage: str, parts: list[Any], declined: list[str], *args: Any) -> None:
+    """A part that declines leaves `parts`, and its reason joins `declined`."""
+    for part in list(parts):
+        try:
+            getattr(part, stage)(*args)
+        except DeclinedError as error:
+            parts.remove(part)
+            declined.append(_left_alone(part.subject, error))
 
 
 def _left_alone(subject: str, error: DeclinedError) -> str:
     return f"It leaves {subject} alone, because {error}."
-
-
-def _surround(owner: Any, name: str, before: Callable[[], None], after: Callable[[], None] = lambda: None) -> None:
-    if (method := getattr(owner, name, None)) is None:
-        return
-
-    @functools.wraps(method)
-    def surrounded(*args: Any, **kwargs: Any) -> Any:
-        before()
-        result = method(*args, **kwargs)
-        after()
-        return result
-
-    vars(owner)[name] = surrounded
 
 
 def _replace_everywhere(name: str, stock: Callable[..., Any], ours: Callable[..., Any]) -> None:

@@ -25,17 +25,16 @@ class Part:
     adapts_drafts: ClassVar[bool] = False
     """Whether it is given speculative decoding's draft model too."""
 
-    runner: Any = None
-    """The Gaudi model runner that loads the model. It is None under a runner that the plugin does not know."""
-
     @classmethod
     def at_plugin_load(cls, settings: Settings) -> None:
         """Once in every process. Other plugins may come later, so import none of vLLM's layers or loaders here."""
 
-    def __init__(self, settings: Settings, model: nn.Module, vllm_config: Any) -> None:
+    def __init__(self, settings: Settings, model: nn.Module, vllm_config: Any, runner: Any) -> None:
+        """`runner` is the Gaudi model runner that loads the model, or None if the plugin does not know it."""
         self.settings = settings
         self.model = model
         self.vllm_config = vllm_config
+        self.runner = runner
 
     def before_weights(self) -> None:
         """The groups exist and the model is built."""

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from hpu_tp import bridge
-from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger, surround
 from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.replay import Hints, Replayer, attach
 from hpu_tp.replay.watch import forward_hooks
@@ -36,8 +36,8 @@ class DecodeReplay(Part):
         )
         self.replayer = attach(self.model, self.settings, hints)
         # Sleeping, waking and swapping models all move the model, and recordings would keep the old memory in use.
-        self._forget_before(self.runner.model, "to")
-        self._forget_before(self.runner, "initialize_kv_cache")
+        surround(self.runner.model, "to", self.replayer.forget)
+        surround(self.runner, "initialize_kv_cache", self.replayer.forget)
 
     def _obstacle(self) -> str | None:
         config, name = self.vllm_config, type(self.model).__name__
@@ -53,15 +53,6 @@ class DecodeReplay(Part):
             "replay has not been tested with pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
         }
         return next((reason for reason, present in obstacles.items() if present), None)
-
-    def _forget_before(self, owner: Any, name: str) -> None:
-        method = getattr(owner, name)
-
-        def forget_and_call(*args: Any, **kwargs: Any) -> Any:
-            self.before_reloading()
-            return method(*args, **kwargs)
-
-        vars(owner)[name] = forget_and_call
 
     def before_reloading(self) -> None:
         if self.replayer:
