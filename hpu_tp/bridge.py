@@ -209,7 +209,7 @@ def protect_captures(listener: GraphListener = lambda action, graph: None) -> No
         _for_good.enter_context(intercept_graphs(listener))
 
 
-class _Capture:
+class _OpenCapture:
     """The device's capture in progress. It is known while graphs are intercepted, as after `protect_captures`."""
 
     def __init__(self) -> None:
@@ -297,7 +297,7 @@ def _patch_marks() -> None:
     _marks.announce(hpu.Event, "record", functools.partial(tell, "event"))
 
 
-capture = _Capture()
+capture = _OpenCapture()
 _for_good = ExitStack()
 _graphs: Interception[GraphListener] = Interception(lambda: when_loaded(_patch_graphs))
 _marks: Interception[Callable[[str], None]] = Interception(lambda: when_loaded(_patch_marks))

@@ -17,7 +17,7 @@ class Miss(NamedTuple):
     earlier: Access | None = None
 
 
-class _Node(NamedTuple):
+class _RecipeOp(NamedTuple):
     use: Access
     form: ev.FormId | tuple[str, ...]
     views: tuple[ev.FormId, ...]
@@ -27,7 +27,7 @@ class Caches:
     def __init__(self, forms: Sequence[tuple[str, ...]]) -> None:
         self._forms = forms
         self._recipes: set[int] = set()
-        self._last_recipe: dict[int, list[_Node]] = {}  # By the ops and their lines.
+        self._last_recipe: dict[int, list[_RecipeOp]] = {}  # By the ops and their lines.
         self._last_capture: dict[int, ev.GraphCall] = {}
 
     def new_recipe(self, ops: list[Op]) -> Miss | None:
@@ -36,7 +36,9 @@ class Caches:
         if key in self._recipes or not any(op.computes for op in ops):
             return None
         self._recipes.add(key)
-        nodes = [_Node(access(op.event), _form(op.event), tuple(tensor.form for tensor in op.operands)) for op in ops]
+        nodes = [
+            _RecipeOp(access(op.event), _form(op.event), tuple(tensor.form for tensor in op.operands)) for op in ops
+        ]
         outline = hash(tuple(node.use for node in nodes))
         before, self._last_recipe[outline] = self._last_recipe.get(outline, []), nodes
         for old, new in zip(before, nodes, strict=False):
@@ -52,7 +54,7 @@ class Caches:
         what = what or "like arguments, after the cache was cleared or a view's base changed"
         return Miss(Access(f"capture with {what}", call.at), Access("capture", before.at))
 
-    def _described(self, node: _Node, other: _Node) -> Access:
+    def _described(self, node: _RecipeOp, other: _RecipeOp) -> Access:
         form = self._forms[node.form] if isinstance(node.form, int) else node.form
         views = [self._forms[mine] for mine, theirs in zip(node.views, other.views, strict=False) if mine != theirs]
         text = f"{node.use.what}({', '.join(form[1:])})"

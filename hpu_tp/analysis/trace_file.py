@@ -22,12 +22,12 @@ _FILE_NAME = re.compile(r"(rank|process)-\d+\.jsonl")
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
-class _Signature(msgspec.Struct):
+class _FormatAndVersion(msgspec.Struct):
     format: str
     version: int
 
 
-class Header(_Signature, kw_only=True):
+class Header(_FormatAndVersion, kw_only=True):
     """`events` is how many lines follow at least, so that a file cut at a line's end is noticed too."""
 
     format: str = FORMAT
@@ -203,7 +203,7 @@ def _check_size(path: Path, size: int, events: int) -> None:
 def _read_header(path: Path, file: BinaryIO) -> Header:
     line = file.readline(4 * _HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
     try:
-        signature = msgspec.json.decode(line, type=_Signature)
+        signature = msgspec.json.decode(line, type=_FormatAndVersion)
     except _UNREADABLE:
         signature = None
     if signature is None or signature.format != FORMAT:

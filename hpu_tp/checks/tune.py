@@ -40,10 +40,10 @@ def read_probe(path: str | Path) -> Probe:
 
 
 def tune(verifier: Verifier, path: Path, repeats: int, probe: Probe | None = None) -> Tuned:
-    """Writes `path` only at the end. Until then each run goes into a journal beside it, for the next call to resume."""
+    """Writes `path` only at the end. Until then each run goes into a log beside it, for the next call to resume."""
     draft = _keep_unobserved(verifier, _record(verifier, probe), path)
     order = _removable(draft)
-    journal = _Journal(path, [verifier.workload.fingerprint, draft])
+    run_log = _RunLog(path, [verifier.workload.fingerprint, draft])
 
     def run_candidate(relaxed: Relaxed, times: int, note: Note) -> None:
         doing = f"Trying {len(relaxed)} of {len(order)} sites, {len(search.pinned)} pinned"
@@ -54,7 +54,7 @@ def tune(verifier: Verifier, path: Path, repeats: int, probe: Probe | None = Non
             if not attempt.failure:
                 _require_followed(candidate, attempt.sightings)
             summary = attempt.failure and attempt.failure.partition("\n")[0][:_LONGEST_EVIDENCE]
-            journal.append(relaxed, summary)
+            run_log.append(relaxed, summary)
             note(summary)
 
         with scratch_folder("tune") as folder:
@@ -62,17 +62,17 @@ def tune(verifier: Verifier, path: Path, repeats: int, probe: Probe | None = Non
             verifier.attempt(doing, Trial("auto", verifier.qk_norm, str(folder / "candidate.json")), times, record)
 
     search = Search(order, run_candidate, repeats)
-    for relaxed, failure in journal.earlier:
+    for relaxed, failure in run_log.earlier:
         search.remember(relaxed, failure)
     try:
         found = search.finish()
     except (NoPlanError, InputError):
-        journal_of(path).unlink(missing_ok=True)
+        run_log_of(path).unlink(missing_ok=True)
         raise
     plan = _conclude(draft, found, verifier.workload.name, fault_rate(repeats))
     save_plan(plan, path)
-    journal_of(path).unlink(missing_ok=True)
-    return Tuned(plan, found.runs, len(journal.earlier))
+    run_log_of(path).unlink(missing_ok=True)
+    return Tuned(plan, found.runs, len(run_log.earlier))
 
 
 def _removable(plan: Plan) -> list[str]:
@@ -139,13 +139,13 @@ def _keep_unobserved(verifier: Verifier, draft: Plan, path: Path) -> Plan:
     Each site takes a run of its own, since noticing a group of errors shows only that one of them can be seen.
     """
     order, unobserved = _removable(draft), {}
-    journal = _Journal(path, [verifier.workload.fingerprint, draft, UNOBSERVED])
-    noticed = {name: change for corrupted, change in journal.earlier for name in corrupted}
+    run_log = _RunLog(path, [verifier.workload.fingerprint, draft, UNOBSERVED])
+    noticed = {name: change for corrupted, change in run_log.earlier for name in corrupted}
     for done, name in enumerate(order):
         verifier.show("Corrupting one site at a time" if draft.sites else "Corrupting replay", done, len(order))
         if name not in noticed:
             noticed[name] = verifier.notice(name)
-            journal.append(frozenset([name]), noticed[name])
+            run_log.append(frozenset([name]), noticed[name])
         if not noticed[name]:
             what = "each replayed step" if name == REPLAY else "this site"
             unobserved[name] = f"the output did not change when {what} was given {verifier.corruption}"
@@ -182,30 +182,30 @@ def _conclude(draft: Plan, found: Found, workload: str, rate: float) -> Plan:
     return replace(plan, sites=sites, verification=verification)
 
 
-def journal_of(plan: Path) -> Path:
+def run_log_of(plan: Path) -> Path:
     return plan.with_name(f"{plan.name}.progress")
 
 
-class _Entry(msgspec.Struct):
+class _LoggedRun(msgspec.Struct):
     stage: str
     sites: Relaxed
     failure: str | None
 
 
-class _Journal:
+class _RunLog:
     """The runs of an unfinished `tune`, one line each. `earlier` holds those of a stage with the same `identity`."""
 
     def __init__(self, plan: Path, identity: object) -> None:
-        self._path, self._stage = journal_of(plan), digest(identity)
+        self._path, self._stage = run_log_of(plan), digest(identity)
         self.earlier: list[tuple[Relaxed, str | None]] = []
         for line in self._path.read_bytes().splitlines() if self._path.is_file() else ():
             with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # A line that was cut short.
-                entry = msgspec.json.decode(line, type=_Entry)
+                entry = msgspec.json.decode(line, type=_LoggedRun)
                 if entry.stage == self._stage:
                     self.earlier.append((entry.sites, entry.failure))
 
     def append(self, chosen: Relaxed, failure: str | None) -> None:
-        entry = _Entry(self._stage, chosen, failure)
+        entry = _LoggedRun(self._stage, chosen, failure)
         try:
             with self._path.open("ab") as file:
                 file.write(b"\n" + msgspec.json.encode(entry))  # The newline comes first, to end any half line.

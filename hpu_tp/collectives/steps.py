@@ -42,7 +42,7 @@ class _ThreadState(threading.local):
 _state = _ThreadState()
 
 
-class _Step:
+class _StepBlock:
     def __enter__(self) -> None:
         if _state.depth == 0:
             sites.enter_step(sys._getframe(1))
@@ -60,7 +60,7 @@ class _Step:
 
 def step() -> contextlib.AbstractContextManager[None]:
     """Marks one forward pass. Steps may nest; the outermost counts."""
-    return contextlib.nullcontext() if is_compiling() else _Step()
+    return contextlib.nullcontext() if is_compiling() else _StepBlock()
 
 
 def optimize(model: Model, settings: Settings | None = None) -> Model:

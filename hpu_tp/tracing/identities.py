@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 
 
-class _Reference(weakref.ref):
+class _KeyedWeakref(weakref.ref):
     """It carries its own key, since a closure for each would keep the garbage collector busy."""
 
     __slots__ = ("address",)
@@ -17,7 +17,7 @@ class Identities:
         # Objects die at any moment, in any thread, so deaths wait here for the recorder.
         self.died: deque[int] = deque()
         self.by_address: dict[int, int] = {}
-        self._references: dict[int, _Reference] = {}
+        self._references: dict[int, _KeyedWeakref] = {}
         self._next = itertools.count(1)
         self._on_death = self._forget
 
@@ -29,7 +29,7 @@ class Identities:
         if address in self.by_address:
             self._forget(self._references[address])
         self.by_address[address] = number = number or next(self._next)
-        self._references[address] = reference = _Reference(thing, self._on_death)
+        self._references[address] = reference = _KeyedWeakref(thing, self._on_death)
         reference.address = address
         return number
 
@@ -41,6 +41,6 @@ class Identities:
         self._references.clear()
         self.by_address.clear()
 
-    def _forget(self, reference: _Reference) -> None:
+    def _forget(self, reference: _KeyedWeakref) -> None:
         if self._references.pop(reference.address, None) is not None:
             self.died.append(self.by_address.pop(reference.address))

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from hpu_tp.analysis.events import Stack
-from hpu_tp.checks.tune import CONTRADICTED, FAILED, UNOBSERVED, journal_of, read_probe, tune
+from hpu_tp.checks.tune import CONTRADICTED, FAILED, UNOBSERVED, run_log_of, read_probe, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.errors import InputError
 from hpu_tp.plans.plan_file import load_plan
@@ -118,7 +118,7 @@ def test_only_a_device_earns_the_grade_verified(chain, tmp_path, monkeypatch):
 
 def tune_until_killed(path):
     def die_at_the_eighth_run_of_the_search(*progress):
-        if journal_of(path).exists() and len(journal_of(path).read_text().split("\n")) > 12 + 8:
+        if run_log_of(path).exists() and len(run_log_of(path).read_text().split("\n")) > 12 + 8:
             os.kill(os.getpid(), signal.SIGKILL)
 
     verifier = with_faults(Chain(12, mirrored=True), "wrong=4,9")
@@ -132,7 +132,7 @@ def test_a_killed_tune_keeps_the_old_plan_and_resumes(chain, tmp_path):
     code = f"from {__name__} import Path, tune_until_killed; tune_until_killed(Path({str(path)!r}))"
     killed = subprocess.run([sys.executable, "-c", code], cwd=ROOT, timeout=240)
     assert (killed.returncode, path.read_text()) == (-signal.SIGKILL, "the old plan")
-    with journal_of(path).open("a") as journal:
+    with run_log_of(path).open("a") as journal:
         journal.write('\n{"stage": "cut sh')
 
     verifier = with_faults(chain, "wrong=4,9")

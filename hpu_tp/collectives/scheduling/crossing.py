@@ -19,7 +19,7 @@ from hpu_tp.collectives.transport import Transport
 MAX_DEFAULT_CHUNKS = 8
 
 
-class _Started(NamedTuple):
+class _ChunkInFlight(NamedTuple):
     output: Tensor
     work: dist.Work
 
@@ -75,21 +75,21 @@ class Crossing:
             gathered[..., span] = self._by_rank(self._start_gather(received, rows.dtype))
         return gathered
 
-    def _by_rank(self, gather: _Started) -> Tensor:
+    def _by_rank(self, gather: _ChunkInFlight) -> Tensor:
         return gather.result().view(self._gather.size, self._exchange.size, -1)
 
     def _operand(self, piece: Tensor) -> Tensor:
         # Where the bridge would cast, we do: its cast back ends a launch for each chunk.
         return self._operands.isolated(piece if dtypes.is_exchanged_natively(piece) else piece.to(torch.float32))
 
-    def _start_exchange(self, operand: Tensor) -> _Started:
+    def _start_exchange(self, operand: Tensor) -> _ChunkInFlight:
         output = operand.new_empty(operand.shape)
-        return _Started(output, self._exchange.start_all_to_all(output, operand))
+        return _ChunkInFlight(output, self._exchange.start_all_to_all(output, operand))
 
-    def _start_gather(self, received: Tensor, dtype: torch.dtype) -> _Started:
+    def _start_gather(self, received: Tensor, dtype: torch.dtype) -> _ChunkInFlight:
         operand = received.to(dtype)
         output = operand.new_empty(self._gather.size * operand.numel())
-        return _Started(output, self._gather.start_all_gather(output, operand))
+        return _ChunkInFlight(output, self._gather.start_all_gather(output, operand))
 
 
 def _spans(count: int, chunks: int) -> list[slice]:

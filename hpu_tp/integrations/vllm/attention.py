@@ -61,7 +61,7 @@ _FAMILIES = (
 )
 
 
-class _Attention(nn.Module):
+class _WithOurNorm(nn.Module):
     """Comes before the model's own class. All layers share it and `qk_norm`, so they can share compiled code."""
 
     qk_norm: QkNorm
@@ -264,7 +264,7 @@ def _family_of(attention: Any) -> _Family:
 def _subclass_of(stock: type) -> type:
     all_reduce = find("vllm.distributed", "tensor_model_parallel_all_reduce")
     # The name stays, since the runners and Intel Neural Compressor recognise modules by it.
-    return type(stock.__name__, (_Attention, stock), {"all_reduce": staticmethod(all_reduce), "__module__": __name__})
+    return type(stock.__name__, (_WithOurNorm, stock), {"all_reduce": staticmethod(all_reduce), "__module__": __name__})
 
 
 def _reshard(norm_layer: Any, channels: slice) -> None:
