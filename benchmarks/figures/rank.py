@@ -75,7 +75,7 @@ class _IdleGroup(dist.ProcessGroup):
 
 
 def calls(asked: Measurement) -> Samples:
-    """The operand is one token of MiniMax-M2 for each sequence, and no view, so that nothing is copied."""
+    """The operand is one token of MiniMax-M2 for each sequence, and no view. Only a lazy all-gather copies it."""
     dist.Backend.register_backend("idle", _IdleGroup, devices=["cpu"])
     group = dist.new_group(backend="idle")
     comms = {name: VARIANTS[name].collectives(tuned_settings(), group) for name in (STOCK, SAFE_FUSED)}
