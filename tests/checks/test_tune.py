@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from hpu_tp.analysis.events import Stack
-from hpu_tp.checks.tune import CONTRADICTED, FAILED, UNOBSERVED, run_log_of, read_probe, tune
+from hpu_tp.checks.tune import CONTRADICTED, FAILED, UNOBSERVED, read_probe, run_log_of, tune
 from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.errors import InputError
 from hpu_tp.plans.plan_file import load_plan
