@@ -209,3 +209,43 @@ def test_even_off_resumes_a_preempted_request_where_it_was(corrected, prompts, f
         assert len(tokens) == 10
         assert tokens == corrected.checkpoint.logprobs(prompt, tokens).argmax(-1).tolist()
     assert "can resume a preempted request with wrong tokens" in corrected.log_line
+
+
+def generate_with_a_short_step(llm, prompts, settings, reset_after=None):
+    """Each request's output. Only the first is scheduled in one step, as happens with priority scheduling."""
+    from vllm import SamplingParams
+
+    engine, outputs = llm.llm_engine, {}
+    scheduler = engine.engine_core.engine_core.scheduler
+    budget = scheduler.max_num_scheduled_tokens
+    for index, (prompt, each) in enumerate(zip(prompts, settings, strict=True)):
+        sampling = SamplingParams(temperature=0, max_tokens=10, detokenize=False, ignore_eos=True, **each)
+        engine.add_request(str(index), {"prompt_token_ids": prompt}, sampling)
+    for step in range(20):
+        outputs |= {output.request_id: output for output in engine.step()}
+        scheduler.max_num_scheduled_tokens = 1 if step == 0 else budget
+        if step == reset_after:
+            engine.reset_prefix_cache(reset_running_requests=True)
+    return [(list(out.outputs[0].token_ids), len(out.prompt_logprobs or ())) for _, out in sorted(outputs.items())]
+
+
+def test_even_off_takes_back_a_request_that_sat_out_a_step(corrected):
+    prompts = random_prompts(3, 20, 21, 22)
+    answers = corrected.call(generate_with_a_short_step, prompts, [{"prompt_logprobs": 1}] * 3, 4)
+
+    for prompt, (tokens, prompt_logprobs) in zip(prompts, answers, strict=True):
+        assert (len(tokens), prompt_logprobs) == (10, len(prompt))
+        assert tokens == corrected.checkpoint.logprobs(prompt, tokens).argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("reset_after", [None, 4])
+def test_even_off_penalises_the_output_so_far(corrected, reset_after):
+    prompts, penalties = random_prompts(3, 20, 21, 22), [2.0, 0.0, 0.5]
+    settings = [{"frequency_penalty": penalty} for penalty in penalties]
+    answers = corrected.call(generate_with_a_short_step, prompts, settings, reset_after)
+
+    for prompt, penalty, (tokens, _) in zip(prompts, penalties, answers, strict=True):
+        chosen = torch.nn.functional.one_hot(torch.tensor(tokens), VOCABULARY)
+        scores = corrected.checkpoint.logprobs(prompt, tokens) - penalty * (chosen.cumsum(0) - chosen)
+        assert len(tokens) == 10
+        assert tokens == scores.argmax(-1).tolist()
