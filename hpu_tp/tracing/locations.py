@@ -50,7 +50,9 @@ class Locations:
         return bool(self._running)
 
     def here(self) -> ev.At:
-        frame, in_hpu_tp = user_frame()
+        # Autograd's thread has no frame of the user's, so the line that waits for it stands in.
+        is_elsewhere = threading.get_ident() != self._thread
+        frame, in_hpu_tp = user_frame(sys._current_frames().get(self._thread) if is_elsewhere else None)
         module = self._running[-1] if self._running else ""
         return self.number(frame.f_code.co_filename, frame.f_lineno or 0, module, in_hpu_tp)
 

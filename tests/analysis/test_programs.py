@@ -221,6 +221,7 @@ def test_a_long_and_light_warm_up_is_not_the_headline(ranks, version):
 def test_collectives_that_ddp_issues_are_a_gap(run):
     (shared, _), (alone, _) = run(training), run(training, False)
     assert ([gap.what for gap in shared.gaps], alone.gaps) == (["a collective in C++ or in a backward pass"], [])
+    assert (shared.gaps[0].file, shared.gaps[0].line) == (__file__, line_of(training, ".backward()"))
     assert "has a gap" in failures(shared, max_launches=100)[0]
 
 
