@@ -31,8 +31,7 @@ Step = Callable[[], Any]
 
 
 def start_replay(runner: Any) -> Replayer:
-    part = DecodeReplay(Settings(mode="auto"), runner.model.model, runner.vllm_config)
-    part.runner = runner
+    part = DecodeReplay(Settings(mode="auto"), runner.model.model, runner.vllm_config, runner)
     part.after_wrapping()
     return part.replayer
 
