@@ -236,7 +236,7 @@ class _Rehearsal:
         found = self.simulation.hazards.found
         for key, _ in zip(reversed(found), range(count), strict=False):
             known = self._known_hazards.get(key)
-            is_new = known is None or known.launches_between != found[key].launches_between
+            is_new = known is None or known.luck != found[key].luck
             if is_new and self._last_removed is not None:
                 self._rule(self._last_removed, Judgement("exposes-hazard", found[key].conflict))
 

@@ -1,6 +1,6 @@
 """Finds the accesses of one rank that give a wrong value or a hang as the program stands."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from hpu_tp import kinds
@@ -38,13 +38,13 @@ HAZARDS = {
 class Hazard(NamedTuple):
     """`at` is the line to change; `conflict` holds the earlier access and the later one.
 
-    `launches_between` is for a hazard that launches between the two may happen to hide.
+    `luck` sums up the breaks that may happen to hide it. Advice must leave those as they are.
     """
 
     rule: str
     at: ev.At
     conflict: tuple[Access, ...]
-    launches_between: int = 0
+    luck: Hashable = None
 
 
 class Hazards:
@@ -130,7 +130,7 @@ class Hazards:
             # A sum of equally permuted tensors is right, as long as an earlier launch recorded the permutation.
             unrecorded = graph.stack.group == "lazy" and (cast or buffer.born_epoch == graph.epoch)
             if unrecorded or event.kind != kinds.ALL_REDUCE:
-                hazard = Hazard("scrambled-operand", event.at, (buffer.permuted_by, access(event)), int(not unrecorded))
+                hazard = Hazard("scrambled-operand", event.at, (buffer.permuted_by, access(event)), unrecorded)
                 self.found[hazard.rule, self.position] = hazard
 
     def _check_races(self, event: ev.Collective) -> None:
@@ -217,9 +217,12 @@ class Hazards:
             self._unread.update(queued.outputs)
 
     def _check_overwrite(self, position: int, queued: Queued, write: ev.Compute) -> None:
-        """A launch waits for the collective only if it, or an earlier one, reads the output."""
+        """A launch waits for the collective only if it, or an earlier one, reads the output.
+
+        Where this break falls decides whether the write runs at all, since its target may die before a later one.
+        """
         between = self._launches - self._launched_in[queued.event.work]
-        hazard = Hazard("input-overwritten", write.at, (access(queued.event), access(write)), between)
+        hazard = Hazard("input-overwritten", write.at, (access(queued.event), access(write)), (between, self.position))
         if all(output.reader is None for output in queued.outputs):
             self.found[hazard.rule, position] = hazard
         elif self._unread.issuperset(queued.outputs):

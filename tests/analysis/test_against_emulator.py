@@ -64,6 +64,12 @@ def test_rare_faults_of_graphs_are_found():
     assert (total["wrong as written"], failures) == (8, [])
 
 
+def test_advice_does_not_bring_a_dead_write_to_life():
+    """An isolated result is a view, for which the bridge breaks while an overwritten input is still alive."""
+    total, failures = on_a_pair(examine_seeds, [4024453], 1)
+    assert (total["right with all breaks"], failures) == (1, [])
+
+
 def test_a_reader_that_never_runs_hides_no_overwritten_input():
     total, failures = on_a_pair(examine_seeds, [28871, 60837, 64473], 1, False)
     assert (total["right with all breaks"], failures) == (0, [])
