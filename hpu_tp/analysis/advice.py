@@ -42,18 +42,28 @@ def advise(
     traces: list[ev.Trace], recorded: list[RecordedRun], isolate_bytes: int, distrusted: Collection[str] = ()
 ) -> Advice:
     rulings: dict[Line, Ruling] = {}
-    while True:
+
+    def rehearse(copies_back: bool) -> list[Simulation] | None:
+        """None if that has changed a verdict."""
         rehearsals = [
-            _Rehearsal(index, trace, recorded[index], rulings, isolate_bytes, distrusted)
+            _Rehearsal(index, trace, recorded[index], rulings, isolate_bytes, distrusted, copies_back)
             for index, trace in enumerate(traces)
         ]
         for rehearsal in rehearsals:
             rehearsal.run()
-        if all(rehearsal.followed_the_rulings() for rehearsal in rehearsals):
-            return Advice(rulings, [rehearsal.simulation for rehearsal in rehearsals])
+        is_settled = all(rehearsal.followed_the_rulings() for rehearsal in rehearsals)
+        return [rehearsal.simulation for rehearsal in rehearsals] if is_settled else None
+
+    while True:
+        if (simulations := rehearse(copies_back=False)) is not None:
+            isolates = any(ruling.judgement.verdict == "isolate" for ruling in rulings.values())
+            if not isolates or rehearse(copies_back=True):
+                return Advice(rulings, simulations)
 
 
 class _Rehearsal:
+    """A user may copy every isolated result back, as `all_reduce_` does. With `copies_back`, only hazards count."""
+
     def __init__(
         self,
         index: int,
@@ -62,6 +72,7 @@ class _Rehearsal:
         rulings: dict[Line, Ruling],
         isolate_bytes: int,
         distrusted: Collection[str],
+        copies_back: bool,
     ) -> None:
         self.simulation = Simulation(trace, recorded.step_labels)
         self._index = index
@@ -73,7 +84,8 @@ class _Rehearsal:
         self._isolate_bytes = isolate_bytes
         self._distrusted = distrusted
         self._graph = self.simulation.graph
-        self._isolation = _Isolation(self._graph, trace.events)
+        self._copies_back = copies_back
+        self._isolation = _Isolation(self._graph, trace.events, copies_back)
         self._applied: set[tuple[Line, Verdict]] = set()
         self._guard: ev.Mark | None = None  # A mark that is judged when its collective comes.
         self._last_removed: ev.Mark | None = None
@@ -107,6 +119,8 @@ class _Rehearsal:
 
     def _rule(self, mark: ev.Mark, judgement: Judgement) -> Verdict:
         line = self._lines[mark.at]
+        if self._copies_back and judgement.rule != "exposes-hazard":
+            return self._verdict(line)
         standing = self._rulings.get(line)
         if judgement.rule in self._distrusted:
             judgement = judgement._replace(distrusted=True)
@@ -244,9 +258,10 @@ class _Rehearsal:
 class _Isolation:
     """The events that an isolated collective gives, in place of the recorded ones."""
 
-    def __init__(self, graph: LazyGraph, events: list[ev.Event]) -> None:
+    def __init__(self, graph: LazyGraph, events: list[ev.Event], copies_back: bool) -> None:
         self._graph = graph
         self._events = events
+        self._copies_back = copies_back
         self._unused_ids = itertools.count(-1, -1)  # Recorded ids are positive.
         self._owed: dict[ev.WorkId, tuple[ev.Collective, dict[ev.TensorId, ev.TensorId]]] = {}
 
@@ -284,10 +299,10 @@ class _Isolation:
         for tensor, result in results.items():
             if tensor not in self._graph.tensors:
                 pass  # The program dropped it before the wait.
-            elif event.kind == kinds.BROADCAST or self._has_alias_in_use(tensor, position):
+            elif self._copies_back or event.kind == kinds.BROADCAST or self._has_alias_in_use(tensor, position):
                 yield ev.Compute("copy_", (result,), (), (tensor,), (), event.at)
             else:
-                # The verdicts must hold for a program that copies back anyway, into memory that may be permuted.
+                # A program may copy only some results back, into memory that may be permuted.
                 self._graph.tensors[result].buffer.permuted_by = self._graph.tensors[tensor].buffer.permuted_by
                 yield ev.Free(tensor)
                 cast_back = ev.Compute(ops.CAST, (result,), (), (), (tensor,), event.at)

@@ -70,6 +70,12 @@ def test_advice_does_not_bring_a_dead_write_to_life():
     assert (total["right with all breaks"], failures) == (1, [])
 
 
+def test_advice_holds_when_an_isolated_result_is_copied_back():
+    """The copy is pending work, which lets a later collective with no break start before its operand's reader."""
+    total, failures = on_a_pair(examine_seeds, [5009496], 1, flags=RACING)
+    assert (total["right with all breaks"], failures) == (1, [])
+
+
 def test_a_reader_that_never_runs_hides_no_overwritten_input():
     total, failures = on_a_pair(examine_seeds, [28871, 60837, 64473], 1, False)
     assert (total["right with all breaks"], failures) == (0, [])
