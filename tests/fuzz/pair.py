@@ -103,7 +103,10 @@ class Pair:
             values = None
         trace = variables["analysis"].trace if job.traced else None
         variables.clear()
-        launches = bridge.launches() - before
+        try:
+            launches = bridge.launches() - before
+        except DeadlockError:  # That launches whatever is still pending.
+            values, launches = None, 0
         self._pipe.send(None)
         while not self._peer_ended:
             self._peer_ended = self._receive() is None
