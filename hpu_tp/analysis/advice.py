@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from hpu_tp import kinds
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis import ops, wire
+from hpu_tp.analysis.hazards import RACES
 from hpu_tp.analysis.lazy_graph import LazyGraph
 from hpu_tp.analysis.memory import Access, Tensor, Toucher, access
 from hpu_tp.analysis.rules import Judgement, judge_break, judge_operands
@@ -79,6 +80,7 @@ class _Rehearsal:
         self._events = trace.events
         self._lines = [(location.file, location.line) for location in trace.locations()]
         self._known_hazards = recorded.hazards.found
+        self._race = next((hazard for hazard in self._known_hazards.values() if hazard.rule in RACES), None)
         self._marks_near_gaps = recorded.marks_near_gaps
         self._rulings = rulings
         self._isolate_bytes = isolate_bytes
@@ -121,6 +123,8 @@ class _Rehearsal:
         line = self._lines[mark.at]
         if self._copies_back and judgement.rule != "exposes-hazard":
             return self._verdict(line)
+        if self._race and judgement.verdict != "keep" and judgement.rule != "nothing-pending":
+            judgement = Judgement("hides-race", self._race.conflict)
         standing = self._rulings.get(line)
         if judgement.rule in self._distrusted:
             judgement = judgement._replace(distrusted=True)
@@ -250,7 +254,7 @@ class _Rehearsal:
         found = self.simulation.hazards.found
         for key, _ in zip(reversed(found), range(count), strict=False):
             known = self._known_hazards.get(key)
-            is_new = known is None or known.luck != found[key].luck
+            is_new = known is None or known.is_certain != found[key].is_certain
             if is_new and self._last_removed is not None:
                 self._rule(self._last_removed, Judgement("exposes-hazard", found[key].conflict))
 

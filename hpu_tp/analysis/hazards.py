@@ -1,6 +1,6 @@
 """Finds the accesses of one rank that give a wrong value or a hang as the program stands."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from hpu_tp import kinds
@@ -33,18 +33,20 @@ HAZARDS = {
     "Delete one of the two reductions.",
     **GRAPH_HAZARDS,
 }
+RACES = ("racing-reader", "input-overwritten")
+"""Whether these do harm depends on all that is launched around them."""
 
 
 class Hazard(NamedTuple):
     """`at` is the line to change; `conflict` holds the earlier access and the later one.
 
-    `luck` sums up the breaks that may happen to hide it. Advice must leave those as they are.
+    `is_certain` tells a sure harm from one that an earlier break may happen to hide.
     """
 
     rule: str
     at: ev.At
     conflict: tuple[Access, ...]
-    luck: Hashable = None
+    is_certain: bool = False
 
 
 class Hazards:
@@ -55,8 +57,6 @@ class Hazards:
         self.position = 0
         self._graph = graph
         self.hpu_graphs = GraphHazards(trace, graph.tensors, self._report)
-        self._launches = 0
-        self._launched_in: dict[ev.WorkId, int] = {}
         self._unwaited: dict[Buffer, Queued] = {}
         self._still_read: dict[Buffer, Queued] = {}
         self._overwrites: list[tuple[int, Queued, ev.Compute]] = []
@@ -193,8 +193,6 @@ class Hazards:
             self._report(rule, queued.event.at, access(queued.event), *rendezvous)
 
     def at_break(self, done: Break, ops: list[Op]) -> None:
-        self._launches += done.launched
-        self._launched_in.update({queued.event.work: self._launches for queued in done.collectives})
         if self._unread:
             for output in self._unread.intersection(one.buffer for op in ops_that_run(ops) for one in op.operands):
                 self._note_read(output)
@@ -217,12 +215,8 @@ class Hazards:
             self._unread.update(queued.outputs)
 
     def _check_overwrite(self, position: int, queued: Queued, write: ev.Compute) -> None:
-        """A launch waits for the collective only if it, or an earlier one, reads the output.
-
-        Where this break falls decides whether the write runs at all, since its target may die before a later one.
-        """
-        between = self._launches - self._launched_in[queued.event.work]
-        hazard = Hazard("input-overwritten", write.at, (access(queued.event), access(write)), (between, self.position))
+        """A launch waits for the collective only if it, or an earlier one, reads the output."""
+        hazard = Hazard("input-overwritten", write.at, (access(queued.event), access(write)))
         if all(output.reader is None for output in queued.outputs):
             self.found[hazard.rule, position] = hazard
         elif self._unread.issuperset(queued.outputs):

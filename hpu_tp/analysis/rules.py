@@ -44,6 +44,7 @@ RULES: dict[str, Rule] = {
     "too-large": Rule("keep", "inferred", "The operand needs isolating, and that copy would cost more than the break."),
     "used-before-wait": Rule("keep", "inferred", "The operand needs isolating, but is used before the wait."),
     "exposes-hazard": Rule("keep", "inferred", "Without it, a later access would conflict with a collective."),
+    "hides-race": Rule("keep", "inferred", "Any break may be hiding this race. Fix that, and analyze again."),
     "trace-gap": Rule("keep", "inferred", "The trace misses device work in this step, which the break may guard."),
 }
 

@@ -110,6 +110,14 @@ EXAMPLES = {
         work = dist.all_reduce(a, async_op=True)
         dist.all_reduce(c)
     """,
+    "hides-race": """
+        out = torch.empty(4, 2, 2, 2, device="hpu")
+        dist.all_gather_into_tensor(out, a)
+        a.add_(1)
+        c = b * 2
+        htcore.mark_step()  # <-
+        dist.all_reduce(c)
+    """,
     "unexamined-collective": """
         a = b * 2
         htcore.mark_step()  # <-

@@ -40,7 +40,7 @@ def test_nearly_every_break_that_can_go_is_removed_and_blind_removal_fails():
     """Shares are taken over evenly drawn programs, since hypothesis favours the extremes."""
     total, failures = on_a_pair(examine_seeds, range(200), 1, False, flags=RACING)
     assert failures == []
-    assert (total["of those, removed"], total["breaks that can go"]) == (320, 337)
+    assert (total["of those, removed"], total["breaks that can go"]) == (316, 337)
     assert total["blind removal fails"] > 10
 
 
@@ -64,9 +64,10 @@ def test_rare_faults_of_graphs_are_found():
     assert (total["wrong as written"], failures) == (8, [])
 
 
-def test_advice_does_not_bring_a_dead_write_to_life():
-    """An isolated result is a view, for which the bridge breaks while an overwritten input is still alive."""
-    total, failures = on_a_pair(examine_seeds, [4024453], 1)
+@pytest.mark.parametrize(("number", "flags"), [(4024453, {}), (6079388, RACING)])
+def test_advice_exposes_no_race_that_luck_hides(number, flags):
+    """An isolated result is a view, for which the bridge breaks in new places."""
+    total, failures = on_a_pair(examine_seeds, [number], 1, flags=flags)
     assert (total["right with all breaks"], failures) == (1, [])
 
 

@@ -18,6 +18,7 @@ PAGE = (Path(__file__).parents[2] / "docs/rules.md").read_text()
 ROWS = dict(re.findall(r"^\| `([a-z]+(?:-[a-z]+)+)` \| (.*)", PAGE, re.MULTILINE))
 EXAMPLES = {name: textwrap.dedent(source) for name, source in examples.EXAMPLES.items()}
 EXEMPLIFIED = [rule for rule in RULES if rule != "trace-gap"]  # Only a whole program's trace has gaps.
+ABOUT_A_HAZARD = ("ordered-reader", "used-before-wait", "hides-race")
 FLAGS = {
     "not-lazy": {"PT_HPU_LAZY_MODE": "0"},
     "direct-group": {"PT_HPU_ENABLE_LAZY_COLLECTIVES": "0"},
@@ -79,6 +80,6 @@ def test_each_hazard_is_found_at_its_line(traces, hazard):
     assert found == {(hazard, *arrow(hazard))}
 
 
-@pytest.mark.parametrize("rule", [rule for rule in EXEMPLIFIED if rule not in ("ordered-reader", "used-before-wait")])
+@pytest.mark.parametrize("rule", [rule for rule in EXEMPLIFIED if rule not in ABOUT_A_HAZARD])
 def test_right_programs_have_no_finding(traces, rule):
     assert report_of(traces, rule).findings == []
