@@ -25,7 +25,7 @@ import torch
 
 from hpu_tp.checks.vllm_engine import Engine, EngineChoice, started
 from hpu_tp.emulator import COUNTS, compiling
-from hpu_tp.emulator.graphs import HPUGraph
+from hpu_tp.emulator.graphs import HPUGraph, input_hash
 from hpu_tp.integrations.vllm.graph_key import KvWalk
 from hpu_tp.replay import replayer_of
 
@@ -115,8 +115,9 @@ class Profile:
 
 def _stands_for_the_device(code: CodeType) -> bool:
     """`wrap_in_hpu_graph` is Python in the bridge too."""
-    in_emulator = "/hpu_tp/emulator/" in code.co_filename and not code.co_filename.endswith("graph_cache.py")
-    return in_emulator or code.co_name == "idle_recipe"
+    if code.co_filename == input_hash.__code__.co_filename:
+        return code.co_qualname.startswith(HPUGraph.__name__)
+    return "/hpu_tp/emulator/" in code.co_filename or code.co_name == "idle_recipe"
 
 
 def write_config(folder: str, layers: int, experts: int) -> None:
