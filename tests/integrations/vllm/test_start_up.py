@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import time
 
 import pytest
 
@@ -56,9 +57,14 @@ def test_a_late_flag_does_not_stop_a_server_that_captures_nothing(without_graphs
 
 
 def test_a_late_flag_stops_every_rank_at_its_first_capture(late_rig):
+    def refusing_ranks():
+        lines = [line for line in served.log.splitlines() if "was set after habana_frameworks.torch" in line]
+        return [rank for rank in (0, 1) if any(f"Worker_TP{rank}" in line for line in lines)]
+
     with contextlib.closing(late_rig.start(EngineSetup(env=FORKED))) as served:
         with pytest.raises(ForkFailedError):
             served.generate()
-        lines = [line for line in served.log.splitlines() if "was set after habana_frameworks.torch" in line]
-
-    assert all(any(f"Worker_TP{rank}" in line for line in lines) for rank in (0, 1))
+        deadline = time.monotonic() + 60  # The engine hears only from rank 0, and the other may be behind.
+        while refusing_ranks() != [0, 1] and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert refusing_ranks() == [0, 1]
