@@ -26,7 +26,7 @@ import torch
 from hpu_tp.checks.vllm_engine import Engine, EngineChoice, started
 from hpu_tp.emulator import COUNTS, compiling
 from hpu_tp.emulator.graphs import HPUGraph, input_hash
-from hpu_tp.integrations.vllm.graph_key import KvWalk
+from hpu_tp.integrations.vllm.speedups.graph_key import KvWalk
 from hpu_tp.replay import replayer_of
 
 BLOCK, HIDDEN = 128, 32

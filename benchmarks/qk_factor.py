@@ -131,8 +131,8 @@ def _error_ratios(name: str, weight: Tensor, rounded: Callable[[Tensor], Rounded
 
 def served() -> Iterator[Measured]:
     """The median error of a log-probability against transformers', on the emulator at TP 2."""
-    from hpu_tp.checks.runner.checkpoints import VOCABULARY, TinyModel
-    from hpu_tp.checks.runner.engines import EngineSetup, Rig
+    from tools.runner.checkpoints import VOCABULARY, TinyModel
+    from tools.runner.engines import EngineSetup, Rig
 
     prompts = torch.randint(VOCABULARY, (64, 11)).tolist()
     with scratch_folder("engines") as folder, contextlib.closing(Rig(folder, {})) as rig, contextlib.ExitStack() as end:

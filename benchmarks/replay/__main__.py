@@ -18,7 +18,7 @@ import psutil
 import torch
 
 from benchmarks.replay import backend, model
-from hpu_tp.integrations.vllm.replay import DecodeReplay
+from hpu_tp.integrations.vllm.speedups.replay import DecodeReplay
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.replay import Replayer
 from hpu_tp.settings import Settings

@@ -97,6 +97,7 @@ def _own(weight: Tensor, channels: slice) -> Tensor:
 
 
 class WideQkNorm(Part):
+    name = "qk_norm"
     subject = "the q/k norm"
     corrects_stock = adapts_drafts = True
 

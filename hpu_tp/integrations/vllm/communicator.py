@@ -59,6 +59,7 @@ def _count(operand: Tensor) -> None:
 
 
 class Collectives(Part):
+    name = "collectives"
     subject = "the collectives"
 
     @classmethod

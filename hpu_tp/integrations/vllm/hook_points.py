@@ -18,6 +18,10 @@ class DeclinedError(HpuTpError):
     """A part does not know this vLLM, runner or model. The message is a clause that follows "because"."""
 
 
+class WrongAnswersError(HpuTpError):
+    """The server would give wrong answers that no part can correct, so it must not start."""
+
+
 def find(module: str, name: str) -> Any:
     try:
         return operator.attrgetter(name)(importlib.import_module(module))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch.distributed as dist
 from torch import nn
 
-from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger
 from hpu_tp.settings import Settings
 
 
@@ -15,9 +15,12 @@ class Part:
     """One independent change to vLLM. Each model that a worker builds gets an instance.
 
     The methods run in the order below, on every rank. One that raises `DeclinedError`, before it has changed anything,
-    ends this part alone, and the log line gives the reason. Any other error stops the server.
+    ends this part alone, and the status gives the reason. So a part that has nothing to do declines too, and one that
+    has not declined is on. Any other error stops the server.
     """
 
+    name: ClassVar[str]
+    """In the status and the metrics."""
     subject: ClassVar[str]
     """Completes "It leaves ... alone" in the log line."""
     corrects_stock: ClassVar[bool] = False
@@ -35,6 +38,12 @@ class Part:
         self.model = model
         self.vllm_config = vllm_config
         self.runner = runner
+        self.why_off: str | None = None
+
+    def step_aside(self, reason: str) -> None:
+        """For a speed-up that fails its proof while serving. It must then leave the work to the original."""
+        self.why_off = reason
+        logger.warning("hpu_tp: %s is now off, because %s.", self.name, reason)
 
     def before_weights(self) -> None:
         """The groups exist and the model is built."""

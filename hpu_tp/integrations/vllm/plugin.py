@@ -4,29 +4,26 @@ import functools
 
 import msgspec
 
-from hpu_tp.integrations.vllm import (
-    attention,
+from hpu_tp.integrations.vllm import attention, communicator, progress
+from hpu_tp.integrations.vllm.corrections import moe, penalties, preemption
+from hpu_tp.integrations.vllm.hook_points import find
+from hpu_tp.integrations.vllm.loading import Loading
+from hpu_tp.integrations.vllm.parts import Part
+from hpu_tp.integrations.vllm.speedups import (
     block_fp8,
-    communicator,
     decode_inputs,
     dispatch,
     graph_key,
     metadata,
-    moe,
-    penalties,
-    preemption,
-    progress,
     replay,
     sampling,
     steps,
 )
-from hpu_tp.integrations.vllm.hook_points import find
-from hpu_tp.integrations.vllm.loading import Loading
-from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.settings import PREFIX, Settings
 
 
 class _RayVariables(Part):
+    name = "ray_variables"
     subject = "the variables of Ray workers"
     corrects_stock = True
 

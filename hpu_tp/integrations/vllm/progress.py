@@ -5,6 +5,7 @@ from hpu_tp.integrations.vllm.parts import Part
 
 
 class WatchedSteps(Part):
+    name = "watchdog"
     subject = "the watchdog's count of steps"
 
     def after_wrapping(self) -> None:

@@ -8,9 +8,8 @@ import subprocess
 
 import pytest
 
-from hpu_tp.checks.runner.engines import EMULATE_VLLM, EngineSetup, Rig
 from hpu_tp.launch.scratch import scratch_folder
-from tests.integrations.vllm.manual import ROOT
+from tools.runner.engines import EMULATE_VLLM, EngineSetup, Rig
 
 MOST_ENGINES = 16
 running = {}
@@ -23,7 +22,7 @@ def rig():
         stop = pytest.fail if os.environ.get("HPU_UPSTREAM_REQUIRED") else pytest.skip
         stop(f"there is no source of vllm-gaudi to test with. {found.stderr.strip()}")
     with scratch_folder("engines") as folder:
-        rig = Rig(folder, {"PYTHONPATH": str(ROOT)})  # An engine imports a test file to run its functions.
+        rig = Rig(folder, {})
         yield rig
         rig.close()
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS, TinyModel
 from tests.integrations.vllm.test_replay import generate_with_replay
+from tools.runner.checkpoints import LAYERS, PROMPTS, TinyModel
 
 AUTO = {"mode": "auto", "lazy": False}
 LLAMA = TinyModel("Llama")

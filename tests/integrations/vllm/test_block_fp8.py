@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from hpu_tp.checks.runner.checkpoints import TinyModel
+from tools.runner.checkpoints import TinyModel
 
 IN_BLOCKS = {"tp": 1, "fp32": False, "model": TinyModel(fp8="block", layers=1)}
 ENV = {"VLLM_HPU_FORCE_CHANNEL_FP8": "false"}

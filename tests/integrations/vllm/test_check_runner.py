@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from hpu_tp.checks.runner import command, sample
-from hpu_tp.checks.runner.cases import CASES, EngineCase, run_case
-from hpu_tp.checks.runner.checkpoints import LAYERS
-from hpu_tp.checks.runner.engines import EngineSetup
 from tests.integrations.vllm.manual import ROOT
+from tools.runner import command, sample
+from tools.runner.cases import CASES, EngineCase, run_case
+from tools.runner.checkpoints import LAYERS
+from tools.runner.engines import EngineSetup
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def random_runner(real, defragmenter, choose):
 def compare_random_steps(worker):
     import numpy as np
 
-    from hpu_tp.integrations.vllm.decode_inputs import DecodeInputs
+    from hpu_tp.integrations.vllm.speedups.decode_inputs import DecodeInputs
 
     real, choose, left_to_stock = worker.model_runner, random.Random(0), []
     defragmenter = copy.copy(real.defragmenter)
@@ -79,7 +79,7 @@ def test_every_input_is_the_runners_own(engine):
 
 
 def steps_left_to_stock(worker):
-    from hpu_tp.integrations.vllm.decode_inputs import DecodeInputs
+    from hpu_tp.integrations.vllm.speedups.decode_inputs import DecodeInputs
 
     left = []
     for name in ("interleaved_sliding_window", "model_has_chunked_attention", "uses_mrope", "num_mamba_like_layers"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS, TinyModel
+from tools.runner.checkpoints import LAYERS, PROMPTS, TinyModel
 
 BOTH_MODES = pytest.mark.parametrize("lazy", [True, False], ids=["lazy", "compile"])
 # The embedding, each layer's o_proj and MoE, and the logits.

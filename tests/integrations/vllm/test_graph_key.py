@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from hpu_tp.checks.runner.checkpoints import LAYERS
+from tools.runner.checkpoints import LAYERS
 
 
 def cache_tensors_walked(llm):
@@ -40,7 +40,7 @@ def test_the_bridge_meets_no_cache_tensor_in_a_warm_step(engine):
 
 
 def follow_changes(worker):
-    from hpu_tp.integrations.vllm.graph_key import KvWalk
+    from hpu_tp.integrations.vllm.speedups.graph_key import KvWalk
 
     def new(size=2):
         return torch.ones(size, device="hpu")

@@ -2,8 +2,8 @@
 
 import re
 
-from hpu_tp.checks.runner.checkpoints import TinyModel
 from hpu_tp.integrations.vllm.known_source import fingerprint
+from tools.runner.checkpoints import TinyModel
 
 
 def test_only_comments_and_blank_lines_may_differ():

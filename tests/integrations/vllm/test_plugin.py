@@ -9,9 +9,9 @@ import sys
 import pytest
 import torch
 
-from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS, VOCABULARY
-from hpu_tp.checks.runner.engines import EngineSetup
-from hpu_tp.checks.runner.forks import ForkFailedError
+from tools.runner.checkpoints import LAYERS, PROMPTS, VOCABULARY
+from tools.runner.engines import EngineSetup
+from tools.runner.forks import ForkFailedError
 
 LOADER = "vllm.model_executor.model_loader.utils"
 SAFE = {"HPU_TP_MODE": "safe"}

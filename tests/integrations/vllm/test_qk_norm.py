@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hpu_tp.checks.runner.checkpoints import LAYERS, TinyModel
-from hpu_tp.checks.runner.engines import EngineSetup
 from hpu_tp.errors import InputError
 from tests.integrations.vllm.test_replay import generate_with_replay
+from tools.runner.checkpoints import LAYERS, TinyModel
+from tools.runner.engines import EngineSetup
 
 WITHOUT_THE_NORMS = 2 * LAYERS + 2
 FUSED = WITHOUT_THE_NORMS + LAYERS

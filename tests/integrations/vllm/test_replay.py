@@ -6,8 +6,8 @@ import weakref
 
 import torch
 
-from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS, VOCABULARY
 from tests.integrations.vllm.manual import ROOT
+from tools.runner.checkpoints import LAYERS, PROMPTS, VOCABULARY
 
 # The step at which each request joins, and how many tokens it asks for. The batch grows to 4, and shrinks to 1.
 ARRIVALS = [(0, 12), (0, 60), (16, 10), (16, 30), (17, 14), (28, 8), (40, 6)]

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from hpu_tp.checks.runner.checkpoints import PROMPTS
+from tools.runner.checkpoints import PROMPTS
 
 VOCABULARY, SLOTS = 50, 6
 PENALTIES = ("frequency_penalties", "presence_penalties", "repetition_penalties")
@@ -88,7 +88,7 @@ def own_settings(requests, padding, has_mask):
 
 @torch.inference_mode()
 def compare_under_traffic(worker, seed):
-    from hpu_tp.integrations.vllm.sampling import SamplingInputs
+    from hpu_tp.integrations.vllm.speedups.sampling import SamplingInputs
 
     traffic, seen, kept = Traffic(worker.model_runner, seed), collections.Counter(), {}
     ours, batch, choose = SamplingInputs(traffic.runner), traffic.batch, traffic.random

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from hpu_tp import bridge
-from hpu_tp.checks.runner.checkpoints import LAYERS, PROMPTS
 from hpu_tp.tracing.groups import intercept_collectives
 from tests.integrations.vllm.manual import ROOT
+from tools.runner.checkpoints import LAYERS, PROMPTS
 
 DATA_PARALLEL = {"tp": 1, "dp": 2, "options": {"enable_expert_parallel": True}}
 

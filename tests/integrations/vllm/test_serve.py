@@ -13,9 +13,9 @@ import requests
 import torch
 from huggingface_hub import snapshot_download
 
-from hpu_tp.checks.runner import sample
-from hpu_tp.checks.runner.engines import EMULATE_VLLM, OPTIONS, free_port
 from tests.integrations.vllm.manual import vllm_commands
+from tools.runner import sample
+from tools.runner.engines import EMULATE_VLLM, OPTIONS, free_port
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from hpu_tp.checks.runner import inside
-from hpu_tp.checks.runner.engines import EngineSetup, Rig
-from hpu_tp.checks.runner.forks import ForkFailedError
 from hpu_tp.launch.scratch import scratch_folder
+from tools.runner import inside
+from tools.runner.engines import EngineSetup, Rig
+from tools.runner.forks import ForkFailedError
 
 FORKED = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 

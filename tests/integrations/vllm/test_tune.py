@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from hpu_tp.checks.runner.checkpoints import TinyModel
-from hpu_tp.checks.runner.engines import EMULATE_VLLM
 from hpu_tp.plans.plan_file import load_plan
+from tools.runner.checkpoints import TinyModel
+from tools.runner.engines import EMULATE_VLLM
 
 FEW_BUCKETS = "--max-model-len 192 --max-num-batched-tokens 128 --max-num-seqs 2"
 FEWEST_BUCKETS = "--max-model-len 128 --max-num-batched-tokens 128 --max-num-seqs 1"

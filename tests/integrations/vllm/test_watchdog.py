@@ -7,12 +7,12 @@ import time
 import pytest
 import torch
 
-from hpu_tp.checks.runner import inside
-from hpu_tp.checks.runner.checkpoints import PROMPTS, TinyModel
 from hpu_tp.watchdog import ranks, watch
 from hpu_tp.watchdog.diagnosis import dump
 from hpu_tp.watchdog.supervisor import Supervisor
 from tests.checks.waiting import wait_for
+from tools.runner import inside
+from tools.runner.checkpoints import PROMPTS, TinyModel
 
 SECONDS = 100
 

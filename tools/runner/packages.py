@@ -10,7 +10,7 @@ from pathlib import Path
 from hpu_tp.errors import InputError
 from hpu_tp.launch.scratch import scratch_folder
 
-_STORE = Path(__file__).parents[3] / ".venv-upstream"
+_STORE = Path(__file__).parents[2] / ".venv-upstream"
 _SECONDS = 1800
 
 

@@ -6,6 +6,7 @@ from hpu_tp.integrations.vllm.parts import Part
 
 
 class ModelSteps(Part):
+    name = "graph_breaks"
     subject = "the graph breaks"
     adapts_drafts = True
 

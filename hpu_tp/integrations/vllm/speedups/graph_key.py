@@ -16,6 +16,7 @@ from hpu_tp.integrations.vllm.parts import Part
 
 
 class KvGraphKey(Part):
+    name = "graph_key"
     subject = "the keys of HPU graphs"
     _applies = False
 

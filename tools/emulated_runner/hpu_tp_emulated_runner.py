@@ -1,4 +1,4 @@
-"""What runners such as vllm-gaudi need in order to run on CPUs. Putting `site` on the path turns this on."""
+"""What runners such as vllm-gaudi need in order to run on CPUs. Putting this folder on the path turns this on."""
 
 import functools
 import gc

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from hpu_tp.checks.runner.checkpoints import PROMPTS
+from tools.runner.checkpoints import PROMPTS
 
 VARIABLES = {"VLLM_PLUGINS": "hpu,hpu_tp"}
 

@@ -19,6 +19,7 @@ _PENALTIES = ("frequency_penalties", "presence_penalties", "repetition_penalties
 
 
 class ResidentSampling(Part):
+    name = "resident_sampling"
     subject = "the sampling metadata"
 
     def after_wrapping(self) -> None:

@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from hpu_tp.checks.runner import model_only
-from hpu_tp.checks.runner.checkpoints import PROMPTS, ROPE_THETA, TinyModel
-from hpu_tp.checks.runner.engines import Answers, EngineSetup, Rig, log_line_in
-from hpu_tp.checks.runner.forks import ForkFailedError
+from tools.runner import model_only
+from tools.runner.checkpoints import PROMPTS, ROPE_THETA, TinyModel
+from tools.runner.engines import Answers, EngineSetup, Rig, log_line_in
+from tools.runner.forks import ForkFailedError
 
 TOLERANCE = 1e-4
 ROUNDED_TOLERANCE = 1.25

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from hpu_tp.checks.runner.checkpoints import FAMILIES, LAYERS, TinyCheckpoint, TinyModel
+from tools.runner.checkpoints import FAMILIES, LAYERS, TinyCheckpoint, TinyModel
 
 
 def layer_count(text: str) -> int:

@@ -29,6 +29,7 @@ class _OwnChannel:
 
 
 class PackedBroadcast(Part):
+    name = "packed_broadcast"
     subject = "broadcast_tensor_dict"
 
     def before_weights(self) -> None:

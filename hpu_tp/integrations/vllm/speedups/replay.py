@@ -17,6 +17,7 @@ _STEP_MARKING_HOOK = "modify_model_layers.<locals>.forward_hook"
 
 
 class DecodeReplay(Part):
+    name = "replay"
     subject = "the guards of the compiled layers"
     replayer: Replayer | None = None
 

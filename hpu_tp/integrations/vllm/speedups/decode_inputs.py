@@ -20,6 +20,7 @@ _UNUSED = {f"{kind}_block_{field}": None for kind in ("window", "chunked") for f
 
 
 class ArrayDecodeInputs(Part):
+    name = "decode_inputs"
     subject = "the inputs of decode steps"
 
     def after_wrapping(self) -> None:

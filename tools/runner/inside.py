@@ -14,8 +14,8 @@ from torch import Tensor
 from torch._C._dynamo.eval_frame import set_guard_complete_hook
 
 from hpu_tp import bridge
-from hpu_tp.checks.runner.checkpoints import PROMPTS, VOCABULARY
 from hpu_tp.emulator import COUNTS
+from tools.runner.checkpoints import PROMPTS, VOCABULARY
 
 _EVERY_ENGINE_IMPORTS = (
     "vllm.entrypoints.llm",

@@ -16,6 +16,7 @@ from hpu_tp.integrations.vllm.parts import Part
 
 
 class ResumedRequests(Part):
+    name = "resumed_requests"
     subject = "preempted requests"
     corrects_stock = True
     _corrected = False

@@ -11,6 +11,7 @@ from hpu_tp.integrations.vllm.parts import Part
 
 
 class BlockFp8Sizes(Part):
+    name = "block_fp8_sizes"
     subject = "the .item() calls of block-FP8 linears"
     adapts_drafts = True
     _linears = 0

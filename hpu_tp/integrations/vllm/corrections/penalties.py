@@ -11,6 +11,7 @@ from hpu_tp.integrations.vllm.parts import Part
 
 
 class OutputSoFar(Part):
+    name = "output_so_far"
     subject = "penalties under async scheduling"
     corrects_stock = True
 

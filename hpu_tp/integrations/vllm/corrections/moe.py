@@ -18,6 +18,7 @@ _ROUTING = {"shape", "view", "gate", "to", "torch", "float32"}
 class ExpertMapping(Part):
     """0.26.0 asks FusedMoE for the names of the experts' weights, though vLLM has made it a function."""
 
+    name = "expert_mapping"
     subject = "the loading of the experts"
     corrects_stock = adapts_drafts = True
     _corrected = False
@@ -37,6 +38,7 @@ class ExpertMapping(Part):
 class SingleMoeReduction(Part):
     """0.21.0 all-reduces what the experts have already reduced."""
 
+    name = "moe_reduction"
     subject = "the MoE blocks"
     corrects_stock = adapts_drafts = True
     _corrected = 0
@@ -56,6 +58,7 @@ class SingleMoeReduction(Part):
 class DispatchBuffers(Part):
     """With tensor, data and expert parallelism, lazy mode sizes them as if every model split its tokens among ranks."""
 
+    name = "dispatch_buffers"
     subject = "the buffers of the expert dispatch"
     corrects_stock = True
     _corrected = False

@@ -46,6 +46,7 @@ class _Dispatch:
 
 
 class GroupedDispatch(Part):
+    name = "grouped_dispatch"
     subject = "the dispatch of tokens to experts"
     _took_over = False
 

@@ -7,14 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hpu_tp.checks.runner import inside, model_only
-from hpu_tp.checks.runner.cases import CASES, MODEL_ONLY_CASES, chosen, run_case, run_model_only
-from hpu_tp.checks.runner.checkpoints import LAYERS
-from hpu_tp.checks.runner.engines import EMULATE_VLLM, Rig
-from hpu_tp.checks.runner.packages import unpacked
-from hpu_tp.checks.runner.sample import layer_count
 from hpu_tp.errors import InputError
 from hpu_tp.launch.scratch import scratch_folder
+from tools.runner import inside, model_only
+from tools.runner.cases import CASES, MODEL_ONLY_CASES, chosen, run_case, run_model_only
+from tools.runner.checkpoints import LAYERS
+from tools.runner.engines import EMULATE_VLLM, Rig
+from tools.runner.packages import unpacked
+from tools.runner.sample import layer_count
 
 _MODES = ["lazy", "compile"]
 _FORK = {

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_tp.checks.runner import inside
-from hpu_tp.checks.runner.checkpoints import NEW_TOKENS, PROMPTS, VOCABULARY, TinyCheckpoint, TinyModel
-from hpu_tp.checks.runner.forks import Fork, Template, call_all
+from tools.runner import inside
+from tools.runner.checkpoints import NEW_TOKENS, PROMPTS, VOCABULARY, TinyCheckpoint, TinyModel
+from tools.runner.forks import Fork, Template, call_all
 
-EMULATE_VLLM = Path(__file__).parents[3] / "scripts" / "emulate-vllm"
+_ROOT = Path(__file__).parents[2]
+EMULATE_VLLM = _ROOT / "scripts" / "emulate-vllm"
 OPTIONS = {
     "max_model_len": 512,
     "max_num_seqs": 8,
@@ -135,6 +136,8 @@ class Rig:
             name: text for name, text in os.environ.items() if not name.startswith(("HPU_TP_", "PT_", "VLLM_"))
         }
         self.env = {**inherited, "PT_HPU_ENABLE_CACHE_METRICS": "1", "VLLM_RPC_BASE_PATH": str(folder), **env}
+        # An engine imports the functions that it is sent, from the tools or the tests.
+        self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [self.env.get("PYTHONPATH"), str(_ROOT)]))
         self._templates: dict[bool, Template] = {}
         self._checkpoints: dict[TinyModel, TinyCheckpoint] = {}
 

@@ -1,0 +1,1 @@
+"""What needs a checkout, and so is not in the wheel. The scripts run it."""
