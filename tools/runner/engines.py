@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hpu_tp.integrations.vllm.status import PartState
 from tools.runner import inside
 from tools.runner.checkpoints import NEW_TOKENS, PROMPTS, VOCABULARY, TinyCheckpoint, TinyModel
 from tools.runner.forks import Fork, Template, call_all
@@ -91,6 +92,11 @@ class ForkedEngine:
     @property
     def log_line(self) -> str:
         return log_line_in(self.log)
+
+    @property
+    def status(self) -> dict[str, PartState]:
+        """Each part's (on, why), as the log has told them so far."""
+        return status_in(self.log)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(llm, *args)`. Every data-parallel replica runs it, and the first one's result counts."""
@@ -187,8 +193,16 @@ class Rig:
 
 
 def log_line_in(log: str) -> str:
-    """The plugin's one line, or "" if there is none."""
-    return "\n".join(re.findall("hpu_tp: mode.*", log))
+    """The heading of the status table, or "" if there is none."""
+    return "\n".join(re.findall("hpu_tp: mode[^\r\n]*", log))
+
+
+def status_in(log: str) -> dict[str, PartState]:
+    rows = re.findall(r"hpu_tp:   (\w+) +(on|off)\b *([^\r\n]*)", log)
+    status = {name: PartState(word == "on", why) for name, word, why in rows}
+    for name, why in re.findall(r"hpu_tp: (\w+) is now off, because ([^\r\n]*)\.", log):
+        status[name] = PartState(False, why)
+    return status
 
 
 def _replicas(count: int) -> list[dict[str, str]]:

@@ -60,7 +60,6 @@ def _count(operand: Tensor) -> None:
 
 class Collectives(Part):
     name = "collectives"
-    subject = "the collectives"
 
     @classmethod
     def at_plugin_load(cls, settings: Settings) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from hpu_tp.hooks import when_imported
-from hpu_tp.integrations.vllm import communicator
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger, surround
 from hpu_tp.integrations.vllm.parts import Part
+from hpu_tp.integrations.vllm.status import Status
 from hpu_tp.settings import Settings
 
 _LOADER = "vllm.model_executor.model_loader.utils"
@@ -26,7 +26,7 @@ _WRAP = "_maybe_wrap_in_hpu_graph"
 class _Adapted:
     """One model, the parts that are still on for it, and why the others are not."""
 
-    def __init__(self, model: nn.Module, parts: list[Part], declined: list[str]) -> None:
+    def __init__(self, model: nn.Module, parts: list[Part], declined: dict[str, str]) -> None:
         self.model, self.parts, self.declined = model, parts, declined
         self.loaded = self._reloading = False
 
@@ -63,8 +63,9 @@ class _Adapted:
 class Loading:
     def __init__(self, settings: Settings, parts: Sequence[type[Part]]) -> None:
         self._settings = settings
-        self._parts = list(parts)
-        self._declined: list[str] = []
+        self._names = [part.name for part in parts]
+        self._parts = [part for part in parts if part.corrects_stock or settings.mode != "off"]
+        self._declined = {part.name: "the mode is off" for part in parts if part not in self._parts}
         self._runner: Any = None
         self._models: list[_Adapted] = []  # Of the load in progress: the served model, then any draft.
         self._depth = 0
@@ -83,7 +84,7 @@ class Loading:
             if "vllm_config" not in inspect.signature(initialize).parameters:
                 raise DeclinedError("initialize_model takes no vllm_config")
         except DeclinedError as error:
-            logger.warning("hpu_tp: %s", _left_alone("the model, with any fault that it has,", error))
+            logger.warning("hpu_tp: It leaves the model, with any fault that it has, alone, because %s.", error)
             return
 
         def initialize_and_adapt(vllm_config: Any, *args: Any, **kwargs: Any) -> nn.Module:
@@ -141,7 +142,7 @@ class Loading:
         is_draft = bool(self._runner and self._models)
         wanted = [part for part in self._parts if part.adapts_drafts or not is_draft]
         parts = [part(self._settings, model, vllm_config, self._runner) for part in wanted]
-        adapted = _Adapted(model, parts, list(self._declined))
+        adapted = _Adapted(model, parts, dict(self._declined))
         self._models.append(adapted)
         with find("vllm.config", "set_current_vllm_config")(vllm_config):
             adapted.run("before_weights")
@@ -158,28 +159,19 @@ class Loading:
             adapted.run("after_wrapping")
             adapted.watch_reloads(self._runner)
         if models and find("vllm.distributed", "get_world_group")().rank == 0:
-            logger.info("%s", self._log_line(models[0]))
-
-    def _log_line(self, adapted: _Adapted) -> str:
-        asked, mode = self._settings.mode, communicator.mode_in_force(self._settings)
-        reason = "" if mode == asked else " (the plan does not fit)"
-        size = find("vllm.distributed", "get_tp_group")().world_size
-        opening = f"hpu_tp: mode {mode}{reason}, for {type(adapted.model).__name__} at TP={size}."
-        return " ".join(filter(None, [opening, *(part.describe() for part in adapted.parts), *adapted.declined]))
+            served = models[0]
+            status = Status(self._settings, served.model, self._names, served.parts, served.declined)
+            logger.info("%s", status.table())
 
 
-def _run_stage(stage: str, parts: list[Any], declined: list[str], *args: Any) -> None:
+def _run_stage(stage: str, parts: list[Any], declined: dict[str, str], *args: Any) -> None:
     """A part that declines leaves `parts`, and its reason joins `declined`."""
     for part in list(parts):
         try:
             getattr(part, stage)(*args)
         except DeclinedError as error:
             parts.remove(part)
-            declined.append(_left_alone(part.subject, error))
-
-
-def _left_alone(subject: str, error: DeclinedError) -> str:
-    return f"It leaves {subject} alone, because {error}."
+            declined[part.name] = str(error)
 
 
 def _replace_everywhere(name: str, stock: Callable[..., Any], ours: Callable[..., Any]) -> None:

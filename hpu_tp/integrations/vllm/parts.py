@@ -21,8 +21,6 @@ class Part:
 
     name: ClassVar[str]
     """In the status and the metrics."""
-    subject: ClassVar[str]
-    """Completes "It leaves ... alone" in the log line."""
     corrects_stock: ClassVar[bool] = False
     """Whether it runs in `off` too, where it may only correct wrong results."""
     adapts_drafts: ClassVar[bool] = False
@@ -55,7 +53,7 @@ class Part:
         """The runner has put `torch.compile` or an HPU graph around the model, and has not yet run it."""
 
     def describe(self) -> str:
-        """Its sentences for the log line, if it has any. Only rank 0 is asked."""
+        """What it does, for its row of the status table. Only rank 0 is asked, and only while the part is on."""
         return ""
 
     def before_reloading(self) -> None:

@@ -24,7 +24,6 @@ from hpu_tp.settings import PREFIX, Settings
 
 class _RayVariables(Part):
     name = "ray_variables"
-    subject = "the variables of Ray workers"
     corrects_stock = True
 
     @classmethod
@@ -59,4 +58,4 @@ PARTS: tuple[type[Part], ...] = (
 
 @functools.cache  # vLLM may load its plugins more than once.
 def install(settings: Settings) -> None:
-    Loading(settings, [part for part in PARTS if part.corrects_stock or settings.mode != "off"]).install()
+    Loading(settings, PARTS).install()

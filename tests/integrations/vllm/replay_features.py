@@ -14,7 +14,7 @@ LLAMA = TinyModel("Llama")
 
 
 def declined(feature):
-    return f"It leaves the guards of the compiled layers alone, because replay has not been tested with {feature}."
+    return (False, f"replay has not been tested with {feature}")
 
 
 @pytest.mark.parametrize("family", ["Llama", "Mixtral", "Qwen3Moe"])
@@ -80,7 +80,7 @@ def test_lora(own_engine, tmp_path):
             weight.copy_(old)
 
     assert plain == served.checkpoint.tokens[0] != adapted
-    assert declined("LoRA") in served.log_line
+    assert declined("LoRA") == served.status["replay"]
 
 
 def test_speculative_decoding(own_engine):
@@ -95,17 +95,17 @@ def test_speculative_decoding(own_engine):
     tokens = served.call(generate)
 
     assert tokens == served.checkpoint.logprobs(PROMPTS[0] * 2, tokens).argmax(-1).tolist()
-    assert declined("speculative decoding") in served.log_line
+    assert declined("speculative decoding") == served.status["replay"]
 
 
 def test_data_parallelism(own_engine):
     served = own_engine(**AUTO, tp=1, dp=2, options={"enable_expert_parallel": True})
 
     assert served.generate().error < 1e-4
-    assert declined("data parallelism") in served.log_line
+    assert declined("data parallelism") == served.status["replay"]
 
 
 def test_pipeline_parallelism(own_engine):
     """vllm-gaudi's runner passes nothing from one stage to the next, so such an engine starts but cannot generate."""
     served = own_engine(**AUTO, tp=1, model=LLAMA, options={"pipeline_parallel_size": 2})
-    assert declined("pipeline parallelism") in served.log_line
+    assert declined("pipeline parallelism") == served.status["replay"]

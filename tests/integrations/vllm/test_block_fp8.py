@@ -36,5 +36,5 @@ def test_a_linear_reads_nothing_from_the_device_and_gives_the_same_result(own_en
 
     assert (ours[0], stock[0]) == (0, 2)
     assert ours[1] == stock[1]
-    assert "2 block-FP8 linears no longer call .item()." in served.log_line
+    assert "2 block-FP8 linears no longer call .item()." in served.status["block_fp8_sizes"].why
     assert served.generate(new_tokens=2).error < 0.2  # In bf16. With a graph break, FULLGRAPH would raise.

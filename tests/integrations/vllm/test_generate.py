@@ -20,7 +20,7 @@ def test_log_probabilities_are_transformers_own(engine, mode, lazy):
     assert answers.error < 1e-4
     (line,) = served.log_line.splitlines()
     assert line.startswith(f"hpu_tp: mode {mode}, for HpuMiniMaxM2ForCausalLM at TP=2.")
-    assert "It leaves" not in line
+    assert served.status["collectives"].on == (mode != "off")
 
 
 @BOTH_MODES

@@ -1,7 +1,5 @@
 """Code that hpu_tp has not read is left alone."""
 
-import re
-
 from hpu_tp.integrations.vllm.known_source import fingerprint
 from tools.runner.checkpoints import TinyModel
 
@@ -23,11 +21,8 @@ def as_a_later_release():
 def test_an_unknown_release_serves_with_its_own_code_and_is_named(own_engine):
     served = own_engine(as_a_later_release, tp=1, model=TinyModel(layers=1))
 
-    left = re.findall(r"It leaves (.*?) alone, because it does not know (\w+) of vllm-gaudi \d", served.log_line)
-    assert left == [
-        ("the sampling metadata", "_prepare_sampling"),
-        ("the inputs of decode steps", "get_habana_paged_attn_buffers"),
-    ]
+    assert "it does not know _prepare_sampling of vllm-gaudi" in served.status["resident_sampling"].why
+    assert "it does not know get_habana_paged_attn_buffers" in served.status["decode_inputs"].why
     replaced = served.on_workers(lambda worker: list(vars(worker.model_runner)))[0]
     assert not {"_prepare_sampling", "_create_decode_input_data"} & set(replaced)
     assert served.generate(new_tokens=2).error < 1e-4

@@ -114,10 +114,10 @@ def test_unknown_hooks_are_left_alone_and_the_rest_is_kept(own_engine):
     served = own_engine(change_signatures, mode="auto")
 
     assert served.generate().error < 1e-4
-    assert "It leaves the collectives alone, because" in served.log_line
-    assert "takes (self, input_, op), not (self, input_)" in served.log_line
-    assert "It leaves broadcast_tensor_dict alone, because" in served.log_line
-    assert f"The q/k norm is adaptive in {LAYERS} layers" in served.log_line
+    assert not served.status["collectives"].on
+    assert "takes (self, input_, op), not (self, input_)" in served.status["collectives"].why
+    assert not served.status["packed_broadcast"].on
+    assert f"The q/k norm is adaptive in {LAYERS} layers" in served.status["qk_norm"].why
 
 
 FusedMoE = tensor_model_parallel_all_reduce = None
@@ -152,8 +152,8 @@ def corrected(rig):
 
 def test_even_off_corrects_the_moe_blocks(corrected):
     assert corrected.generate().error < 1e-4
-    assert f"all-reduces the output of {LAYERS} MoE blocks twice" in corrected.log_line
-    assert "cannot load its experts" in corrected.log_line
+    assert f"all-reduces the output of {LAYERS} MoE blocks twice" in corrected.status["moe_reduction"].why
+    assert "cannot load its experts" in corrected.status["expert_mapping"].why
 
 
 def generate_with_preemption(llm, prompts, free_blocks, reset_after):
@@ -208,7 +208,7 @@ def test_even_off_resumes_a_preempted_request_where_it_was(corrected, prompts, f
     for prompt, tokens in zip(prompts, answers, strict=True):
         assert len(tokens) == 10
         assert tokens == corrected.checkpoint.logprobs(prompt, tokens).argmax(-1).tolist()
-    assert "can resume a preempted request with wrong tokens" in corrected.log_line
+    assert "can resume a preempted request with wrong tokens" in corrected.status["resumed_requests"].why
 
 
 def generate_with_a_short_step(llm, prompts, settings, reset_after=None):

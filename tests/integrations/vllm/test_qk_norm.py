@@ -53,7 +53,7 @@ def test_with_a_bias_and_more_ranks_than_kv_heads(own_engine, rig):
     add_biases(rig.checkpoint(model := TinyModel(seed=71)))
     served = own_engine(tp=4, mode="auto", model=model, env={"HPU_TP_QK_NORM_TOKENS": "8"})
     assert_right(served, WITHOUT_THE_NORMS)
-    assert "corrects the stock model's k norm" in served.log_line
+    assert "corrects the stock model's k norm" in served.status["qk_norm"].why
 
     keys = served.on_workers(
         lambda worker: [cache[0].cpu().numpy().tobytes() for cache in worker.model_runner.kv_caches]
@@ -77,7 +77,7 @@ def note_the_factors_when_memory_is_measured():
 def test_another_family_has_its_factors_before_the_kv_cache_is_sized(own_engine):
     served = own_engine(note_the_factors_when_memory_is_measured, model=OLMO)
     assert_right(served, WITHOUT_THE_NORMS)
-    assert f"where the stock model has {2 * LAYERS} collectives" in served.log_line
+    assert f"where the stock model has {2 * LAYERS} collectives" in served.status["qk_norm"].why
     assert served.on_workers(lambda worker: worker.noted) == [[("hpu", True)] * LAYERS] * 2
 
 
@@ -153,7 +153,7 @@ def test_lora_on_q_and_k_takes_the_fused_norm(own_engine, rig, tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps(fields))
     served.call(use_adapter, str(tmp_path))
 
-    assert "It is not adaptive, because LoRA changes q_proj and k_proj" in served.log_line
+    assert "It is not adaptive, because LoRA changes q_proj and k_proj" in served.status["qk_norm"].why
     assert_right(served, FUSED)
 
 
@@ -167,7 +167,10 @@ def clip_on_the_second_rank():
 
 def test_a_layer_that_disagrees_on_one_rank_makes_all_ranks_fused(own_engine):
     served = own_engine(clip_on_the_second_rank)
-    assert "It is not adaptive, because the factor of layer 0 differs from the layer itself" in served.log_line
+    assert (
+        "It is not adaptive, because the factor of layer 0 differs from the layer itself"
+        in served.status["qk_norm"].why
+    )
     assert_right(served, FUSED)
 
 

@@ -65,7 +65,7 @@ def test_auto_equals_safe_while_requests_come_and_go(engine):
     for (earlier, _, _), (steps, _, layers) in zip(before, replay_state(auto), strict=True):
         assert steps - earlier >= 25
         assert layers == LAYERS
-    assert "It replays the compiled layers of decode steps" in auto.log_line
+    assert "It replays the compiled layers of decode steps" in auto.status["replay"].why
     assert "keeps the guards" not in auto.log
 
 

@@ -42,7 +42,7 @@ def test_the_gathers_of_a_dispatch_share_a_launch(own_engine):
     served = own_engine(mode="auto", **DATA_PARALLEL)
 
     assert served.generate().error < 1e-4
-    assert "its three gathers share a launch" in served.log_line
+    assert "its three gathers share a launch" in served.status["grouped_dispatch"].why
     assert served.decode_step() == (2 * LAYERS + 5, 4 * LAYERS)
 
 
@@ -50,7 +50,7 @@ def test_even_off_corrects_the_dispatch_buffers_of_tensor_and_data_parallelism(o
     served = own_engine(mode="off", **DATA_PARALLEL | {"tp": 2})
 
     assert served.generate(new_tokens=3).error < 1e-4
-    assert "buffers for the experts' output are too small" in served.log_line
+    assert "buffers for the experts' output are too small" in served.status["dispatch_buffers"].why
 
 
 def forget_dispatch_tensor():
@@ -64,7 +64,7 @@ def test_an_unknown_dispatch_is_left_alone(own_engine):
     served = own_engine(forget_dispatch_tensor, mode="auto", **DATA_PARALLEL)
 
     assert served.generate().error < 1e-4
-    assert "It leaves the dispatch of tokens to experts alone, because" in served.log_line
+    assert not served.status["grouped_dispatch"].on
     assert served.decode_step() == (6 * LAYERS + 5, 4 * LAYERS)
 
 
@@ -91,7 +91,7 @@ def test_the_bf16_wire_spares_the_norm_variances(narrow):
     answers = narrow.generate(PROMPTS[:1], 2)
     sums, _ = narrow.on_workers(lambda worker: (worker.listening.__exit__(None, None, None), worker.sums)[1])
 
-    assert "rounded to bf16" in narrow.log_line
+    assert "rounded to bf16" in narrow.status["collectives"].why
     assert sums[: 1 + 3 * LAYERS] == [torch.bfloat16, *[torch.float32, torch.bfloat16, torch.bfloat16] * LAYERS]
     assert 1e-4 < answers.typical_error < 2**-5
 

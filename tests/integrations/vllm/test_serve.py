@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 
 from tests.integrations.vllm.manual import vllm_commands
 from tools.runner import sample
-from tools.runner.engines import EMULATE_VLLM, OPTIONS, free_port
+from tools.runner.engines import EMULATE_VLLM, OPTIONS, free_port, status_in
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -71,7 +71,7 @@ def test_the_readmes_vllm_serve_answers_as_transformers_does(rig, sample_model, 
     assert response.ok and response.json()["choices"][0]["token_ids"] == expected, response.text
     (line,) = [line for line in log.read_text().splitlines() if "hpu_tp: mode" in line]
     assert "for HpuMiniMaxM2ForCausalLM at TP=2." in line
-    assert "It leaves" not in line
+    assert status_in(log.read_text())["collectives"].on
 
 
 def test_the_doctor_names_the_fault_of_the_stock_model(rig, tmp_path):

@@ -43,7 +43,7 @@ def test_loading_first_changes_neither_vllm_gaudis_hooks_nor_ours(without_graphs
 
     assert without_graphs.on_workers(inc_config) == ["vllm_gaudi.extension.quant"] * 2
     assert "for HpuMiniMaxM2ForCausalLM at TP=2." in without_graphs.log_line
-    assert "It leaves" not in without_graphs.log_line
+    assert without_graphs.status["collectives"].on
 
 
 def test_a_late_flag_does_not_stop_a_server_that_captures_nothing(without_graphs):
