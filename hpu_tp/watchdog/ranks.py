@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
-from hpu_tp.watchdog.journal import Group, Record, Stage
+from hpu_tp.watchdog.journal import Group, Record, Stage, read_record
 from hpu_tp.watchdog.watch import END_OF_STACKS, STACK_SIGNAL
 
 ANSWER_SECONDS = 1.0
@@ -99,7 +99,10 @@ def cpu_seconds(process: psutil.Process) -> float:
 
 
 def ask_for_stacks(folder: Path, ranks: Collection[Rank], processes: Mapping[int, psutil.Process]) -> None:
-    """Asks a thread in each rank, which disturbs nothing, but cannot answer while another holds the GIL."""
+    """Asks a thread in each rank, which disturbs nothing, but cannot answer while another holds the GIL.
+
+    The journals are read afterwards. An older one could show a collective as held back that the stack has long passed.
+    """
 
     def owes_an_answer(rank: Rank) -> bool:
         runs = process_state(processes[rank.rank]) not in (psutil.STATUS_DEAD, psutil.STATUS_STOPPED)
@@ -114,12 +117,14 @@ def ask_for_stacks(folder: Path, ranks: Collection[Rank], processes: Mapping[int
     _wait_until(lambda: not any(map(owes_an_answer, ranks)), ANSWER_SECONDS)
     for rank in ranks:
         rank.holds_gil = owes_an_answer(rank)
-        rank.stack, rank.reader = _read_stacks(folder, rank)
+        rank.record = read_record(folder, rank.rank)
+        rank.stack, rank.reader = _read_stacks(_stack_file(folder, rank), rank)
 
 
 def force_stack(folder: Path, rank: Rank, process: psutil.Process) -> None:
     """Takes the stack in a signal handler, which needs no GIL. A stopped rank runs for that moment."""
-    os.truncate(_stack_file(folder, rank), 0)
+    path = folder / f"{rank.rank}.forced"
+    os.truncate(path, 0)
     with contextlib.suppress(psutil.Error):
         # A stopped rank's main thread must take it before it moves on. Otherwise spare the thread in the driver.
         thread = process.pid if rank.stopped else int((folder / f"{rank.rank}.thread").read_text())
@@ -128,10 +133,10 @@ def force_stack(folder: Path, rank: Rank, process: psutil.Process) -> None:
             process.send_signal(signal.SIGCONT)
         # The handler writes frame by frame, and has finished for certain once its thread sleeps again.
         writer = psutil.Process(thread) if sys.platform == "linux" else process
-        _wait_until(lambda: any(_read_stacks(folder, rank)) and process_state(writer) in _AT_REST, _SIGNAL_SECONDS)
+        _wait_until(lambda: any(_read_stacks(path, rank)) and process_state(writer) in _AT_REST, _SIGNAL_SECONDS)
         if rank.stopped:
             process.send_signal(signal.SIGSTOP)
-    rank.stack, rank.reader = _read_stacks(folder, rank)
+    rank.stack, rank.reader = _read_stacks(path, rank)
 
 
 def _signal_thread(process: psutil.Process, thread: int) -> None:
@@ -151,9 +156,9 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
         time.sleep(0.005)
 
 
-def _read_stacks(folder: Path, rank: Rank) -> tuple[Frames, Frames]:
+def _read_stacks(path: Path, rank: Rank) -> tuple[Frames, Frames]:
     """Of the thread that issued the latest collective (or else the main one, listed last), and of a reader."""
-    text = _stack_file(folder, rank).read_bytes().decode("unicode_escape", errors="replace")
+    text = path.read_bytes().decode("unicode_escape", errors="replace")
     threads = {
         int(ident, 16): tuple(Frame(file, int(line), name) for file, line, name in reversed(_FRAME.findall(frames)))
         for ident, frames in _THREAD.findall(text)

@@ -107,14 +107,17 @@ class Supervisor:
 
     def _look(self) -> list[Rank]:
         ranks = []
+        running = []
         for number in sorted(self._pulses):
             state = process_state(self._processes.get(number))
-            rank = Rank(number, read_record(self._folder, number), state != psutil.STATUS_DEAD)
-            rank.stopped = state == psutil.STATUS_STOPPED
+            rank = Rank(number, alive=state != psutil.STATUS_DEAD, stopped=state == psutil.STATUS_STOPPED)
             if (error := self._folder / f"{number}.error").exists():
                 rank.error = error.read_text(encoding="utf-8")
+            if rank.alive and not rank.stopped and not rank.error:
+                running.append(rank)
+            else:
+                rank.record = read_record(self._folder, number)
             ranks.append(rank)
-        running = [rank for rank in ranks if rank.alive and not rank.stopped and not rank.error]
         ask_for_stacks(self._folder, running, self._processes)
         return ranks
 

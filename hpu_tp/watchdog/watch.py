@@ -131,7 +131,11 @@ def _agree_on_folder(own: Path, store: Any) -> Path:
 
 
 def _offer_stacks(folder: Path, rank: int) -> None:
-    stacks = os.open(folder / f"{rank}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    """A thread writes the stacks when it is asked, and a signal handler does where that thread cannot run."""
+    append = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    stacks = os.open(folder / f"{rank}.stack", append, 0o600)
+    # A file of its own, since the thread may answer an old request later, when the rank has moved on.
+    forced_stacks = os.open(folder / f"{rank}.forced", append, 0o600)
     os.mkfifo(folder / f"{rank}.ask", 0o600)
     requests = os.open(folder / f"{rank}.ask", os.O_RDWR)
 
@@ -140,7 +144,7 @@ def _offer_stacks(folder: Path, rank: int) -> None:
             faulthandler.dump_traceback(stacks)
             os.write(stacks, END_OF_STACKS)
 
-    faulthandler.register(STACK_SIGNAL, stacks, chain=True)
+    faulthandler.register(STACK_SIGNAL, forced_stacks, chain=True)
     thread = threading.Thread(target=answer, name="hpu_tp watchdog", daemon=True)
     thread.start()
     (folder / f"{rank}.thread").write_text(str(thread.native_id))

@@ -13,6 +13,7 @@ import hpu_tp
 from hpu_tp import bridge
 from hpu_tp.settings import Settings
 from hpu_tp.watchdog import ranks as rank_processes
+from hpu_tp.watchdog import supervisor
 from hpu_tp.watchdog.journal import KEPT_ENTRIES
 from tests.checks.rank_work import Reduce
 from tests.watchdog.supervised import meet, rest, watched
@@ -65,6 +66,46 @@ def test_only_a_launcher_wakes_a_stopped_rank_for_its_stack(backend):
         assert "os.kill(" not in ranks.comes_to(*phrases, as_launcher=False)
         assert ranks.timeouts_until_hung(allow_idle=True) == 1
         ranks.comes_to(*phrases, "in layers: os.kill(", *["in layers: "] * 3)
+
+
+def stops_and_then_works(device):
+    dist.all_reduce(torch.ones(2))
+    os.kill(os.getpid(), signal.SIGSTOP)
+    sum(number for number in range(3_000_000))  # The thread that answers requests gets its turn in here.
+    rest()
+
+
+def test_a_stopped_rank_is_shown_where_it_stopped_though_a_request_was_open():
+    with watched(stops_and_then_works, 1) as ranks:
+        ranks.comes_to("rank 0 is stopped", as_launcher=False)
+        with (ranks.folder / "0.ask").open("wb") as requests:
+            requests.write(b"?")
+        [rank] = ranks.supervisor().examine({0: None})
+    assert rank.stack[-1].source == "os.kill(os.getpid(), signal.SIGSTOP)"
+
+
+def goes_on_when_told(device, fifo):
+    dist.all_reduce(torch.ones(2))
+    fifo.read_text()
+    dist.all_reduce(torch.ones(2))
+    fifo.write_text("done")
+    rest()
+
+
+def test_a_journal_is_never_older_than_the_stack_beside_it(monkeypatch, tmp_path):
+    fifo = tmp_path / "fifo"
+    os.mkfifo(fifo)
+
+    def ask_late(*args):
+        fifo.write_text("go on")
+        fifo.read_text()
+        rank_processes.ask_for_stacks(*args)
+
+    with watched(goes_on_when_told, 1, fifo) as ranks:
+        ranks.comes_to("in goes_on_when_told: fifo.read_text()")
+        monkeypatch.setattr(supervisor, "ask_for_stacks", ask_late)
+        [rank] = ranks.supervisor().examine()
+    assert [entry.number for entry in rank.record.entries] == [1, 2]
 
 
 def layers_in_pairs(device, fault):
