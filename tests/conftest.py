@@ -3,9 +3,18 @@ import pytest
 from hpu_tp.errors import InputError
 from tests import ranks
 
+QUICK = ["test_bridge.py", "test_hooks.py", "test_layout.py", "test_settings.py", "plans/*", "analysis/test_rules.py"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--emulator-optional", action="store_true", help="skip what this torch cannot emulate")
+    parser.addoption("--quick", action="store_true", help="run only the files that take seconds")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--quick") and collection_path.match("test_*.py"):
+        return not any(collection_path.match(f"tests/{pattern}") for pattern in QUICK)
+    return None
 
 
 def pytest_configure(config):

@@ -40,7 +40,11 @@ def upstream(tmp_path, archive):
     handler = functools.partial(RedirectingAsGitHub, directory=archive.parent)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        env = {"PATH": os.environ["PATH"], "HPU_UPSTREAM_URL": f"http://127.0.0.1:{server.server_port}"}
+        env = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(tmp_path / "home"),
+            "HPU_UPSTREAM_URL": f"http://127.0.0.1:{server.server_port}",
+        }
         yield lambda **more: subprocess.run(command, env=env | more, capture_output=True, text=True, timeout=60)
         server.shutdown()
 
@@ -56,10 +60,26 @@ def test_it_downloads_once(upstream, archive):
     assert source_in(upstream()) == "pinned"
 
 
-def test_a_folder_takes_the_place_of_the_download(upstream, archive, tmp_path):
-    missing = upstream(HPU_UPSTREAM=str(tmp_path))
-    assert missing.returncode == 2 and "has no vllm-gaudi-091bbad*.tar.gz" in missing.stderr
-    assert source_in(upstream(HPU_UPSTREAM=str(archive.rename(tmp_path / archive.name).parent))) == "pinned"
+@pytest.mark.parametrize(
+    ("folder", "variables"),
+    [
+        ("given", {"HPU_UPSTREAM": "given"}),
+        ("home/.cache/hpu_tp/upstream", {}),
+        ("home/.cache/hpu_tp/upstream", {"HPU_UPSTREAM": "empty"}),
+        ("cache/hpu_tp/upstream", {"XDG_CACHE_HOME": "cache"}),
+    ],
+)
+def test_a_saved_archive_takes_the_place_of_the_download(upstream, archive, tmp_path, folder, variables):
+    (tmp_path / folder).mkdir(parents=True)
+    archive.rename(tmp_path / folder / archive.name)
+    assert source_in(upstream(**{name: str(tmp_path / path) for name, path in variables.items()})) == "pinned"
+
+
+def test_the_given_folder_comes_before_the_cache(upstream, archive, tmp_path):
+    cache = tmp_path / "home/.cache/hpu_tp/upstream"
+    cache.mkdir(parents=True)
+    (cache / archive.name).write_text("no archive")
+    assert source_in(upstream(HPU_UPSTREAM=str(archive.parent))) == "pinned"
 
 
 @pytest.mark.parametrize(("kept_bytes", "message"), [(None, "cannot download .*404"), (60, "not a whole archive")])
