@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from hpu_tp.emulator import autocast, metrics, rng, storages
+from hpu_tp.emulator import autocast, rng, storages
 from hpu_tp.emulator.compiling import hidden_from_dynamo
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.flags import Flags
@@ -40,7 +40,6 @@ def boot(device_module: ModuleType) -> None:
         aten.impl("matmul", HiddenMatmul.apply, "AutogradPrivateUse1")
     autocast.register(aten, every_namespace)
     storages.register(aten)
-    metrics.start_global_metrics(DEVICE.flags.cache_metrics)
     torch.Generator = rng.Generator  # type: ignore[misc]
     torch.accelerator.synchronize = _refuse_synchronize  # Some releases of torch would return without a step.
     torch.Tensor.record_stream = lambda self, s: None  # type: ignore[method-assign]  # All work runs in one order.

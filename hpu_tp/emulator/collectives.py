@@ -16,6 +16,7 @@ from hpu_tp.emulator.memory import Geometry, OnHost
 from hpu_tp.emulator.nodes import CollectiveNode
 from hpu_tp.emulator.tensors import LazyTensor, allocate, lazy_of, repoint
 from hpu_tp.emulator.transport import BARRIERS, GlooWire
+from hpu_tp.emulator.unsupported import NotEmulatedError
 
 _REDUCIBLE = (torch.float32, torch.bfloat16)
 _UNKNOWN_TO_HCCL = (torch.int16, torch.uint16, torch.uint32, torch.uint64, torch.complex64, torch.complex128)
@@ -120,6 +121,8 @@ class HcclCalls:
         _cast_back(target, wide)
 
     def transfer(self, kind: str, tensor: torch.Tensor, peer: int, tag: int) -> None:
+        if peer == self.transport.rank:
+            raise NotEmulatedError("a transfer from a rank to itself")
         lazy = lazy_of(tensor)
         padded = _pad(lazy)
         if kind == "send" and lazy.root.node is not None:

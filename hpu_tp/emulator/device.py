@@ -11,7 +11,6 @@ from hpu_tp.emulator import COUNTS
 from hpu_tp.emulator.flags import Flags
 from hpu_tp.emulator.launch import GraphLaunch, InFlight
 from hpu_tp.emulator.memory import DeviceBuffer, OnHost
-from hpu_tp.emulator.metrics import COMPILE_MICROSECONDS, DISPATCHER, EventId
 from hpu_tp.emulator.nodes import ComputeNode, Node, post_order
 from hpu_tp.emulator.tensors import LazyTensor
 
@@ -23,6 +22,8 @@ class Device:
         self.generator = torch.Generator()
         self.step_number = 0
         self.compiled: set[int] = set()
+        self.cache_hits = 0
+        self.recipe_ids: list[str] = []
         self._pending: dict[int, weakref.ref[LazyTensor]] = {}
         self._node_numbers = itertools.count()
         self._nodes_since_step = self._ops_since_step = 0
@@ -103,7 +104,6 @@ class Device:
             self._op_limit = self.flags.first_stage_ops
 
     def mark_step(self) -> None:
-        DISPATCHER.publish(EventId.MARK_STEP, [])
         self._staging = False
         self._op_limit = self.flags.max_compound_ops
         self.step()
@@ -144,15 +144,13 @@ class Device:
     def count_launch(self, key: int, has_recipe: bool) -> None:
         COUNTS["launches"] += 1
         COUNTS["recipes"] += has_recipe
-        recipe_id = f"{key & 0xFFFF_FFFF_FFFF_FFFF:x}"
         if key in self.compiled:
-            DISPATCHER.publish(EventId.CACHE_HIT, [("recipe_id", recipe_id)])
+            self.cache_hits += 1
             return
         self.compiled.add(key)
-        DISPATCHER.publish(EventId.CACHE_MISS, [("recipe_id", recipe_id)])
         if has_recipe:
             COUNTS["new_recipes"] += 1
-            DISPATCHER.publish(EventId.GRAPH_COMPILATION, [("recipe", recipe_id), ("duration", COMPILE_MICROSECONDS)])
+            self.recipe_ids.append(f"{abs(key):x}")
 
     def spare_pending_readers(self, buffer: DeviceBuffer) -> None:
         """Gives compute a copy of `buffer`, which the host is about to overwrite. Collectives get none."""

@@ -10,7 +10,6 @@ from hpu_tp.emulator import COUNTS, copies, rng
 from hpu_tp.emulator.compiling import hidden_from_dynamo
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.memory import DeviceBuffer, OnHost
-from hpu_tp.emulator.metrics import DISPATCHER, EventId
 from hpu_tp.emulator.nodes import ComputeNode
 from hpu_tp.emulator.signatures import Fresh, Operator, Signature, fill
 from hpu_tp.emulator.tensors import LazyTensor, allocate, handle_for, lazy_of, repoint
@@ -157,8 +156,6 @@ def _record(signature: Signature, call: OperatorCall) -> Any:
         [operands[position] for position in signature.written],
         results,
     )
-    if operator.ends_in_step:
-        DEVICE.step()
     if type(signature.returned) is Fresh:
         return handle_for(results[0])
     return _as_returned(signature, call, results)
@@ -220,7 +217,6 @@ def _run_now(signature: Signature, call: OperatorCall) -> Any:
 
 def _run_on_host(signature: Signature, call: OperatorCall) -> Any:
     """A Gaudi has no complex numbers. The bridge computes them on the CPU, and leaves them there."""
-    DISPATCHER.publish(EventId.CPU_FALLBACK, [("op_name", signature.operator.qualified_name)])
     COUNTS["blocking_reads"] += len(call.operands) - len(call.on_host)
     tensors = [copies.download(lazy) for lazy in call.operands]
     with OnHost(torch.is_inference_mode_enabled()):

@@ -42,7 +42,6 @@ class Operator:
         self.is_elementwise = torch.Tag.pointwise in tags or self.name == "_to_copy"
         self.is_layout_sensitive = any(word in self.name for word in _LAYOUT_SENSITIVE)
         self.is_rewritten = self.name in _REWRITTEN
-        self.ends_in_step = self.name.startswith("rrelu_with_noise") and not self.name.endswith("backward")
         self.wraps_indices = self.name.rstrip("_") in _WRAPS_INDICES
         self.takes_masks = self.name in _MASKABLE
         self.has_dynamic_shape = torch.Tag.dynamic_output_shape in tags and not self.takes_masks

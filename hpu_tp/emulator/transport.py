@@ -1,6 +1,5 @@
 """The wire between ranks: bytes over gloo."""
 
-import collections
 import contextlib
 import ctypes
 import os
@@ -40,7 +39,6 @@ class GlooWire:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self.rank, self.size = rank, size
         self.timeout = timeout
-        self._to_self: dict[int, collections.deque[bytes]] = collections.defaultdict(collections.deque)
         self._gloo: Any = connect(store, rank, size, timeout)
 
     def swap(self, label: str, parts: Sequence[bytes], channel: int = COLLECTIVES) -> list[bytes]:
@@ -54,18 +52,10 @@ class GlooWire:
         return received
 
     def send(self, label: str, payload: bytes, peer: int, tag: int) -> Callable[[], None]:
-        if peer == self.rank:
-            self._to_self[tag].append(payload)
-            return lambda: None
         return self._send(label, payload, peer, _FIRST_USER_TAG + tag)
 
     def receive(self, label: str, peer: int, tag: int, size: int) -> Callable[[], bytes]:
-        def from_self() -> bytes:
-            if not self._to_self[tag]:
-                raise HpuTpError(f"rank {peer} waited in {label} for itself, but had sent nothing")
-            return self._to_self[tag].popleft()
-
-        return from_self if peer == self.rank else self._receive(label, peer, _FIRST_USER_TAG + tag, size)
+        return self._receive(label, peer, _FIRST_USER_TAG + tag, size)
 
     def _send(self, label: str, payload: bytes, peer: int, channel: int) -> Callable[[], None]:
         frames = [_HEADER.pack(label.encode(), len(payload)) + payload[:_INLINE_BYTES], payload[_INLINE_BYTES:]]

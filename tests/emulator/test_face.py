@@ -1,7 +1,6 @@
 """Starting the emulator: its flags, its face, and a whole script from import to exit."""
 
 import importlib.metadata
-import json
 import os
 import re
 import subprocess
@@ -41,21 +40,6 @@ def loaded():
 )
 def test_the_flags_pick_one_group(env, expected):
     assert run_on_ranks(loaded, 1, env=env) == [expected]
-
-
-def dump_metrics(folder):
-    for size in (2, 3):
-        (torch.ones(size, device="hpu") * 2).cpu()
-        torch.hpu.metrics_dump(f"{folder}/asked.json")
-
-
-def test_metrics_reach_their_files(tmp_path):
-    env = {"PT_HPU_METRICS_FILE": f"{tmp_path}/changes", "PT_HPU_METRICS_DUMP_TRIGGERS": "metric_change"}
-    run_on_ranks(dump_metrics, 1, tmp_path, env=env | {"PT_HPU_METRICS_FILE_FORMAT": "text"})
-
-    compilations = [json.loads((tmp_path / name).read_text())[0] for name in ("asked-rank0.json", "asked-rank0.json.1")]
-    assert [record["statistics"]["TotalNumber"] for record in compilations] == [1, 2]
-    assert re.findall(r"TotalNumber: (\d)", (tmp_path / "changes-rank0").read_text()) == ["1", "2"]
 
 
 @pytest.mark.parametrize(

@@ -71,14 +71,6 @@ def gather_reaches_its_root():
 
 
 @both
-def a_rank_can_send_to_itself():
-    sent, received, rank = ready(4), torch.empty(4, device="hpu"), dist.get_rank()
-    for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, received, rank), dist.P2POp(dist.isend, sent, rank)]):
-        work.wait()
-    assert same(received, every_rank(4)[rank])
-
-
-@both
 def int16_travels_only_through_fp32():
     x = ready(4, dtype=torch.int16)
     with pytest.raises(RuntimeError, match=r"all_gather cannot take torch\.int16"):

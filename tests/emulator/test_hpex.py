@@ -53,10 +53,6 @@ def rotary_embeddings_multiply_complex_numbers():
     tables = (part.repeat(1, 1, 1, 2) for part in (turns.real, turns.imag))
     close(kernels.apply_rotary_pos_emb(*up(x, *tables)), torch.cat([halves.real, halves.imag], -1))
 
-    pairs = torch.view_as_real(torch.complex(x[..., 0:4:2], x[..., 1:4:2]) * turns[..., :2]).flatten(-2)
-    cache = torch.view_as_real(turns[:, 0, :, :2])
-    close(kernels.RotaryPosEmbeddingHelperV3.apply(*up(x, cache)), torch.cat([pairs, x[..., 4:]], -1))
-
 
 @cases.add
 def fp8_casts_saturate_and_products_are_scaled():

@@ -278,10 +278,8 @@ def an_input_may_overlap_the_target():
 
 @cases.add
 def complex_results_stay_on_the_host():
-    with torch.hpu.metric_localcontext("cpu_fallback") as fallbacks:
-        result = torch.complex(ready(3) * 2, ready(3)).mul_(2)
+    result = torch.complex(ready(3) * 2, ready(3)).mul_(2)
     assert result.is_cpu and torch.equal(result, torch.complex(values(0, 3) * 4, values(0, 3) * 2))
-    assert dict(fallbacks.stats()) == {"TotalNumber": 1, "FallbackOps": {"aten::complex": 1}}
 
 
 @cases.add

@@ -47,7 +47,6 @@ ACTIONS = {
     "out of the right shape": (lambda done, x: torch.add(x, 1, out=done), 0),
     "out of the wrong shape": (lambda done, x: torch.add(x, 1, out=done.new_empty(0)), 1),
     "resize": (lambda done, x: x.resize_(7), 1),
-    "rrelu": (lambda done, x: torch.rrelu(done), 1),
     "nonzero": (lambda done, x: x.nonzero(), 1),
     "index_put by mask": (lambda done, x: x.index_put_((done > 1,), done[0, 0]), 2),
     "index_put by position": (lambda done, x: x.index_put_((done[0, :1].long() * 0,), done[0]), 0),
@@ -105,20 +104,6 @@ def only_an_explicit_mark_runs_closures():
     mark_step()
     mark_step()
     assert ran == [1]
-
-
-@cases.add
-def the_mark_step_event_misses_implicit_steps():
-    from habana_frameworks.torch.utils.event_dispatcher import EventDispatcher, EventId
-
-    seen = []
-    handle = EventDispatcher.instance().subscribe(EventId.MARK_STEP, lambda timestamp, params: seen.append(params))
-    pending(1).item()
-    mark_step()
-    switch_stream()
-    EventDispatcher.instance().unsubscribe(handle)
-    mark_step()
-    assert len(seen) == 3
 
 
 @cases.add

@@ -85,39 +85,6 @@ def saved_tensors_are_live():
     torch.testing.assert_close(x.grad.cpu(), values(0, 3).exp())
 
 
-def graphed_callables(model, **options):
-    return torch.hpu.make_graphed_callables(model, (ready(2, 4),), **options)
-
-
-def module_cacher(model, **options):
-    return torch.hpu.ModuleCacher()(model, **options)
-
-
-@cases.each(
-    {
-        f"{wrap.__name__}, {cache}": (wrap, cache == "no tensor cache")
-        for wrap in (graphed_callables, module_cacher)
-        for cache in ("cached", "no tensor cache")
-    }
-)
-def graphed_training_runs_its_python_once(wrap, disable_tensor_cache):
-    def train(model, device):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        for step in range(3):
-            optimizer.zero_grad()
-            model(values(step, 2, 4).to(device)).square().sum().backward()
-            optimizer.step()
-        return [parameter.detach().cpu() for parameter in model.parameters()]
-
-    plain, calls = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 2)), []
-    model = copy.deepcopy(plain).to("hpu")
-    model[0].register_forward_hook(lambda *args: calls.append(1))
-    torch.testing.assert_close(
-        train(wrap(model, disable_tensor_cache=disable_tensor_cache), "hpu"), train(plain, "cpu")
-    )
-    assert len(calls) == 1
-
-
 @pytest.mark.parametrize("name", cases)
 def test_on_ranks(name):
     cases.check(sys.modules[__name__], name)

@@ -1,7 +1,5 @@
 """Casts to and from FP8, and its matrix product."""
 
-from typing import Any
-
 import torch
 
 from hpu_tp.emulator.device import DEVICE
@@ -96,22 +94,3 @@ for _overload, _scale, _default in (("", "Tensor?", "=None"), (".scalar", "float
         f"{_scale} A_scale_inv{_default}, {_scale} B_scale_inv{_default}, Tensor? bias=None, bool accumulate=False) "
         "-> Tensor"
     )(_gemm)
-
-
-@hpu_operator(
-    "cast_to_fp8(Tensor input, Tensor? scale, bool stochastic_rounding, Tensor(a!) out, Tensor(b!) amax) "
-    "-> (Tensor(a!), Tensor(b!))"
-)
-def _cast_into(
-    tensor: torch.Tensor, scale: Scale, stochastic_rounding: bool, out: torch.Tensor, amax: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    narrow, highest = _cast_to_fp8(tensor, scale, is_amax=True, dtype=out.dtype)
-    return out.copy_(narrow), amax.copy_(highest)
-
-
-@hpu_operator(
-    "fp8_gemm(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor D, ScalarType out_dtype, Tensor? A_scale_inv, "
-    "Tensor? B_scale_inv, Tensor? bias, bool accumulate, Tensor(a!) out) -> Tensor(a!)"
-)
-def _gemm_into(*args: Any) -> torch.Tensor:
-    return args[-1].copy_(_gemm(*args[:-1]))

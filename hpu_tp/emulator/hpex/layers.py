@@ -74,24 +74,8 @@ def apply_rotary_pos_emb(
     return _call(torch.ops.hpu.rotary_pos_embedding, _rotate, *tensors, position_ids, offset, mode.value)
 
 
-class RotaryPosEmbeddingHelperV1:
-    @staticmethod
-    def apply(tensor: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, offset: int) -> torch.Tensor:
-        return apply_rotary_pos_emb(tensor, cos, sin, None, offset)
-
-
 class RotaryPosEmbeddingHelperV2:
     apply = staticmethod(apply_rotary_pos_emb)
-
-
-class RotaryPosEmbeddingHelperV3:
-    @staticmethod
-    def apply(tensor: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
-        """ChatGLM's form: the sequence comes first, and `cache` holds a cosine and a sine for each pair that turns."""
-        width, pairs = 2 * cache.shape[-2], cache[: len(tensor)].reshape(len(tensor), -1, 1, *cache.shape[-2:])
-        cos, sin = pairs.to(tensor.dtype).repeat_interleave(2, dim=-2).unbind(-1)
-        turned = apply_rotary_pos_emb(tensor[..., :width], cos, sin, mode=RotaryPosEmbeddingMode.PAIRWISE)
-        return torch.cat([turned, tensor[..., width:]], dim=-1)
 
 
 @hpu_operator(
@@ -153,13 +137,3 @@ class FusedSDPA:
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         options = (is_causal, scale, lengths, padding_side.lower() == "left", list(window))
         return _call(torch.ops.hpu.fused_sdpa, _attend, query, key, value, mask, *options)
-
-
-class CustomSoftmax:
-    @staticmethod
-    def apply(tensor: torch.Tensor, flavor: int) -> torch.Tensor:
-        return tensor.softmax(-1)
-
-
-class CTCLoss:
-    apply = staticmethod(torch.nn.functional.ctc_loss)

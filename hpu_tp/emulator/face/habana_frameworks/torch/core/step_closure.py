@@ -1,5 +1,3 @@
 """Steps."""
 
 from hpu_tp.emulator.steps import add_step_closure, mark_step
-
-_mark_step_if_lazy = mark_step

@@ -14,9 +14,8 @@ from hpu_tp.emulator.graphs import (
     wrap_in_hpu_graph,
     wrap_in_hpu_graph_func,
 )
-from hpu_tp.emulator.metrics import MetricNotFound, metric_global, metric_localcontext, metrics_dump
+from hpu_tp.emulator.metrics import metric_global, metric_localcontext
 from hpu_tp.emulator.streams import Event, Stream, current_stream, default_stream, set_stream, stream, synchronize
-from hpu_tp.emulator.training_graphs import ModuleCacher, TensorPacker, make_graphed_callables
 
 from ..core.quantization import tune_compiler
 from . import graphs, metrics
@@ -25,7 +24,6 @@ from .random import get_rng_state, initial_seed, manual_seed, manual_seed_all, s
 
 disable_dynamic_shape = enable_inference_mode = disable_inference_mode = enable_recompute_sdp = tune_compiler
 enable_quantization = disable_quantization = setDeterministic = tune_compiler
-enable_const_section_serialization = disable_const_section_serialization = tune_compiler
 _initialized = True  # Without it, torch's activation checkpoints don't restore the device's random numbers.
 
 

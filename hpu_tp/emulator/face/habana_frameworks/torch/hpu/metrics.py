@@ -1,3 +1,3 @@
 """Metrics."""
 
-from hpu_tp.emulator.metrics import MetricNotFound, metric_global, metric_localcontext, metrics_dump
+from hpu_tp.emulator.metrics import metric_global, metric_localcontext

@@ -1,3 +1,3 @@
 """Utilities."""
 
-from . import debug, event_dispatcher, experimental, internal
+from . import debug, experimental, internal

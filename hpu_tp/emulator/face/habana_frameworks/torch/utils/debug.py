@@ -3,10 +3,7 @@
 import functools
 import os
 
-from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.flags import switch
-
-_bridge_cleanup = DEVICE.compiled.clear
 
 
 @functools.cache

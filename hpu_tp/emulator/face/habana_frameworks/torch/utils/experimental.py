@@ -1,18 +1,14 @@
-"""The device's generation, and addresses."""
+"""The device's generation."""
 
 import enum
 
-import torch
-
 from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.memory import OnHost, resolve
-from hpu_tp.emulator.tensors import lazy_of
 
 from .. import hpu
 from ..core.quantization import tune_compiler
 
-_is_available = _is_fp16_supported = hpu.is_available
-_set_is_dynamic_quantization = _record_params = _reset_device_memory = tune_compiler
+_is_available = hpu.is_available
+_set_is_dynamic_quantization = tune_compiler
 
 
 class synDeviceType(enum.IntEnum):
@@ -23,11 +19,3 @@ class synDeviceType(enum.IntEnum):
 
 def _get_device_type() -> synDeviceType:
     return synDeviceType[f"synDeviceGaudi{DEVICE.flags.generation}"]
-
-
-def _data_ptr(tensor: torch.Tensor) -> int:
-    lazy = lazy_of(tensor)
-    if lazy.root.node is not None:
-        DEVICE.step()
-    with OnHost():
-        return resolve(lazy.operand).data_ptr()

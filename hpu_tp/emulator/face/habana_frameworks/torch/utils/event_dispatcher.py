@@ -1,3 +1,0 @@
-"""Events."""
-
-from hpu_tp.emulator.metrics import EventDispatcher, EventId
