@@ -30,8 +30,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     mode: Mode = _UNSET
     plan: PathText | None = None
     qk_norm: QkNorm = _UNSET
-    qk_norm_tokens: Count = 512  # This and the next are what analysis/costs.py gives for its default inputs.
-    isolate_bytes: Count = 8 * 2**20
+    # By analysis/costs.py, these two pay in every mode and with any weights.
+    qk_norm_tokens: Count = 2048
+    isolate_bytes: Count = 64 * 2**20
     replay_audit: Annotated[int, Meta(ge=1, description="a whole number, 1 or more")] = 256
     broadcast: BroadcastRoute | None = None
     broadcast_timeout: Seconds = 1800.0
@@ -45,7 +46,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         force_setattr(self, "mode", self.mode or ("auto" if self.plan else "safe"))
-        force_setattr(self, "qk_norm", self.qk_norm or ("split" if self.mode == "off" else "fused"))
+        force_setattr(self, "qk_norm", self.qk_norm or ("split" if self.mode == "off" else "adaptive"))
         for name, kind in (("mode", Mode), ("qk_norm", QkNorm), ("wire", Wire)):
             if getattr(self, name) not in get_args(kind):
                 raise InputError(f"{name}={getattr(self, name)!r} is not valid: use {_valid_values(kind)}")

@@ -4,9 +4,9 @@ from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings
 
 
-def test_defaults_are_safe_and_fused():
+def test_defaults_are_safe_and_adaptive():
     settings = Settings.from_env({"PATH": "/bin", "PT_HPU_LAZY_MODE": "1"})
-    assert (settings.mode, settings.qk_norm, settings.plan) == ("safe", "fused", None)
+    assert (settings.mode, settings.qk_norm, settings.plan) == ("safe", "adaptive", None)
 
 
 def test_case_and_spaces_do_not_matter():

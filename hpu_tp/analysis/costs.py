@@ -1,4 +1,4 @@
-"""The cost model behind HPU_TP_ISOLATE_BYTES and HPU_TP_QK_NORM_TOKENS. docs/minimax-m2.md derives it."""
+"""The cost model behind HPU_TP_ISOLATE_BYTES and HPU_TP_QK_NORM_TOKENS."""
 
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
@@ -24,11 +24,11 @@ class Costs(Struct, frozen=True):
 
 
 class Rates(NamedTuple):
-    """The defaults are the lowest published cost of a launch, and a Gaudi 2's peak rates."""
+    """The defaults are a Gaudi 2's peak rates, and what its owners report for a launch in real models: 74 to 155 µs."""
 
-    break_us: float = 10.0
-    all_reduce_us: float = 10.0
-    """With its launch. Nobody has published the time on the wire, so the default counts none."""
+    break_us: float = 100.0
+    all_reduce_us: float = 100.0
+    """With its launch. Owners report 70 to 165 µs."""
     copy_gb_per_s: float = 2450 / 2
     """A copy reads and writes each byte, so it gets half of the memory's bandwidth."""
     matmul_tflops: float = 432.0

@@ -117,7 +117,7 @@ class Choice:
         from hpu_tp.checks.verify.verifier import Verifier
         from hpu_tp.launch.scratch import unwinding_on_signals
 
-        qk_norm = given_values().get("qk_norm", usual_norm or ("adaptive" if self.is_built_in else Settings().qk_norm))
+        qk_norm = given_values().get("qk_norm", usual_norm or Settings().qk_norm)
         with unwinding_on_signals(), contextlib.closing(self._workload(boldest, qk_norm)) as workload:
             if self.vllm:
                 starts = "once" if self.no_stock else "twice, in mode off and with hpu_tp at work"

@@ -164,6 +164,9 @@ class MiniMaxM2(nn.Module):
                 f"the shard is for rank {shard.rank} of {shard.size}, but this is rank {comm.rank} of {comm.size}: "
                 "load it with the communicator's rank and size"
             )
+        if options.qk_norm == "adaptive" and shard.size > 1 and not shard.full_qk:
+            _log.warning("The q/k norm is fused, not adaptive, because the shard was loaded without full_qk=True")
+            options = dataclasses.replace(options, qk_norm="fused")
         if shard.qk_norm(options.qk_norm).needs_full_projections and (misfit := shard.fill_qk_factors(comm)):
             if options.qk_norm == "replicated":
                 raise HpuTpError(f"the replicated norm cannot apply, because {misfit}: use adaptive or fused")

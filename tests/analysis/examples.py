@@ -93,7 +93,7 @@ EXAMPLES = {
         dist.all_reduce(a)
     """,
     "too-large": """
-        large = torch.ones(2**22, device="hpu").add_(1)
+        large = torch.ones(2**24 + 1, device="hpu").add_(1)
         htcore.mark_step()  # <-
         dist.all_reduce(large)
     """,

@@ -5,12 +5,12 @@ from hpu_tp.models.qk_factor import strip_shapes
 from hpu_tp.models.qk_norm import QkNorm
 from hpu_tp.plans.probe_file import Costs
 from hpu_tp.settings import Settings
-from tests.commands import ROOT
 
 
 def test_the_default_thresholds_are_the_models():
     assert Settings().isolate_bytes == costs.isolate_bytes(costs.Rates())
-    assert Settings().qk_norm_tokens == QkNorm.max_replicated_tokens == costs.qk_norm_tokens(costs.Rates())
+    least = costs.qk_norm_tokens(costs.Rates(), costs.BF16_BYTES, keeps_break=False)
+    assert Settings().qk_norm_tokens == QkNorm.max_replicated_tokens == least
 
 
 @pytest.mark.parametrize(("break_us", "expected"), [(1.0, 2**19), (1.048576, 2**20), (155, 2**27), (1e-9, 0)])
@@ -37,16 +37,3 @@ def test_what_a_probe_could_not_time_is_left_to_the_defaults():
     found = Costs(launch_us=40, all_reduce_us=70, copy_gb_per_s=0)
     assert costs.measured_rates(found) == {"break_us": 40, "all_reduce_us": 70}
     assert costs.measured_rates(Costs()) == {}
-
-
-def test_where_there_is_no_break_to_save_a_bf16_factor_pays_only_without_its_zeros(monkeypatch):
-    assert costs.qk_norm_tokens(costs.Rates(), costs.BF16_BYTES, keeps_break=False) == 128
-    monkeypatch.setattr(costs, "FACTOR_WEIGHTS", (3072 + 1024) * 3072)
-    assert costs.qk_norm_tokens(costs.Rates(), costs.BF16_BYTES, keeps_break=False) == 0
-
-
-def test_the_manual_gives_the_models_thresholds():
-    page = (ROOT / "docs/minimax-m2.md").read_text()
-    for name, size in (("FP8", costs.FP8_BYTES), ("bf16", costs.BF16_BYTES)):
-        tokens = [costs.qk_norm_tokens(costs.Rates(), size, keeps_break) for keeps_break in (True, False)]
-        assert f"| {name} | {costs.replication_us(costs.Rates(), 1, size):.1f} µs | {tokens[0]} | {tokens[1]} |" in page

@@ -16,7 +16,7 @@ from tests.ranks import run_on_ranks
 
 PROMPTS = [[100, 3, 57, 20, 88], [0, 64, 31], [9]]  # Too few for four replicas, and uneven for two.
 STEPS = 3
-OPTIONS = ModelOptions(max_batch=3, max_length=8)
+OPTIONS = ModelOptions(qk_norm="fused", max_batch=3, max_length=8)
 DISPATCHES = ("all_gather", "all_to_all")
 # (TP size, mode, dispatch, expert_parallel)
 AT_TWO = [(1, mode, dispatch, False) for mode in ("off", "safe", "auto") for dispatch in DISPATCHES]

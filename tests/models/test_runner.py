@@ -173,6 +173,14 @@ def test_every_all_reduce_gives_its_operand_up(folder, expected, strategy):
     assert_same_answers(on_threads(on_rank, 2)[1], expected)
 
 
+def test_a_shard_without_factors_runs_under_the_default_norm(folder, expected, caplog):
+    def on_rank(comm):
+        return Runner(Shard(Checkpoint(folder), comm.rank, 2), comm).generate(PROMPTS, STEPS).logits
+
+    assert_same_answers(on_threads(on_rank, 2)[1], expected)
+    assert "fused, not adaptive, because the shard was loaded without full_qk=True" in caplog.text
+
+
 def test_where_a_factor_disagrees_adaptive_is_fused_and_replicated_refuses(folder, expected, caplog):
     def on_rank(comm):
         shard = Shard(Checkpoint(folder), comm.rank, 2, full_qk=True)

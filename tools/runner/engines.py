@@ -35,7 +35,8 @@ OPTIONS = {
 class EngineSetup:
     mode: str | None = "safe"
     """None leaves the plugin inert."""
-    qk_norm: str = "adaptive"
+    qk_norm: str = ""
+    """Blank leaves the default."""
     lazy: bool = True
     fp32: bool = True
     tp: int = 2
@@ -47,6 +48,8 @@ class EngineSetup:
 
     def variables(self) -> dict[str, str]:
         ours = {"HPU_TP_MODE": self.mode, "HPU_TP_QK_NORM": self.qk_norm} if self.mode else {}
+        if self.arguments()["num_gpu_blocks_override"]:  # Otherwise the cache would take all of this.
+            ours["HPU_EMULATOR_FREE_MIB"] = "2048"
         return {**ours, "HPU_EMULATOR_FP32": str(int(self.fp32)), **self.env}
 
     def arguments(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from hpu_tp.collectives.stock import Stock
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.integrations.vllm import qkv_layers
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, require_parameters
+from hpu_tp.integrations.vllm.kv_memory import has_room_for_the_cache
 from hpu_tp.integrations.vllm.parts import Part, on_all_ranks
 from hpu_tp.models.qk_factor import FP8, QkFactor, fill
 from hpu_tp.models.qk_norm import REPLICATING, AllReduce, QkNorm
@@ -152,6 +153,7 @@ class WideQkNorm(Part):
         try:
             with on_all_ranks():
                 factors = [self._empty_factor(layer) for layer in self._layers]
+                self._require_room(sum(factor.nbytes for factor in factors))
         except DeclinedError as error:
             self._fall_back(str(error))
             return
@@ -188,6 +190,12 @@ class WideQkNorm(Part):
         if self._miscuts_k:
             sentences.append("This corrects the stock model's k norm, which fails with more ranks than KV heads.")
         return " ".join(sentences)
+
+    def _require_room(self, nbytes: int) -> None:
+        # The factors have been allocated, so the free memory already lacks them.
+        values_per_token = sum(2 * layer.kv_size for layer in self._layers)
+        if self.settings.qk_norm == "adaptive" and not has_room_for_the_cache(self.vllm_config, values_per_token):
+            raise DeclinedError(f"the KV cache needs the {nbytes / 2**20:.1f} MiB that its factors would take")
 
     def _conflict(self) -> str | None:
         if lora := self.vllm_config.lora_config:

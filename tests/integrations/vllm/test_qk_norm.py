@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import weakref
 from pathlib import Path
 
 import pytest
@@ -321,3 +322,20 @@ def test_where_the_norm_cannot_apply_only_replicated_refuses(rig):
     refusal = "HPU_TP_QK_NORM=replicated cannot apply, because {}: use adaptive or fused"
     ranks, _ = rig.on_ranks(EngineSetup(qk_norm="replicated"), outcomes_of_odd_models)
     assert ranks == [[refusal.format(reason) if reason else "replicated" for reason in reasons]] * 2
+
+
+def leave_3_mib_for_the_factors_and_the_cache():
+    """The emulator's own figure does not fall as memory is taken."""
+    from hpu_tp.models.qk_factor import QkFactor
+
+    factors, build = weakref.WeakSet(), QkFactor.__init__
+    QkFactor.__init__ = lambda factor, *args, **options: build(factor, *args, **options) or factors.add(factor)
+    torch.hpu.mem_get_info = lambda: (3 * 2**20 - sum(factor.nbytes for factor in factors), 2**30)
+
+
+def test_where_the_kv_cache_needs_the_factors_memory_the_server_starts_with_the_fused_norm(own_engine):
+    """The longest request and the padding take 1.9 MiB, and the cache gets 81% of what is free."""
+    options = {"num_gpu_blocks_override": None, "gpu_memory_utilization": 0.9}
+    served = own_engine(leave_3_mib_for_the_factors_and_the_cache, options=options)
+    assert "It is not adaptive, because the KV cache needs the 0.9 MiB" in served.status["qk_norm"].why
+    assert_right(served, FUSED)
