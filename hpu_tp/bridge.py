@@ -70,6 +70,11 @@ def version() -> str | None:
     return installed_version("habana-torch-plugin")
 
 
+def device_name() -> str | None:
+    """The kind of Gaudi. Asking opens the device, so this is for ranks."""
+    return _module("hpu").get_device_name() if _PACKAGE in sys.modules else None
+
+
 def sums_fp16() -> bool:
     """Release 1.19 sums fp16 as fp32, and 1.24 as it is. Trusting those in between costs at most a launch."""
     return not (version() or "").startswith("1.19.")

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
@@ -13,6 +14,8 @@ from hpu_tp.errors import InputError
 
 PREFIX = "HPU_TP_"
 _A_YEAR = 365 * 24 * 3600
+# For a Service named hpu-tp or hpu-tp-anything, Kubernetes gives every pod of the namespace such variables.
+_OF_A_SERVICE = re.compile(r".*_(SERVICE_HOST|PORT)(_.*)?")
 _UNSET: Any = ""  # For a default that depends on another setting.
 
 Mode = Literal["off", "safe", "auto"]
@@ -21,6 +24,7 @@ BroadcastRoute = Literal["auto", "device", "gloo", "queue"]
 Wire = Literal["native", "bf16"]
 Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
 Seconds = Annotated[float, Meta(gt=0, le=_A_YEAR, description="a number of seconds above 0")]
+Switch = Annotated[bool, Meta(description="1 or 0")]
 PathText = Annotated[str, Meta(description="a path")]
 
 
@@ -29,6 +33,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     mode: Mode = _UNSET
     plan: PathText | None = None
+    strict: Switch = False
     qk_norm: QkNorm = _UNSET
     # By analysis/costs.py, these two pay in every mode and with any weights.
     qk_norm_tokens: Count = 2048
@@ -58,17 +63,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return cls(**given_values(environ))
 
 
+def is_setting(variable: str) -> bool:
+    """Whether it is one of ours, or so near to one that it must be mistyped. Others may use the prefix too."""
+    name = variable.strip().upper()
+    return name.startswith(PREFIX) and not _OF_A_SERVICE.fullmatch(name) and _nearest_variable(name) is not None
+
+
 def given_values(environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
     """The typed values that the user set, by field name. A blank variable counts as unset."""
     kinds = {field.name: field.type for field in msgspec.structs.fields(Settings)}
     values: dict[str, Any] = {}
     for variable, text in environ.items():
         name = variable.strip().upper()
-        if not name.startswith(PREFIX):
+        if not is_setting(name):
             continue
         field = name.removeprefix(PREFIX).lower()
         if field not in kinds:
-            raise InputError(_unknown_name(name, [PREFIX + known.upper() for known in kinds]))
+            raise InputError(
+                f"{name} is not a setting of hpu_tp. Did you mean {_nearest_variable(name)}? "
+                f"The settings are {', '.join(PREFIX + known.upper() for known in kinds)}."
+            )
         if text.strip():
             value = _parse(name, text.strip(), kinds[field])
             if values.setdefault(field, value) != value:
@@ -92,6 +106,7 @@ def _valid_values(kind: Any) -> str:
     return str(rest[0].description) if isinstance(rest[0], Meta) else _valid_values(first)
 
 
-def _unknown_name(name: str, known: list[str]) -> str:
-    guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1, cutoff=0.8))
-    return f"{name} is not a setting of hpu_tp.{guess} The settings are {', '.join(known)}."
+def _nearest_variable(name: str) -> str | None:
+    """The prefix is left out, since it would make all names look alike."""
+    matches = difflib.get_close_matches(name.removeprefix(PREFIX).lower(), Settings.__struct_fields__, n=1, cutoff=0.7)
+    return PREFIX + matches[0].upper() if matches else None

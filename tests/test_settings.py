@@ -41,6 +41,8 @@ def test_off_keeps_the_stock_norm_unless_one_is_given():
         ({"HPU_TP_ISOLATE_BYTES": "4MB"}, "use a whole number, 0 or more"),
         ({"HPU_TP_WATCHDOG": "nan"}, "use a number of seconds above 0"),
         ({"HPU_TP_WATCHDOG": "inf"}, "use a number of seconds above 0"),
+        ({"HPU_TP_STRICT": "yes"}, "use 1 or 0"),
+        ({"HPU_TP_PLANS": "plan.json"}, r"Did you mean HPU_TP_PLAN\?"),
         ({"HPU_TP_MOED": "auto"}, r"Did you mean HPU_TP_MODE\? The settings are HPU_TP_MODE, HPU_TP_PLAN"),
         ({"HPU_TP_MODE": "auto", "hpu_tp_mode": "off"}, "set twice"),
     ],
@@ -48,6 +50,13 @@ def test_off_keeps_the_stock_norm_unless_one_is_given():
 def test_bad_settings_list_what_is_valid(environ, message):
     with pytest.raises(InputError, match=message):
         Settings.from_env(environ)
+
+
+@pytest.mark.parametrize("service", ["HPU_TP", "HPU_TP_MINIMAX", "HPU_TP_QK_NORM", "HPU_TP_BROADCAST"])
+def test_the_variables_of_a_kubernetes_service_are_not_ours(service):
+    endings = ["SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT", "PORT_8000_TCP", "PORT_8000_TCP_ADDR"]
+    environ = {f"{service}_{ending}": "8000" for ending in endings}
+    assert Settings.from_env(environ | {"HPU_TP_VERSION": "1", "HPU_TP_STRICT": "1"}) == Settings(strict=True)
 
 
 def test_settings_made_in_code_have_the_same_defaults():

@@ -97,6 +97,7 @@ def _record(verifier: Verifier, probe: Probe | None) -> Plan:
         _refuse_foreign_probe(probe, stack)
     return Plan(
         stack=stack,
+        engine=sightings.engine,
         groups=sorted(sightings.groups),
         models=sorted(sightings.models),
         sources=sorted(sightings.sources),

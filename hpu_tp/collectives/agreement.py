@@ -32,7 +32,7 @@ class Statement(Struct, frozen=True):
 
 def shared_facts(settings: Settings, plan_digest: str | None) -> dict[str, str]:
     variables = {f"{name}=": value for name, value in shared_settings(settings).items()}
-    return {"hpu_tp ": VERSION, **variables, "plan ": plan_digest or "none"}
+    return {"hpu_tp ": VERSION, **variables, f"{PREFIX}STRICT=": str(settings.strict), "plan ": plan_digest or "none"}
 
 
 def world_ranks(group: dist.ProcessGroup) -> list[int]:

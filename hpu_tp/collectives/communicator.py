@@ -14,6 +14,7 @@ from hpu_tp.collectives.startup import start_up
 from hpu_tp.collectives.tensors import TensorCollectives
 from hpu_tp.errors import InputError
 from hpu_tp.hooks import announce_exchange
+from hpu_tp.plans.trial_gate import TrialGate
 from hpu_tp.settings import Mode, Settings
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Communicator(TensorCollectives):
         is_deferred = bridge.state() is bridge.State.LAZY_COLLECTIVES and transport.backend_of(group) != "gloo"
         breaks = BREAKS_OF_MODE[settings.mode](settings, self._gate) if is_deferred else None
         calls = transport.StockTransport(group) if settings.mode == "off" else transport.Transport(group)
-        if self._gate and self._gate.trial and settings.mode != "off":
+        if isinstance(self._gate, TrialGate) and settings.mode != "off":
             from hpu_tp.collectives.corruption import CorruptingTransport
 
             calls = CorruptingTransport(group, self._gate)

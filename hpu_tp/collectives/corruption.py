@@ -13,15 +13,16 @@ from torch.utils._pytree import tree_map_only
 
 from hpu_tp import bridge
 from hpu_tp.collectives.transport import Transport
-from hpu_tp.plans.gate import Gate
+from hpu_tp.plans.trial_gate import TrialGate
 
 
 class CorruptingTransport(Transport):
     """While the trial asks for no corruption, it makes exactly the calls of its base."""
 
-    def __init__(self, group: dist.ProcessGroup, gate: Gate) -> None:
+    def __init__(self, group: dist.ProcessGroup, gate: TrialGate) -> None:
         super().__init__(group)
-        self._gate, gate.corrupt = gate, _corrupted_floats
+        self._gate = gate
+        gate.corrupt = _corrupted_floats
 
     def all_reduce(self, x: Tensor) -> None:
         super().all_reduce(self._operand(x, in_place=True) if is_compiling() else x)

@@ -12,16 +12,19 @@ import torch.distributed as dist
 from hpu_tp import bridge
 from hpu_tp.collectives.agreement import Statement, agree, shared_facts, world_ranks
 from hpu_tp.errors import HpuTpError, InputError
-from hpu_tp.plans.fit import describe_group, plan_stack
-from hpu_tp.plans.gate import Gate, gate_for
-from hpu_tp.plans.plan_file import digest, load_plan
-from hpu_tp.plans.trial import Joined
+from hpu_tp.plans.fit import Joined, describe_group, plan_stack
+from hpu_tp.plans.gate import Gate, gates
+from hpu_tp.plans.plan_file import Plan, digest, load_plan
+from hpu_tp.plans.trial import FOLDER_VARIABLE, read_trial
+from hpu_tp.plans.trial_gate import TrialGate
 from hpu_tp.settings import Settings
 
 
-def start_up(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings, Gate | None]:
+def start_up(
+    group: dist.ProcessGroup, settings: Settings, engine: dict[str, str] | None = None
+) -> tuple[Settings, Gate | None]:
     """The settings to run with, which are `safe` if the plan does not fit, and the gate of a plan or a trial."""
-    settings, gate = _settle_plan(group, settings)
+    settings, gate = _settle_plan(group, settings, engine or {})
     if settings.trace:
         from hpu_tp.tracing.program import record_program
 
@@ -33,7 +36,7 @@ def start_up(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings, Ga
     return settings, gate
 
 
-def _settle_plan(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings, Gate | None]:
+def _settle_plan(group: dist.ProcessGroup, settings: Settings, engine: dict[str, str]) -> tuple[Settings, Gate | None]:
     plan = refusal = None
     if settings.plan and settings.mode == "auto":
         try:
@@ -45,9 +48,11 @@ def _settle_plan(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings
         (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (group.rank(), group.size())
     )
     own_misfit = None
-    if gate := gate_for(plan, settings.plan, rank):
-        stack = plan_stack(settings, os.environ, bridge.version(), bridge.state().value, world_size)
-        own_misfit = gate.join(Joined(stack, describe_group(world_ranks(group)), settings.mode))
+    if gate := _gate_for(plan, settings, rank):
+        stack = plan_stack(
+            settings, os.environ, bridge.version(), bridge.state().value, world_size, bridge.device_name()
+        )
+        own_misfit = gate.join(Joined(stack, describe_group(world_ranks(group)), settings.mode, engine))
     agreed = agree(group, Statement(facts, refusal, own_misfit, _late_flag()), settings.start_timeout)
     if agreed.late_flag:
         _refuse_captured_collectives(agreed.late_flag)
@@ -55,6 +60,17 @@ def _settle_plan(group: dist.ProcessGroup, settings: Settings) -> tuple[Settings
         gate.fall_back(agreed.misfit)
         return msgspec.structs.replace(settings, mode="safe", plan=None), None
     return settings, gate
+
+
+def _gate_for(plan: Plan | None, settings: Settings, rank: int) -> Gate | None:
+    """None where there is neither a plan nor a trial, and so nothing to ask."""
+    key = digest(plan)
+    folder = os.environ.get(FOLDER_VARIABLE, "")
+    if read_trial(folder):
+        return gates.setdefault(key, TrialGate(plan, settings.plan, rank, folder))
+    if plan:
+        return gates.setdefault(key, Gate(plan, settings.plan, rank, strict=settings.strict))
+    return None
 
 
 def _late_flag() -> str | None:

@@ -68,17 +68,31 @@ class ModelIdentity(Struct, frozen=True, tag=True):
     sources: tuple[str, ...]
 
 
+class Joined(Struct, frozen=True, tag=True):
+    """What a rank knows when it joins a group. `engine` is empty outside vLLM, and before its model is built."""
+
+    stack: PlanStack
+    group: str
+    mode: str
+    engine: dict[str, str] = {}
+
+
 def shared_settings(settings: Settings) -> dict[str, str]:
-    """By variable. Paths and deadlines are each rank's own; any other setting may change which collectives run."""
+    """By variable. Those that may change which collectives run: all but paths, deadlines and `strict`."""
     return {
         PREFIX + field.name.upper(): str(getattr(settings, field.name))
         for field in msgspec.structs.fields(settings)
-        if PathText not in get_args(field.type) and not field.name.endswith(("timeout", "watchdog"))
+        if PathText not in get_args(field.type) and not field.name.endswith(("timeout", "watchdog", "strict"))
     }
 
 
 def plan_stack(
-    settings: Settings, environ: Mapping[str, str], version: str | None, bridge_mode: str, world_size: int
+    settings: Settings,
+    environ: Mapping[str, str],
+    version: str | None,
+    bridge_mode: str,
+    world_size: int,
+    device: str | None = None,
 ) -> PlanStack:
     usual = shared_settings(Settings(mode=settings.mode, qk_norm=settings.qk_norm))
     return PlanStack(
@@ -89,6 +103,7 @@ def plan_stack(
         qk_norm=settings.qk_norm,
         settings={name: value for name, value in shared_settings(settings).items() if value != usual[name]},
         packages=installed_packages(),
+        device=device,
     )
 
 
@@ -116,10 +131,20 @@ def stack_misfit(planned: PlanStack, actual: PlanStack) -> str | None:
         ("world size ", planned.world_size, actual.world_size),
         ("HPU_TP_QK_NORM=", planned.qk_norm, actual.qk_norm),
     ]
+    if planned.device:
+        pairs.append(("device ", planned.device, actual.device))
     for name in sorted(planned.settings.keys() | actual.settings.keys()):
         pairs.append((f"{name}=", planned.settings.get(name, "(unset)"), actual.settings.get(name, "(unset)")))
     pairs += [(f"{name}=", then, now) for name, then, now in changed_flags(planned.flags, actual.flags)]
     pairs += [(f"{name} ", then, actual.packages.get(name, "(absent)")) for name, then in planned.packages.items()]
+    return _first_difference(pairs)
+
+
+def engine_misfit(plan: Plan, engine: Mapping[str, str]) -> str | None:
+    return _first_difference((f"{name}=", then, engine[name]) for name, then in plan.engine.items() if name in engine)
+
+
+def _first_difference(pairs: Iterable[tuple[str, object, object]]) -> str | None:
     for label, then_value, now_value in pairs:
         if then_value != now_value:
             return f"it was verified with {label}{then_value}, and this run has {label}{now_value}"

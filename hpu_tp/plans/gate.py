@@ -1,16 +1,11 @@
-"""The plan in force in a rank. It holds mode auto to what was verified, and in a trial it reports what happened."""
+"""A gate stands between mode auto and the safeguards of one rank. It lets only those go that the plan has verified."""
 
 import logging
-import os
-from collections.abc import Callable
-from typing import Any
-
-import msgspec
 
 from hpu_tp.analysis.verdicts import CAUTION, Verdict
+from hpu_tp.errors import InputError
 from hpu_tp.plans import fit
-from hpu_tp.plans import trial as trials
-from hpu_tp.plans.plan_file import Plan, digest, load_plan
+from hpu_tp.plans.plan_file import Plan
 from hpu_tp.settings import Settings
 
 logger = logging.getLogger("hpu_tp")
@@ -19,64 +14,48 @@ _MOST_WARNINGS = 5
 
 models: list[fit.ModelIdentity] = []
 """Those that have gone through `hpu_tp.optimize`."""
-_gates: dict[str, "Gate"] = {}
+gates: dict[str, "Gate"] = {}
+"""By the digest of their plan. The Communicators that follow one plan share its gate, and so fall back together."""
 
 
 class Gate:
-    """All Communicators of a process that follow one plan share its gate, so they fall back together and say so once.
+    """Without a plan it lets every safeguard go. A `strict` one raises where another falls back to mode safe."""
 
-    Without a plan it allows everything, and is there for a trial.
-    """
-
-    def __init__(self, plan: Plan | None, path: str | None, rank: int) -> None:
+    def __init__(self, plan: Plan | None, path: str | None, rank: int, *, strict: bool = False) -> None:
         self._rank = rank
-        self._groups: dict[str, trials.Joined] = {}
-        self.corrupt: Callable[[Any, float], Any] | None = None
-        """Gives all tensors in a value an error. Whoever starts a trial's collectives sets it, since it needs torch."""
-        self._follow(plan, path, os.environ.get(trials.FOLDER_VARIABLE, ""))
+        self._strict = strict
+        self._follow(plan, path)
 
-    def _follow(self, plan: Plan | None, path: str | None, folder: str) -> None:
-        self._plan, self.path, self._folder = plan, path, folder
-        self.trial = trial = trials.read_trial(folder)
-        self._cautious = trial is not None and (trial.dry_run or trial.mode != "auto")
-        self._misfit: str | None = None
+    def _follow(self, plan: Plan | None, path: str | None) -> None:
+        self._plan = plan
+        self.path = path
+        self.misfit: str | None = None
+        """Why it has fallen back."""
         self._models_checked = 0
-        self._reported: set[trials.Judged] = set()
         self._warnings: set[str] = set()
-        # Plain attributes, since Dynamo reads them and must compile again when they change.
-        corruption = trial.corruption if trial else None
-        self.corrupts_all = corruption is not None and corruption.site is None
-        self.corrupts_integers = corruption is not None and corruption.integers
-        self.corruption_size = corruption.size if corruption else 0.0
-        self.corrupts_site = False
 
-    def join(self, joined: trials.Joined) -> str | None:
+    def join(self, joined: fit.Joined) -> str | None:
         """For each new Communicator. Returns why the plan does not fit it, for the ranks to agree on."""
-        self._groups[joined.group] = joined
-        self.report(joined)
-        if (plan := self._plan) is None:
+        plan = self._plan
+        if plan is None:
             return None
-        reasons = (self._misfit, fit.plan_misfit(plan, joined.stack), fit.group_misfit(plan, joined.group))
-        return next(filter(None, (*reasons, *(fit.model_misfit(plan, model) for model in models))), None)
-
-    def switch(self, folder: str) -> None:
-        trial = trials.read_trial(folder)
-        if trial is None:
-            raise FileNotFoundError(f"rank {self._rank} cannot see {folder}: all ranks must be on this host")
-        self._follow(load_plan(trial.plan) if trial.plan else None, trial.plan, folder)
-        for joined in list(self._groups.values()):
-            if misfit := self.join(msgspec.structs.replace(joined, mode=trial.mode)):
-                self.fall_back(misfit)
-        self.has_fallen_back()
-
-    def report(self, sighting: trials.Sighting) -> None:
-        if self.trial:
-            trials.write_sighting(self._folder, self._rank, sighting)
+        reasons = [
+            self.misfit,
+            fit.plan_misfit(plan, joined.stack),
+            fit.group_misfit(plan, joined.group),
+            fit.engine_misfit(plan, joined.engine),
+            *(fit.model_misfit(plan, model) for model in models),
+        ]
+        return next(filter(None, reasons), None)
 
     def fall_back(self, reason: str) -> None:
-        if self._misfit is None:
-            self._misfit = reason
-            self.report(trials.Unverified(reason, fell_back=True))
+        if self._strict:
+            raise InputError(
+                f"the plan {self.path} does not fit, because {reason}: "
+                "run hpu-tp tune again, or unset HPU_TP_STRICT to fall back to mode safe"
+            )
+        if self.misfit is None:
+            self.misfit = reason
             logger.warning(
                 "hpu_tp: rank %d falls back to mode safe, because the plan %s does not fit: %s. Run hpu-tp tune again.",
                 *(self._rank, self.path, reason),
@@ -85,36 +64,41 @@ class Gate:
     def has_fallen_back(self) -> bool:
         """A model may come after its groups, as in vLLM, so this can change."""
         while self._models_checked < len(models):
-            model = models[self._models_checked]
+            self._check_model(models[self._models_checked])
             self._models_checked += 1
-            self.report(model)
-            if self._plan and (reason := fit.model_misfit(self._plan, model)):
-                self.fall_back(reason)
-        return self._misfit is not None
+        return self.misfit is not None
+
+    def _check_model(self, model: fit.ModelIdentity) -> None:
+        if self._plan and (reason := fit.model_misfit(self._plan, model)):
+            self.fall_back(reason)
 
     def decide(self, call: fit.SiteCall, verdict: Verdict, rule: str, *, may_copy: bool) -> Verdict:
         """The more cautious of `verdict` and the plan's. `may_copy` says whether isolating the operand would pay."""
         verdict = max(verdict, self._boldest(call), key=CAUTION.__getitem__)
         if verdict == "isolate" and not may_copy:
-            verdict, rule = "keep", "too-large"
-        if self.trial:
-            if (judged := trials.Judged(call, verdict, rule)) not in self._reported:
-                self._reported.add(judged)
-                self.report(judged)
-            self.corrupts_site = self.trial.corruption is not None and self.trial.corruption.site == call.site
-        return "keep" if self._cautious else verdict
+            return self._conclude(call, "keep", "too-large")
+        return self._conclude(call, verdict, rule)
+
+    def _conclude(self, call: fit.SiteCall, verdict: Verdict, rule: str) -> Verdict:
+        return verdict
 
     def replay_refusal(self) -> str | None:
         if self.has_fallen_back():
             return f"the plan {self.path} does not fit"
-        if self._cautious:
-            return "this run is the baseline of hpu-tp verify or tune"
         if self._plan is None:
             return None
         if not self._plan.replays:
             why = f" ({self._plan.replay.evidence})" if self._plan.replay else ""
             return f"the plan {self.path} does not approve replay{why}"
         return None if models else "no model has gone through hpu_tp.optimize, so the plan may be for another"
+
+    def breaks_refusal(self) -> str | None:
+        """Why no site at all may lose its break."""
+        if self.has_fallen_back():
+            return f"the plan {self.path} does not fit"
+        if self._plan and not self._plan.relaxed:
+            return f"the plan {self.path} keeps every break"
+        return None
 
     def _boldest(self, call: fit.SiteCall) -> Verdict:
         if self.has_fallen_back():
@@ -130,54 +114,30 @@ class Gate:
             return plan.sites[call.site].verdict
         if reason not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
             self._warnings.add(reason)
-            self.report(trials.Unverified(f"{call.site} keeps its break, because {reason}", fell_back=False))
-            logger.warning(
-                "hpu_tp: %s keeps its break, as does any site like it, because the plan %s does not cover it: %s.",
-                *(call.site, self.path, reason),
-            )
+            self._warn_of_uncovered(call.site, reason)
         return "keep"
 
-
-def gate_for(plan: Plan | None, path: str | None, rank: int) -> Gate | None:
-    """None where there is neither a plan nor a trial, and so nothing to ask."""
-    if plan is None and trials.read_trial(os.environ.get(trials.FOLDER_VARIABLE, "")) is None:
-        return None
-    if (key := digest(plan)) not in _gates:
-        _gates[key] = Gate(plan, path, rank)
-    return _gates[key]
+    def _warn_of_uncovered(self, site: str, reason: str) -> None:
+        logger.warning(
+            "hpu_tp: %s keeps its break, as does any site like it, because the plan %s does not cover it: %s.",
+            *(site, self.path, reason),
+        )
 
 
-def switch_trial(folder: str) -> None:
-    """Moves a rank that started in one trial to another. The caller must drop its HPU graphs, which hold verdicts."""
-    for gate in _gates.values():
-        if gate.trial:
-            gate.switch(folder)
+def misfit() -> str | None:
+    """Why this rank has fallen back to mode safe, if it has."""
+    return next((gate.misfit for gate in gates.values() if gate.has_fallen_back()), None)
+
+
+def breaks_refusal() -> str | None:
+    return next(filter(None, (gate.breaks_refusal() for gate in gates.values())), None)
 
 
 def replay_refusal(settings: Settings) -> str | None:
     """Why mode auto may not replay this step, or None if it may. The answer can change between steps."""
-    if settings.plan and not any(gate.path for gate in _gates.values()):
+    if settings.plan and not any(gate.path for gate in gates.values()):
         return f"no hpu_tp.Communicator has checked that the plan {settings.plan} fits"
-    for gate in _gates.values():
+    for gate in gates.values():
         if refusal := gate.replay_refusal():
             return refusal
     return None
-
-
-def note_replayed_step() -> None:
-    for gate in _gates.values():
-        gate.report(trials.Replayed())
-
-
-def replayed_output(output: Any) -> Any:
-    """What a replayed step returns: `output`, unless a trial tests whether an error there would be noticed."""
-    for gate in _gates.values():
-        corruption = gate.trial and gate.trial.corruption
-        if corruption and corruption.site == trials.REPLAY and gate.corrupt:
-            return gate.corrupt(output, corruption.size)
-    return output
-
-
-def note_replay_failure(reason: str) -> None:
-    for gate in _gates.values():
-        gate.report(trials.Replayed(reason))

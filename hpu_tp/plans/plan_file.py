@@ -24,6 +24,7 @@ class PlanStack(Struct, frozen=True, kw_only=True):
     qk_norm: str
     settings: dict[str, str]
     packages: dict[str, str] = {}
+    device: str | None = None
 
     def __post_init__(self) -> None:
         if self.bridge_mode == "eager":  # The bridge's word for compile mode, which stored plans may have.
@@ -64,11 +65,15 @@ class Verification(Struct, frozen=True, kw_only=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    """Version 1 is version 2 without `packages`, `sources`, `replay` and the last three fields of a site."""
+    """Version 1 is version 2 without `packages`, `sources`, `replay` and the last three fields of a site.
+
+    `engine` holds vLLM's options. A plan that lacks them, or the stack's `device`, is not held to them.
+    """
 
     format: str = FORMAT
     version: int = VERSION
     stack: PlanStack
+    engine: dict[str, str] = {}
     groups: list[str]
     models: list[str]
     sources: list[str] = []

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from hpu_tp.analysis.verdicts import Verdict
-from hpu_tp.plans.fit import ModelIdentity, SiteCall
+from hpu_tp.plans.fit import Joined, ModelIdentity, SiteCall
 from hpu_tp.plans.plan_file import PlanStack
 from hpu_tp.settings import Mode, QkNorm
 
@@ -58,12 +58,6 @@ def read_trial(folder: str) -> Trial | None:
     return msgspec.json.decode(path.read_bytes(), type=Trial) if folder and path.is_file() else None
 
 
-class Joined(Struct, frozen=True, tag=True):
-    stack: PlanStack
-    group: str
-    mode: str
-
-
 class Judged(Struct, frozen=True, tag=True):
     call: SiteCall
     verdict: Verdict
@@ -91,6 +85,7 @@ class Sightings:
     """Of all ranks together. `sites` is in the order of the program."""
 
     stacks: list[PlanStack] = field(default_factory=list)
+    engine: dict[str, str] = field(default_factory=dict)
     modes: set[str] = field(default_factory=set)
     groups: set[str] = field(default_factory=set)
     models: set[str] = field(default_factory=set)
@@ -123,6 +118,7 @@ class Sightings:
         self.replayed_by_rank[rank] += sighting == Replayed()
         if isinstance(sighting, Joined):
             self.groups.add(sighting.group)
+            self.engine.update(sighting.engine)
             self.modes.add(sighting.mode)
             if sighting.stack not in self.stacks:
                 self.stacks.append(sighting.stack)

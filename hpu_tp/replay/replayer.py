@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.compiler import is_compiling
 
-from hpu_tp.plans import gate
+from hpu_tp.plans import gate, trial_gate
 from hpu_tp.replay.inputs import Inputs, NotReplayableError, thread_modes, torch_state
 from hpu_tp.replay.layers import Layer, LayerVerdict, find_layers
 from hpu_tp.replay.loop import Loop
@@ -113,7 +113,7 @@ class Replayer:
             self.replayed_calls += self._loop.leave() if self._loop else 0
             self._in_step.release()
             self._end_step(self.replayed_calls - calls)
-        return gate.replayed_output(output) if self.replayed_calls > calls else output
+        return trial_gate.replayed_output(output) if self.replayed_calls > calls else output
 
     def _begin_step(self) -> None:
         self.steps += 1
@@ -136,7 +136,7 @@ class Replayer:
         if replayed_calls:
             self.replayed_steps += 1
             self._surveys = 0
-            gate.note_replayed_step()
+            trial_gate.note_replayed_step()
             notes.replayed_regions(replayed_calls)
         self.audits += self._audited
         self._since_audit += bool(replayed_calls or self._audited)
@@ -328,7 +328,7 @@ class Replayer:
         self.forget()
         self._judge(self._layers, False, reason)
         self._logged |= {(layer.name, layer.verdict) for layer in self._layers}
-        gate.note_replay_failure(reason)
+        trial_gate.note_replay_failure(reason)
         self._hints.logger.error("hpu_tp: replay is now off, because %s. docs/replay.md says what that means.", reason)
 
     def _judge(self, layers: list[Layer], replayed: bool, reason: str) -> None:

@@ -145,7 +145,7 @@ def _serve(rank, folder, sites, unused, wire, pipe):
     while True:
         if variables := pipe.recv():
             os.environ.update(variables)
-            gate._gates.clear()  # As in a new process.
+            gate.gates.clear()  # As in a new process.
             model = bridge.wrap_in_hpu_graph(hpu_tp.optimize(Model()))
         with torch.inference_mode():
             pipe.send(model(*inputs).cpu().numpy())

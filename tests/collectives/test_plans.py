@@ -20,7 +20,7 @@ from hpu_tp import bridge
 from hpu_tp.collectives import agreement
 from hpu_tp.collectives.corruption import corrupted
 from hpu_tp.collectives.sites import current_call
-from hpu_tp.plans import gate
+from hpu_tp.plans import gate, trial_gate
 from hpu_tp.plans.fit import bound
 from hpu_tp.plans.plan_file import Plan, PlannedSite, ReplayApproval, save_plan
 from hpu_tp.plans.trial import FOLDER_VARIABLE, Corruption, Sightings, Trial
@@ -50,7 +50,7 @@ class Layers(torch.nn.Module):
 def run_layers(folder, settings, *, source=SOURCE, model="before", width=4, rows=(), **options):
     """As in a new process: the mode, launches per replay, isolating ops, warnings and refusal of replay."""
     gate.models.clear()
-    gate._gates.clear()
+    gate.gates.clear()
     logging.getLogger("hpu_tp").handlers = [log := logging.handlers.BufferingHandler(100)]
     (path := Path(tempfile.mkdtemp(dir=folder), "model.py")).write_bytes(source.encode())
     module = sys.modules["model"] = types.ModuleType("model")
@@ -119,6 +119,7 @@ def follow_plans(folder):
         "shape": outcome(rows=[3]),
         "version 1": outcome(fields={"version": 1}),
         "bridge": outcome(stack={"bridge": "1.19.0"}),
+        "device": outcome(stack={"device": "GAUDI3"}),
         "upgrade": outcome(stack={"packages": {"hpu_tp": "0.0.1"}}),
         "layout": outcome(fields={"groups": ["4 ranks"]}),
         "model before": outcome(width=8),
@@ -158,6 +159,7 @@ def followed(tmp_path_factory):
         ("shape", "auto", 4, 0, "verified on float32[4], and its operand is float32[3, 4]"),
         ("version 1", "safe", 4, 0, "it has format 1"),
         ("bridge", "safe", 4, 0, "verified with bridge 1.19.0, and this run has bridge 1.19.0+emulated"),
+        ("device", "safe", 4, 0, "verified with device GAUDI3, and this run has device GAUDI"),
         ("upgrade", "safe", 4, 0, "verified with hpu_tp 0.0.1, and this run has hpu_tp 0."),
         ("layout", "safe", 4, 0, "groups of 4 ranks"),
         ("model before", "safe", 4, 0, "this run has Layers"),
@@ -209,7 +211,7 @@ def corrupt_each_collective(folder):
     results = []
     for corruption in (None, Corruption(2**-10), Corruption(0.0), None):
         Trial("safe", "fused", corruption=corruption).begin(trial)
-        gate.switch_trial(str(trial))
+        trial_gate.switch_trial(str(trial))
         run = compiled if bridge.state() is bridge.State.EAGER else bridge.wrap_in_hpu_graph(Wrapped(collectives))
         run(x)
         results.append([y.cpu().clone() for y in run(x)])

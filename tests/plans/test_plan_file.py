@@ -16,7 +16,11 @@ TEXT = FIXTURE.read_text()
 @pytest.mark.parametrize("name", ["plan-1.json", "plan-2.json"])
 def test_a_stored_plan_opens_whole(name):
     """The first has the format of release 0.1.0."""
-    fields, opened = json.loads((STORED / name).read_text()), json.loads(msgspec.json.encode(load_plan(STORED / name)))
+    assert_opens_whole((STORED / name).read_text(), STORED / name)
+
+
+def assert_opens_whole(text, path):
+    fields, opened = json.loads(text), json.loads(msgspec.json.encode(load_plan(path)))
     assert fields.pop("stack").items() <= opened["stack"].items()
     assert fields.items() <= opened.items()
 
@@ -24,7 +28,7 @@ def test_a_stored_plan_opens_whole(name):
 def test_the_manuals_plan_opens_whole(tmp_path):
     manual = (Path(__file__).parents[2] / "docs" / "plans.md").read_text()
     (tmp_path / "plan.json").write_text(text := re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])
-    assert json.loads(msgspec.json.encode(load_plan(tmp_path / "plan.json"))) == json.loads(text)
+    assert_opens_whole(text, tmp_path / "plan.json")
 
 
 SAVED = {

@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 
-from hpu_tp.plans import gate
+from hpu_tp.plans import trial_gate
 from tests.replay.stacks import WIDTH, Twins, computing
 
 PERIOD = 8
@@ -44,7 +44,7 @@ UNSEEN = {
 @pytest.mark.parametrize("name", UNSEEN)
 def test_the_audit_catches_it_within_one_period_and_turns_replay_off(name, monkeypatch, caplog):
     failures = []
-    monkeypatch.setattr(gate, "note_replay_failure", failures.append)
+    monkeypatch.setattr(trial_gate, "note_replay_failure", failures.append)
     twins, x = make_twins(plain=True).learn(), torch.randn(3, WIDTH)
     stale = twins.model(x)
     UNSEEN[name](twins, monkeypatch)

@@ -170,6 +170,6 @@ def _bridge_of(_worker: object) -> tuple[bridge.State, str]:
 
 
 def _mode_in_force(_worker: object) -> Mode:
-    from hpu_tp.integrations.vllm.communicator import mode_in_force
+    from hpu_tp.integrations.vllm.status import mode_in_force
 
     return mode_in_force(Settings.from_env())

@@ -24,7 +24,7 @@ from hpu_tp.checks.verify.workload import FIRST_RUN_SECONDS, Workload, describe_
 from hpu_tp.launch.job import Job
 from hpu_tp.launch.ranks import Deadline, Outcome
 from hpu_tp.launch.scratch import scratch_folder
-from hpu_tp.plans import gate
+from hpu_tp.plans import trial_gate
 from hpu_tp.plans.trial import FOLDER_VARIABLE, Trial
 
 MEAN_DELAY_SECONDS = 0.002
@@ -67,7 +67,7 @@ def orders() -> Iterator[Order]:
 
 def switch_trial(folder: str, model: Any) -> None:
     """The model's HPU graphs hold the last trial's verdicts, so they go."""
-    gate.switch_trial(folder)
+    trial_gate.switch_trial(folder)
     if clear_graphs := getattr(model, "clear_cache", None):
         clear_graphs()
 

@@ -3,14 +3,14 @@
 import os
 
 from hpu_tp.integrations.vllm.hook_points import logger
-from hpu_tp.settings import PREFIX, Settings, given_values
+from hpu_tp.settings import PREFIX, Settings, given_values, is_setting
 
 _SWITCHES = (f"{PREFIX}MODE", f"{PREFIX}PLAN")
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. Without HPU_TP_MODE or HPU_TP_PLAN it changes nothing."""
-    ours = {name.upper(): text for name, text in os.environ.items() if name.upper().startswith(PREFIX) and text.strip()}
+    ours = {name.upper(): text for name, text in os.environ.items() if is_setting(name) and text.strip()}
     switches = given_values({name: text for name, text in ours.items() if name in _SWITCHES})
     if not switches:
         if ours:

@@ -13,7 +13,7 @@ from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.integrations import extension
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, require_parameters
 from hpu_tp.integrations.vllm.parts import Part
-from hpu_tp.settings import Mode, Settings
+from hpu_tp.settings import Settings
 
 # Running totals for the profiler. Replays and compiled code run no Python, so they add nothing.
 counters = {"hpu_tp_collectives_issued": 0, "hpu_tp_bytes_issued": 0}
@@ -69,23 +69,23 @@ class Collectives(Part):
         platform.get_device_communicator_cls = staticmethod(lambda: _published(platform_choice(), settings))
 
     def before_weights(self) -> None:
+        if find("vllm.distributed", "get_world_group")().world_size == 1:
+            raise DeclinedError("one rank has no collectives")
         if communicator := of_tensor_parallel_group():
             extension.add_counters(counters)
             if self.settings.wire == "bf16":
                 _narrow_hidden_states(communicator, self.vllm_config.model_config.get_hidden_size())
+        elif _refusals:
+            raise DeclinedError(_refusals[0])
         elif find("vllm.distributed", "get_tp_group")().world_size > 1:
-            raise DeclinedError(_refusals[0] if _refusals else "vLLM did not ask the platform for a communicator")
+            raise DeclinedError("vLLM did not ask the platform for a communicator")
 
     def describe(self) -> str:
         if (communicator := of_tensor_parallel_group()) is None:
-            return "The model is not tensor-parallel, so it has no all-reduces to improve."
-        sentences = [f"It replaces all_reduce, all_gather and gather of {communicator.platform_class.__name__}."]
-        if bridge.state() is not bridge.State.LAZY_COLLECTIVES:
-            sentences.append(f"There are no graph breaks to save ({bridge.state().value}).")
-        elif communicator.hpu_tp.mode == "safe":
-            sentences.append("Each keeps its graph break; an all-reduce of a view takes 2 launches instead of 3.")
-        else:
-            sentences.append("Each takes 1 launch instead of 2 or 3, wherever its graph break can go.")
+            return "It serves the other groups, since the model is not tensor-parallel."
+        sentences = [f"It replaces those of {communicator.platform_class.__name__}."]
+        if bridge.state() is bridge.State.LAZY_COLLECTIVES:
+            sentences.append("An all-reduce of a view takes one launch less.")
         if self.settings.wire == "bf16":
             sentences.append("Hidden states that would be summed as fp32 are rounded to bf16 first.")
         if chunking := extension.row_parallel_chunking():
@@ -121,12 +121,6 @@ def of_tensor_parallel_group() -> HpuTpCommunicator | None:
     """None on a single rank, in `off`, and where the platform's own class stayed."""
     found = getattr(find("vllm.distributed", "get_tp_group")(), "device_communicator", None)
     return found if isinstance(found, HpuTpCommunicator) else None
-
-
-def mode_in_force(settings: Settings) -> Mode:
-    """`safe`, once a plan has turned out not to fit."""
-    communicator = of_tensor_parallel_group()
-    return communicator.hpu_tp.mode if communicator else settings.mode
 
 
 def _narrow_hidden_states(communicator: HpuTpCommunicator, hidden_size: int) -> None:

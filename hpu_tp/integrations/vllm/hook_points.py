@@ -5,6 +5,7 @@ import importlib
 import inspect
 import logging
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,9 @@ def require_parameters(function: Callable[..., Any], *expected: str) -> None:
         raise DeclinedError(f"{function.__qualname__} takes ({', '.join(found)}), not ({', '.join(expected)})")
 
 
-def surround(owner: Any, name: str, before: Callable[[], None], after: Callable[[], None] = lambda: None) -> None:
+def surround(
+    owner: Any, name: str, before: Callable[[], None] = lambda: None, after: Callable[[], None] = lambda: None
+) -> None:
     """Adds to each call of this object's method, if it has one of that name."""
     if (method := getattr(owner, name, None)) is None:
         return
@@ -48,3 +51,10 @@ def surround(owner: Any, name: str, before: Callable[[], None], after: Callable[
         return result
 
     vars(owner)[name] = surrounded
+
+
+def replace_everywhere(name: str, stock: Callable[..., Any], ours: Callable[..., Any]) -> None:
+    """For a function that other modules import by name."""
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get(name) is stock:
+            vars(module)[name] = ours

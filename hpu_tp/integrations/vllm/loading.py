@@ -3,13 +3,14 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from hpu_tp.hooks import when_imported
-from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger, surround
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger, replace_everywhere, surround
+from hpu_tp.integrations.vllm.metrics import MetricsTable
 from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.integrations.vllm.status import Status
 from hpu_tp.settings import Settings
@@ -66,12 +67,14 @@ class Loading:
         self._names = [part.name for part in parts]
         self._parts = [part for part in parts if part.corrects_stock or settings.mode != "off"]
         self._declined = {part.name: "the mode is off" for part in parts if part not in self._parts}
+        self._metrics = MetricsTable(self._names)
         self._runner: Any = None
         self._models: list[_Adapted] = []  # Of the load in progress: the served model, then any draft.
         self._depth = 0
 
     def install(self) -> None:
         _run_stage("at_plugin_load", self._parts, self._declined, self._settings)
+        self._metrics.offer_to_scrapes()
         # Importing the loader here would bind names that vllm-gaudi's plugin has yet to replace, if it comes later.
         when_imported(_LOADER, self._hook_loader)
         for module, name in _RUNNERS.items():
@@ -97,7 +100,7 @@ class Loading:
                 self._adapt(model, vllm_config)
             return model
 
-        _replace_everywhere("initialize_model", initialize, functools.wraps(initialize)(initialize_and_adapt))
+        replace_everywhere("initialize_model", initialize, functools.wraps(initialize)(initialize_and_adapt))
 
     def _finish_after_processing(self) -> None:
         """Under an unknown runner, this is the last that the plugin sees of a load."""
@@ -105,11 +108,11 @@ class Loading:
         process = find(_LOADER, name)  # Not sooner, since vllm-gaudi replaces it.
 
         def process_and_finish(*args: Any, **kwargs: Any) -> None:
-            _replace_everywhere(name, process_and_finish, process)
+            replace_everywhere(name, process_and_finish, process)
             process(*args, **kwargs)
             self._finish()
 
-        _replace_everywhere(name, process, process_and_finish)
+        replace_everywhere(name, process, process_and_finish)
 
     def _hook_runner(self, module_name: str, class_name: str) -> None:
         module = sys.modules[module_name]
@@ -158,10 +161,14 @@ class Loading:
             adapted.finish_loading()
             adapted.run("after_wrapping")
             adapted.watch_reloads(self._runner)
-        if models and find("vllm.distributed", "get_world_group")().rank == 0:
-            served = models[0]
-            status = Status(self._settings, served.model, self._names, served.parts, served.declined)
-            logger.info("%s", status.table())
+        if not models:
+            return
+        served = models[0]
+        status = Status(self._settings, self._names, served.parts, served.declined)
+        if self._runner is not None:
+            self._metrics.follow(self._runner, status)
+        if find("vllm.distributed", "get_world_group")().rank == 0:
+            logger.info("%s", status.table(served.model))
 
 
 def _run_stage(stage: str, parts: list[Any], declined: dict[str, str], *args: Any) -> None:
@@ -172,10 +179,3 @@ def _run_stage(stage: str, parts: list[Any], declined: dict[str, str], *args: An
         except DeclinedError as error:
             parts.remove(part)
             declined[part.name] = str(error)
-
-
-def _replace_everywhere(name: str, stock: Callable[..., Any], ours: Callable[..., Any]) -> None:
-    """The loaders import these functions by name."""
-    for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get(name) is stock:
-            vars(module)[name] = ours

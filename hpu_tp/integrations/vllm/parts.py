@@ -56,6 +56,14 @@ class Part:
         """What it does, for its row of the status table. Only rank 0 is asked, and only while the part is on."""
         return ""
 
+    def why_idle(self) -> str | None:
+        """Why it does nothing at present, if that can change again. Asked after each step, like the next."""
+        return None
+
+    def counts(self) -> dict[str, int]:
+        """Its running totals, by their names in metrics.py."""
+        return {}
+
     def before_reloading(self) -> None:
         """Some or all weights are about to be loaded again. It is too late to decline, here and below."""
 

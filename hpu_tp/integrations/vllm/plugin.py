@@ -4,9 +4,9 @@ import functools
 
 import msgspec
 
-from hpu_tp.integrations.vllm import attention, communicator, progress
+from hpu_tp.integrations.vllm import attention, communicator, plan, progress
 from hpu_tp.integrations.vllm.corrections import moe, penalties, preemption
-from hpu_tp.integrations.vllm.hook_points import find
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
 from hpu_tp.integrations.vllm.loading import Loading
 from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.integrations.vllm.speedups import (
@@ -33,10 +33,18 @@ class _RayVariables(Part):
         for field in msgspec.structs.fields(Settings):
             known_variables[PREFIX + field.name.upper()] = functools.partial(getattr, settings, field.name)
 
+    def before_weights(self) -> None:
+        if self.vllm_config.parallel_config.distributed_executor_backend != "ray":
+            raise DeclinedError("Ray does not start the workers")
+
+    def describe(self) -> str:
+        return "Ray's workers get the HPU_TP_* variables."
+
 
 # At each stage they run in this order. A plan is bound to the model as ModelSteps finds it.
 PARTS: tuple[type[Part], ...] = (
     _RayVariables,
+    plan.PlanInForce,
     communicator.Collectives,
     metadata.PackedBroadcast,
     moe.ExpertMapping,

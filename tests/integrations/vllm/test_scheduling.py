@@ -77,6 +77,8 @@ def narrow(engine):
 
 def test_the_log_line_says_that_a_plan_does_not_fit(narrow):
     assert narrow.log_line.startswith("hpu_tp: mode safe (the plan does not fit), for HpuMiniMaxM2ForCausalLM at TP=2.")
+    assert not (narrow.status["plan"].on or narrow.status["graph_breaks"].on)
+    assert "plan-1.json does not fit: it was verified with" in narrow.status["plan"].why
 
 
 def test_the_bf16_wire_spares_the_norm_variances(narrow):

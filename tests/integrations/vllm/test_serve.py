@@ -12,6 +12,7 @@ import pytest
 import requests
 import torch
 from huggingface_hub import snapshot_download
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.integrations.vllm.manual import vllm_commands
 from tools.runner import sample
@@ -58,6 +59,16 @@ def serving(model, env, log):
         server.wait(60)
 
 
+def scrape(session, address):
+    """By name and labels. A rank may finish its step a moment after the answer has left."""
+    deadline = time.monotonic() + 60
+    while True:
+        families = text_string_to_metric_families(session.get(f"{address}/metrics", timeout=60).text)
+        series = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+        if series["hpu_tp_steps_total", "0"] == series["hpu_tp_steps_total", "1"] or time.monotonic() > deadline:
+            return series
+
+
 # On a Gaudi the workers are spawned, and so inherit nothing that the first process has patched.
 @pytest.mark.parametrize(("lazy", "workers"), [("1", "spawn"), ("0", "fork")], ids=["lazy", "compile"])
 def test_the_readmes_vllm_serve_answers_as_transformers_does(rig, sample_model, tmp_path, lazy, workers):
@@ -67,11 +78,25 @@ def test_the_readmes_vllm_serve_answers_as_transformers_does(rig, sample_model, 
     with serving(model, env, log) as address, requests.Session() as session:
         session.trust_env = False  # No proxy.
         response = session.post(f"{address}/v1/chat/completions", json=request, timeout=600)
+        first = scrape(session, address)
+        session.post(f"{address}/v1/chat/completions", json=request, timeout=600)
+        second = scrape(session, address)
 
     assert response.ok and response.json()["choices"][0]["token_ids"] == expected, response.text
     (line,) = [line for line in log.read_text().splitlines() if "hpu_tp: mode" in line]
     assert "for HpuMiniMaxM2ForCausalLM at TP=2." in line
-    assert status_in(log.read_text())["collectives"].on
+    status = status_in(log.read_text())
+    assert status["collectives"].on
+    for rank in "01":
+        assert second["hpu_tp_mode", "safe", rank] == 1
+        assert {part: second["hpu_tp_part_on", part, rank] for part in status} == {p: s.on for p, s in status.items()}
+        # A prompt gives the first token, and each decode step one more.
+        assert (first["hpu_tp_steps_total", rank], second["hpu_tp_steps_total", rank]) == (8, 16)
+        # Warm-up was skipped, so the first request pays for a prompt's graph and a decode step's.
+        captures, compilations = (f"hpu_tp_{name}_after_warmup_total" for name in ("captures", "compilations"))
+        assert second[captures, rank] == (2 if lazy == "1" else 0)
+        assert (first[compilations, rank] > 0) == (lazy == "0")
+        assert second["hpu_tp_fallbacks_total", rank] == 0
 
 
 def test_the_doctor_names_the_fault_of_the_stock_model(rig, tmp_path):

@@ -13,7 +13,7 @@ from torch import Tensor
 from hpu_tp import bridge, kinds
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.integrations.vllm.communicator import HpuTpCommunicator
-from hpu_tp.integrations.vllm.hook_points import find, require_parameters
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, require_parameters
 from hpu_tp.integrations.vllm.parts import Part
 
 _UTILITIES = "vllm_gaudi.v1.worker.hpu_dp_utils"
@@ -47,17 +47,18 @@ class _Dispatch:
 
 class GroupedDispatch(Part):
     name = "grouped_dispatch"
-    subject = "the dispatch of tokens to experts"
-    _took_over = False
 
     def before_weights(self) -> None:
-        """Building the model has imported its MoE methods. Without data parallelism they dispatch nothing."""
-        lazy_gaudi = _UTILITIES in sys.modules and bridge.state() is bridge.State.LAZY_COLLECTIVES
-        if lazy_gaudi and self.vllm_config.parallel_config.data_parallel_size > 1:
-            self._took_over = _take_over()
+        """Building the model has imported its MoE methods."""
+        if self.vllm_config.parallel_config.data_parallel_size == 1:
+            raise DeclinedError("only data parallelism dispatches tokens to experts")
+        if _UTILITIES not in sys.modules or bridge.state() is not bridge.State.LAZY_COLLECTIVES:
+            raise DeclinedError("it saves launches only in vllm-gaudi's lazy mode")
+        if not _take_over():
+            raise DeclinedError("no MoE layer dispatches its tokens through hpu_tp")
 
     def describe(self) -> str:
-        return "Where vllm-gaudi dispatches tokens to experts, its three gathers share a launch." * self._took_over
+        return "Where vllm-gaudi dispatches tokens to experts, its three gathers share a launch."
 
 
 def _take_over() -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hpu_tp.collectives.metadata_format import ObjectCodec
 from hpu_tp.integrations.vllm.communicator import HpuTpCommunicator
-from hpu_tp.integrations.vllm.hook_points import find, require_parameters
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, require_parameters
 from hpu_tp.integrations.vllm.parts import Part, on_all_ranks
 
 _GROUPS = "vllm.distributed.parallel_state"
@@ -30,14 +30,18 @@ class _OwnChannel:
 
 class PackedBroadcast(Part):
     name = "packed_broadcast"
-    subject = "broadcast_tensor_dict"
 
     def before_weights(self) -> None:
+        if find(_GROUPS, "get_world_group")().world_size == 1:
+            raise DeclinedError("one rank broadcasts nothing")
         with on_all_ranks():
             stock = find(_GROUPS, "GroupCoordinator.broadcast_tensor_dict")
             require_parameters(stock, "self", "tensor_dict", "src", "group", "metadata_group")
         if not hasattr(stock, "hpu_tp"):  # A worker may load several models.
             find(_GROUPS, "GroupCoordinator").broadcast_tensor_dict = _packed(stock)
+
+    def describe(self) -> str:
+        return "Where vLLM calls broadcast_tensor_dict, the tensors of one dtype share a broadcast."
 
 
 def _packed(stock: Callable[..., Any]) -> Callable[..., Any]:
