@@ -146,7 +146,8 @@ class WalkedInputs(list[Any]):
 
     def __init__(self, items: list[Any], key: int, tensors: tuple["torch.Tensor", ...]) -> None:
         super().__init__(items)
-        self.key, self.tensors = key, tensors
+        self.key = key
+        self.tensors = tensors
 
 
 @functools.cache
@@ -224,11 +225,12 @@ class _OpenCapture:
         self._postponed: list[Callable[[], None]] = []
 
     def graph(self) -> Any:
-        return self.begun and self.begun()
+        return None if self.begun is None else self.begun()
 
     def begin(self, begin: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
         before = self.begun, self.is_dry_run
-        self.begun, self.is_dry_run = weakref.ref(graph), bool(args[0] if args else kwargs.get("dry_run"))
+        self.begun = weakref.ref(graph)
+        self.is_dry_run = bool(args[0] if args else kwargs.get("dry_run"))
         try:
             begin(graph, *args, **kwargs)
         except BaseException:

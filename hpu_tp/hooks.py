@@ -13,7 +13,6 @@ from typing import Any, Generic, TypeVar
 
 Listener = TypeVar("Listener")
 Result = TypeVar("Result")
-_NOTED = 2
 
 
 class Interception(Generic[Listener]):
@@ -55,10 +54,14 @@ class Interception(Generic[Listener]):
             yield
         finally:
             self.listeners.remove(listener)
-            for owner, name in [] if self.listeners else list(self._originals):
-                # Under another library's wrapper ours stays, idle, and serves again when somebody listens.
-                if vars(owner)[name] in self._wrappers:
-                    setattr(owner, name, self._originals.pop((owner, name)))
+            if not self.listeners:
+                self._restore()
+
+    def _restore(self) -> None:
+        for owner, name in list(self._originals):
+            # Under another library's wrapper ours stays, idle, and serves again when somebody listens.
+            if vars(owner)[name] in self._wrappers:
+                setattr(owner, name, self._originals.pop((owner, name)))
 
 
 def through(listeners: Iterable[Callable[..., Any]], run: Callable[[], Result], *details: Any) -> Result:
@@ -86,14 +89,20 @@ def stack_walker(
     """
 
     @functools.cache
-    def role(module: str | None) -> int:
+    def role(module: str | None) -> str:
         name = f"{module}."
-        return _NOTED if name.startswith(noted) else name.startswith(plumbing) and not name.startswith(programs)
+        if name.startswith(noted):
+            return "noted"
+        return "plumbing" if name.startswith(plumbing) and not name.startswith(programs) else "program"
 
     def walk(frame: FrameType | None = None) -> tuple[FrameType, bool]:
-        frame, passed_noted = frame or sys._getframe(1), False
-        while frame.f_back is not None and (found := role(frame.f_globals.get("__name__"))):
-            passed_noted = passed_noted or found == _NOTED
+        frame = frame or sys._getframe(1)
+        passed_noted = False
+        while frame.f_back is not None:
+            found = role(frame.f_globals.get("__name__"))
+            if found == "program":
+                break
+            passed_noted = passed_noted or found == "noted"
             frame = frame.f_back
         return frame, passed_noted
 

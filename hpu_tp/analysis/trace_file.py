@@ -177,7 +177,8 @@ def _with_gaps(events: list[ev.Event]) -> list[ev.Event]:
         elif type(event) is ev.Unseen and is_repeat and event.may_be_permuted:
             unseen = True
         elif unseen and (at := getattr(event, "at", None)) is not None:
-            marked += [ev.Gap(ev.UNSEEN_RESULT, 0, at)] * (type(event) is not ev.Gap)
+            if type(event) is not ev.Gap:
+                marked.append(ev.Gap(ev.UNSEEN_RESULT, 0, at))
             unseen = False
         marked.append(event)
     return marked

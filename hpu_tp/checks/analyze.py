@@ -45,8 +45,8 @@ def is_script(path: Path) -> bool:
 def record_script(
     command: Sequence[str], *, nproc: int, emulate: bool, timeout: float | None, keep_in: Path | None
 ) -> TracedRun:
-    if not emulate and not bridge.installed():
-        raise InputError("Intel's habana_frameworks is not installed: use Intel's Gaudi container, or pass --emulate")
+    if not emulate:
+        bridge.require()
     allow_idle = timeout is None
     if emulate and timeout is None:
         timeout = EMULATED_TIMEOUT_SECONDS

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from msgspec import Struct
 
 from hpu_tp.collectives.transport import has_peers
-from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.errors import HpuTpError, InputError, name_ranks
 from hpu_tp.plans.fit import shared_settings
 from hpu_tp.settings import PREFIX, Settings
 from hpu_tp.version import VERSION
@@ -56,7 +56,7 @@ def agree(group: dist.ProcessGroup, statement: Statement, seconds: float) -> Sta
             holders[each.facts.get(label, "(unknown)")].append(name)
         if len(holders) > 1:
             sides = sorted(holders.items(), key=lambda side: len(side[1]))
-            told = "; ".join(f"{label}{value} on {_listed(ranks)}" for value, ranks in sides)
+            told = "; ".join(f"{label}{value} on {name_ranks(ranks)}" for value, ranks in sides)
             raise HpuTpError(f"the ranks disagree ({told}): give every rank the same hpu_tp, settings and plan")
     return Statement(
         statement.facts,
@@ -87,7 +87,7 @@ def _exchange(group: dist.ProcessGroup, statement: Statement, seconds: float, na
         _poll(lambda: store.add(f"{meeting}/informed", 0) >= len(names) - len(absent), _FAREWELL_SECONDS)
     if absent:
         raise HpuTpError(
-            f"{_listed(absent)} did not make an hpu_tp.Communicator within {seconds:g} s of the others: "
+            f"{name_ranks(absent)} did not make an hpu_tp.Communicator within {seconds:g} s of the others: "
             f"load hpu_tp with the same settings on every rank, or raise {PREFIX}START_TIMEOUT"
         )
     return statements
@@ -103,8 +103,6 @@ def _poll(is_done: Callable[[], bool], seconds: float) -> None:
 def _first_objection(objections: Sequence[str | None], names: Sequence[int]) -> str | None:
     first = next(filter(None, objections), None)
     ranks = [name for name, objection in zip(names, objections, strict=True) if objection == first]
-    return first if first is None or len(ranks) == len(names) else f"on {_listed(ranks)}, {first}"
-
-
-def _listed(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    if first is None or len(ranks) == len(names):
+        return first
+    return f"on {name_ranks(ranks)}, {first}"

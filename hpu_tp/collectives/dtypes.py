@@ -50,7 +50,9 @@ def sent_form(dtype: torch.dtype, count: int, on_host: bool) -> tuple[torch.dtyp
     """
     if dtype is torch.int16:
         return torch.int32, count
-    return dtype, count + 1 if dtype.itemsize == 1 and not on_host and count % 2 == 1 else count
+    if dtype.itemsize == 1 and not on_host and count % 2 == 1:
+        return dtype, count + 1
+    return dtype, count
 
 
 def sendable(x: Tensor, parts: int = 1) -> Tensor:

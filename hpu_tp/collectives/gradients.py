@@ -13,14 +13,16 @@ from torch import Tensor
 from hpu_tp.errors import HpuTpError
 
 
-def apart(collective: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
+def run_detached(collective: Callable[..., Tensor], x: Tensor, **options: Any) -> Tensor:
     if not x.requires_grad:
-        return collective(x, *arguments)
-    return _refusing(collective(x.detach(), *arguments), x)
+        return collective(x, **options)
+    return _refusing(collective(x.detach(), **options), x)
 
 
-def apart_each(collective: Callable[..., list[Tensor]], tensors: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
-    results = collective([x.detach() if x.requires_grad else x for x in tensors], *arguments)
+def run_all_detached(
+    collective: Callable[..., list[Tensor]], tensors: Sequence[Tensor], **options: Any
+) -> list[Tensor]:
+    results = collective([x.detach() if x.requires_grad else x for x in tensors], **options)
     return [_refusing(result, x) for result, x in zip(results, tensors, strict=True)]
 
 

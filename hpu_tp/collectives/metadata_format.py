@@ -60,7 +60,8 @@ class Flattener:
     def __init__(self, packed: bool, objects: ObjectCodec | None) -> None:
         self.packs: list[Pack] = []
         self.tensors: list[list[Tensor]] = []
-        self._packed, self._objects = packed, objects
+        self._packed = packed
+        self._objects = objects
         self._numbers: dict[object, int] = {}
 
     def flatten(self, value: Any, depth: int = 0) -> Any:

@@ -33,7 +33,8 @@ _step = _OpenStep()
 
 def enter_step(opener: FrameType) -> None:
     """For the outermost step. A site's callers are traced back to `opener`, the frame that began it."""
-    _step.opener, _step.turns = opener, {}
+    _step.opener = opener
+    _step.turns = {}
 
 
 def leave_step() -> None:
@@ -42,19 +43,28 @@ def leave_step() -> None:
 
 def current_call(x: torch.Tensor, producer: str = "") -> SiteCall:
     """`model.py:57#3` is the step's third collective from that line. Outside a step, the line is one site."""
-    frames = [_program_frame(sys._getframe(1))[0]]
-    outside = _step.opener and _step.opener.f_back and _program_frame(_step.opener.f_back)[0]
-    while frames[-1] is not outside and frames[-1].f_code.co_name != "<module>" and frames[-1].f_back:
-        if (caller := _program_frame(frames[-1].f_back)[0]) is outside:
-            break
-        frames.append(caller)
+    frames = _frames_in_step(sys._getframe(1))
     lines = [(_file_source(each.f_code.co_filename) or _code_source(each.f_code), each.f_lineno) for each in frames]
     site, callers, sources = _described(tuple(lines))
     if _step.opener is not None:
-        turn = _step.turns[site] = _step.turns.get(site, 0) + 1
-        site = f"{site}#{turn}"
+        _step.turns[site] = _step.turns.get(site, 0) + 1
+        site = f"{site}#{_step.turns[site]}"
     dtype = str(x.dtype).removeprefix("torch.")
     return SiteCall(site, callers, sources, dtype, tuple(x.shape), producer or NO_GRAPH)
+
+
+def _frames_in_step(innermost: FrameType) -> list[FrameType]:
+    """The program's frames, from the collective outwards to the one that began the step."""
+    outside = None
+    if _step.opener is not None and _step.opener.f_back is not None:
+        outside, _ = _program_frame(_step.opener.f_back)
+    frame, _ = _program_frame(innermost)
+    frames = [frame]
+    while frame is not outside and frame.f_code.co_name != "<module>" and frame.f_back is not None:
+        frame, _ = _program_frame(frame.f_back)
+        if frame is not outside:
+            frames.append(frame)
+    return frames
 
 
 def note_model(model: torch.nn.Module) -> None:

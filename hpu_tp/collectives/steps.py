@@ -47,7 +47,8 @@ class _StepBlock:
         if _state.depth == 0:
             sites.enter_step(sys._getframe(1))
             notes.begin_step()
-            _state.capturing &= bridge.capture.graph() is not None  # The bridge never ends a capture that raised.
+            if bridge.capture.graph() is None:
+                _state.capturing = False  # The bridge never ends a capture that raised.
         _state.depth += 1
         _state.update_tracing()
 

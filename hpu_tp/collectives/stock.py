@@ -1,4 +1,4 @@
-"""The calls that the Gaudi runners make today: the baseline of every comparison."""
+"""The all-reduce and all-gather that the Gaudi runners make today: the baseline of every comparison."""
 
 import torch
 import torch.distributed as dist
@@ -36,23 +36,3 @@ class Stock:
             bridge.mark_step()
         transport.all_gather_single(gathered, x, group=self.group)
         return gathered.reshape(self.size, *x.shape).movedim(0, dim).flatten(dim, dim + 1)
-
-    def reduce_scatter(self, x: torch.Tensor, dim: int = 0) -> torch.Tensor:
-        if self.size == 1:
-            return x
-        rows = x.movedim(dim, 0).contiguous()
-        share = torch.empty((rows.shape[0] // self.size, *rows.shape[1:]), dtype=x.dtype, device=x.device)
-        transport.reduce_scatter_single(share, rows, group=self.group)
-        return share.movedim(0, dim).contiguous()
-
-    def all_to_all(self, x: torch.Tensor) -> torch.Tensor:
-        if self.size == 1:
-            return x
-        received = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-        dist.all_to_all_single(received, x, group=self.group)
-        return received
-
-    def broadcast(self, x: torch.Tensor, src: int = 0) -> torch.Tensor:
-        if self.size > 1:
-            dist.broadcast(x, group=self.group, group_src=src)
-        return x

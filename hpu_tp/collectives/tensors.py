@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from hpu_tp import kinds
 from hpu_tp.collectives import dtypes
-from hpu_tp.collectives.gradients import apart, apart_each, stored
+from hpu_tp.collectives.gradients import run_all_detached, run_detached, stored
 from hpu_tp.collectives.operands import Operands, checked_dim, concatenated, copy_of, joined
 from hpu_tp.collectives.transport import Transport
 from hpu_tp.errors import InputError
@@ -21,53 +21,55 @@ class TensorCollectives:
     """Every rank passes the same shape and dtype. Results share no memory with operands, unless a method says so."""
 
     def __init__(self, rank: int, transport: Transport, operands: Operands, chunk_bytes: int) -> None:
-        self.rank, self.size = rank, transport.size
-        self.transport, self.operands, self.sums = transport, operands, dtypes.Sums()
+        self.rank = rank
+        self.size = transport.size
+        self.transport = transport
+        self.operands = operands
+        self.sums = dtypes.Sums()
         self._chunk_bytes = chunk_bytes
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over all ranks. `x` is left as it was."""
-        return apart(self._sum, x, False)
+        return run_detached(self._sum, x, may_overwrite=False)
 
     def all_reduce_donated(self, x: Tensor) -> Tensor:
         """The sum over all ranks, without the copy. The caller has just computed `x`, and never uses it or its aliases
         again: a replay of an HPU graph would use an input or a constant again."""
-        return apart(self._sum, x) if x.requires_grad else self._sum(x)
+        return run_detached(self._sum, x)
 
     def all_reduce_(self, x: Tensor) -> Tensor:
         """Overwrites `x` with the sum over all ranks, and returns it."""
-        total = apart(self._sum, x) if x.requires_grad else self._sum(x)
-        return x if total is x else stored(x, total)
+        return stored(x, run_detached(self._sum, x))
 
     def all_gather(self, x: Tensor, dim: int = -1) -> Tensor:
         """Every rank's `x`, concatenated along `dim`. A 0-dim tensor counts as having one element."""
-        return apart(self._gather, x, dim)
+        return run_detached(self._gather, x, dim=dim)
 
     def reduce_scatter(self, x: Tensor, dim: int = 0) -> Tensor:
         """This rank's equal share, along `dim`, of the sum over all ranks."""
-        return apart(self._scatter, x, self._shared_dim(x, dim, kinds.REDUCE_SCATTER))
+        return run_detached(self._scatter, x, dim=self._shared_dim(x, dim, kinds.REDUCE_SCATTER))
 
     def all_to_all(self, x: Tensor) -> Tensor:
         """Cuts `x` into equal parts along its first dim, sends part r to rank r, and joins the parts received."""
         self._shared_dim(x, 0, kinds.ALL_TO_ALL)
-        return apart(self._exchange, x)
+        return run_detached(self._exchange, x)
 
     def broadcast(self, x: Tensor, src: int = 0) -> Tensor:
         """Overwrites `x` with that of rank `src` of the group, and returns it."""
         self._check_source(src)
-        return stored(x, apart(self._broadcast, x, src))
+        return stored(x, run_detached(self._broadcast, x, src=src))
 
     def all_reduce_many(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """`all_reduce` of independent tensors of any dtypes, in one launch."""
-        return apart_each(self._sum_many, tensors)
+        return run_all_detached(self._sum_many, tensors)
 
     def all_gather_many(self, tensors: Sequence[Tensor], dim: int = 0) -> list[Tensor]:
         """`all_gather` of independent tensors of any dtypes, in one launch."""
-        return apart_each(self._gather_many, tensors, dim, False)
+        return run_all_detached(self._gather_many, tensors, dim=dim, shares_buffers=False)
 
     def gathered(self, tensors: Sequence[Tensor], dim: int = 0) -> AbstractContextManager[list[Tensor]]:
         """`all_gather_many` through buffers that all such calls in one HPU graph share."""
-        return nullcontext(apart_each(self._gather_many, tensors, dim, True))
+        return nullcontext(run_all_detached(self._gather_many, tensors, dim=dim, shares_buffers=True))
 
     def all_to_all_then_all_gather(self, x: Tensor, gather_on: Any, dim: int = 0, chunks: int | None = None) -> Tensor:
         """`gather_on.all_gather(self.all_to_all(x), dim)`, in chunks, so that the two collectives overlap."""
@@ -80,7 +82,7 @@ class TensorCollectives:
         from hpu_tp.collectives.scheduling.crossing import Crossing, default_chunks
 
         chunks = chunks or default_chunks(x, self._chunk_bytes)
-        return apart(Crossing(self.transport, gather_on.transport, self.operands).run, x, dim, chunks)
+        return run_detached(Crossing(self.transport, gather_on.transport, self.operands).run, x, dim=dim, chunks=chunks)
 
     def _sum(self, x: Tensor, may_overwrite: bool = True) -> Tensor:
         if self.size == 1 or x.numel() == 0:
@@ -127,7 +129,7 @@ class TensorCollectives:
             return share.view(by_rank.shape[1:])
         if dtypes.fits_fp32(x.dtype):
             return self._scatter(x.float(), dim).to(x.dtype)
-        return self._sum(x, False).narrow(dim, self.rank * length, length).contiguous()
+        return self._sum(x, may_overwrite=False).narrow(dim, self.rank * length, length).contiguous()
 
     def _exchange(self, x: Tensor) -> Tensor:
         if self.size == 1 or x.numel() == 0:
@@ -148,14 +150,15 @@ class TensorCollectives:
         if self._can_schedule(tensors):
             return self._grouped.all_reduce(tensors)
         if not (is_compiling() and self.transport.overlaps):
-            return [self._sum(x, False) for x in tensors]
+            return [self._sum(x, may_overwrite=False) for x in tensors]
         # Intel's backend ends a recipe at each all-reduce, even among independent ones.
         packs: dict[tuple[torch.dtype, torch.device], list[int]] = {}
         for index, x in enumerate(tensors):
             packs.setdefault((x.dtype, x.device), []).append(index)
         sums: dict[int, Tensor] = {}
         for indices in packs.values():
-            pack = self._sum(joined([tensors[index].reshape(-1) for index in indices]), len(indices) > 1)
+            flat = joined([tensors[index].reshape(-1) for index in indices])
+            pack = self._sum(flat, may_overwrite=len(indices) > 1)  # A lone tensor is still the caller's.
             sums.update(zip(indices, pack.split([tensors[index].numel() for index in indices]), strict=True))
         return [sums[index].view(x.shape) for index, x in enumerate(tensors)]
 

@@ -58,7 +58,8 @@ class Tally:
             self.count += 1
         else:
             _captured.setdefault(graph, collections.Counter())[self] += 1
-            self.count += not bridge.capture.is_dry_run
+            if not bridge.capture.is_dry_run:
+                self.count += 1
 
 
 _captured: weakref.WeakKeyDictionary[Any, collections.Counter[Tally]] = weakref.WeakKeyDictionary()

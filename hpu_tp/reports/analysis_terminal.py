@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hpu_tp.analysis.report import BreakRow, Compiled, Finding, LineCount, Place, Report, StepKind
+from hpu_tp.errors import name_ranks
 from hpu_tp.reports import analysis_words as words
 
 WIDTH = 100
@@ -36,7 +37,7 @@ class _Page:
         yield self._prose(words.setting(report), "bold")
         if report.rank_groups:
             for group in report.rank_groups:
-                yield from self._steps(group.kinds, group.breaks, f" on {words.rank_list(group.ranks)}")
+                yield from self._steps(group.kinds, group.breaks, f" on {name_ranks(group.ranks)}")
         else:
             yield from self._steps(report.kinds, report.breaks, "")
         if words.is_lazy(report):
@@ -65,7 +66,7 @@ class _Page:
         if words.is_lazy(report):
             yield _text(f"Launches {period}: {words.launch_counts(report.launches)}", "bold")
             for group in report.rank_groups:
-                yield _text(f"    on {words.rank_list(group.ranks)}: {words.launch_counts(group.launches)}")
+                yield _text(f"    on {name_ranks(group.ranks)}: {words.launch_counts(group.launches)}")
         elif report.compiled and (kind := words.headline_kind(report)) and kind.per_step:
             yield _text(f"{period.capitalize()}: {words.compiled_counts(kind.per_step)}", "bold")
         yield from map(self._prose, words.notes(report))
@@ -118,7 +119,7 @@ class _Page:
             yield _heading(heading)
         for finding in findings:
             title = _text(f"{words.where(finding)}  ") + _text(finding.rule, style)
-            yield title + _text(f"  on {words.rank_list(finding.ranks)}")
+            yield title + _text(f"  on {name_ranks(finding.ranks)}")
             yield from self._indented(finding.reason, finding.conflict)
 
     def _indented(self, reason: str, accesses: Iterable[Place]) -> Parts:

@@ -16,6 +16,7 @@ from hpu_tp.analysis.report import (
     SiteRow,
     StepKind,
 )
+from hpu_tp.errors import name_ranks
 
 Located = Place | SiteRow | Finding | BreakRow | Launch | LineCount
 
@@ -186,12 +187,8 @@ def notes(report: Report) -> list[str]:
     if report.findings and report.sites:
         found.append("Fix the hazards first: the verdicts assume a program that is right with all its breaks.")
     if report.unfinished_ranks:
-        found.append(f"The trace of {rank_list(report.unfinished_ranks)} stops before the program's end.")
+        found.append(f"The trace of {name_ranks(report.unfinished_ranks)} stops before the program's end.")
     return found
-
-
-def rank_list(ranks: list[int]) -> str:
-    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(map(str, ranks))
 
 
 def verdict_of(report: Report) -> dict[tuple[str, str, int], str]:

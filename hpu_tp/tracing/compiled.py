@@ -24,7 +24,9 @@ class CompileRecorder:
     that Dynamo would trace, or that would keep it from compiling."""
 
     def __init__(self, recorder: Recorder, locations: Locations, make_way: Callable[[], None]) -> None:
-        self._recorder, self._locations, self._make_way = recorder, locations, make_way
+        self._recorder = recorder
+        self._locations = locations
+        self._make_way = make_way
         self._started = False
         self._last_compilation: object = None
         self._breaks_read = 0
@@ -72,7 +74,8 @@ class CompileRecorder:
                 at = self._locations.number(entry.co_filename, entry.co_firstlineno or 0, "", False)
                 guard = _summary(entry.recompile_reason or "")
                 self._recorder.emit(ev.Compilation("recompilation" if guard else "first", guard, at))
-        breaks, self._breaks_read = utils.graph_break_reasons[self._breaks_read :], len(utils.graph_break_reasons)
+        breaks = utils.graph_break_reasons[self._breaks_read :]
+        self._breaks_read = len(utils.graph_break_reasons)
         for found in breaks:
             for place in found.user_stack[-1:]:
                 at = self._locations.number(place.filename, place.lineno or 0, "", False)

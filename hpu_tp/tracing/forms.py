@@ -21,10 +21,10 @@ class Forms:
         self.number(())
 
     def number(self, parts: tuple[Any, ...]) -> ev.FormId:
-        if (found := self._numbers.get(parts)) is None:
-            found = self._numbers[parts] = len(self._numbers)
+        if parts not in self._numbers:
+            self._numbers[parts] = len(self._numbers)
             self._sink(ev.Form(tuple(map(_text, parts))))
-        return found
+        return self._numbers[parts]
 
     def of_op(self, info: OpInfo, args: Any, kwargs: Any) -> ev.FormId:
         return self.number((info.name, *_parts((*args, *kwargs.values()), info.elementwise)))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from hpu_tp.analysis import events as ev
 from hpu_tp.tracing.locations import user_frame
@@ -35,7 +36,8 @@ def state_of(function: Any, arguments: list[tuple[str, Any]]) -> State:
         elif depth < _MOST_DEPTH and id(value) not in seen:
             seen.add(id(value))
             is_code = isinstance(value, FunctionType | MethodType | functools.partial)
-            for name, part in _code_parts(value) if is_code else _data_parts(path, value, open_objects):
+            parts = _code_parts(value) if is_code else _data_parts(path, value, open_objects)
+            for name, part in parts:
                 walk(name, part, depth + 1, is_code)
 
     for path, value in [("", function), *arguments]:
@@ -67,7 +69,8 @@ def _data_parts(path: str, value: Any, open_objects: bool) -> Iterator[tuple[str
         yield from ((f"{path}.{name}", part) for name, part in own.items())
     elif isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        yield from ((f"{path}[{key}]", part) for key, part in items) if len(value) <= _MOST_ITEMS else ()
+        if len(value) <= _MOST_ITEMS:
+            yield from ((f"{path}[{key}]", part) for key, part in items)
     elif open_objects and not isinstance(value, type | type(torch)):
         yield from ((f"{path}.{name}", part) for name, part in getattr(value, "__dict__", {}).items())
 
@@ -98,11 +101,10 @@ class Frozen:
         while self.state and frame is not None and frame.f_code.co_name != WRAPPER:
             self.note_code(frame.f_code, at)
             frame = frame.f_back
-        for value in args:
-            for one in value if isinstance(value, list | tuple) else (value,):
-                is_watched = type(one) is Tensor and one.is_cpu and one.numel() <= _LARGEST_HOST_TENSOR
-                if is_watched and (id(one) not in self._host or self._host[id(one)][0]() is not one):
-                    self._host[id(one)] = weakref.ref(one), one.clone(), at
+        for one in tree_leaves(args):
+            is_watched = type(one) is Tensor and one.is_cpu and one.numel() <= _LARGEST_HOST_TENSOR
+            if is_watched and (id(one) not in self._host or self._host[id(one)][0]() is not one):
+                self._host[id(one)] = weakref.ref(one), one.clone(), at
 
     def note_assignments(self, after: State) -> set[str]:
         """Gives the paths that the function has set."""
@@ -129,7 +131,9 @@ class Frozen:
         for path, captured in self.assigned.items():
             if holds := self._number(now.get(path)):
                 yield ev.Unassigned(captured, holds)
-        for reference, values, at in self._host.values() if host_tensors else ():
+        if not host_tensors:
+            return
+        for reference, values, at in self._host.values():
             tensor = replacements.get(id(reference), reference())
             if tensor is not None and not _same_values(tensor, values):
                 yield ev.Changed("a tensor on the host changed", 0, 0, at)

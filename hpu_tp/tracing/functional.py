@@ -36,7 +36,9 @@ OPS = {f"_c10d_functional::{name}": facts for name, facts in _OPS.items()}
 def call_of(name: str, args: Any, kwargs: Any) -> tuple[Call, Makes]:
     kind, makes = OPS[name]
     inputs = list(args[0]) if isinstance(args[0], list | tuple) else [args[0]]
-    outputs = [] if makes else [kwargs["out"]] if "out" in kwargs else inputs
+    outputs = []
+    if not makes:
+        outputs = [kwargs["out"]] if "out" in kwargs else inputs
     group = args[-1]
     if isinstance(group, str):
         group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
@@ -60,7 +62,8 @@ class _Intercepted:
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
-        self._name, self._function = name, function
+        self._name = name
+        self._function = function
 
     def __hash__(self) -> int:
         return hash(self._function)

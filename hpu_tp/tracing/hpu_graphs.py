@@ -57,8 +57,12 @@ class GraphRecorder:
         self, recorder: Recorder, locations: Locations, forms: Forms, begin_step: Callable[[str], None]
     ) -> None:
         self.capture: _RunningCapture | None = None
-        self._recorder, self._locations, self._forms, self._begin_step = recorder, locations, forms, begin_step
-        self._graphs, self._functions = Identities(), Identities()
+        self._recorder = recorder
+        self._locations = locations
+        self._forms = forms
+        self._begin_step = begin_step
+        self._graphs = Identities()
+        self._functions = Identities()
         self._wrapped: dict[int, _Wrapped] = {}
         self._calls: list[_RunningCall] = []
         self._inside_method = False
@@ -128,7 +132,8 @@ class GraphRecorder:
         if self._calls:
             call = self._calls[-1]
             call.graph = number
-            frozen = call.capture = Frozen(call.state, self._recorder, call.function.first_capture)
+            frozen = Frozen(call.state, self._recorder, call.function.first_capture)
+            call.capture = frozen
             call.function.first_capture = call.function.first_capture or frozen
         else:
             frozen = Frozen({}, self._recorder)
@@ -136,10 +141,13 @@ class GraphRecorder:
         self._recorder.before_op = lambda args: frozen.note_op(args, self._locations.here())
 
     def _end_capture(self) -> None:
-        capture, self.capture, self._recorder.before_op = self.capture, None, None
-        for file, line in capture.destroyed_at if capture else ():
-            at = self._locations.number(file, line, "", False)
-            self._recorder.emit(ev.GraphMemory("destroy", capture.graph, (), at))  # type: ignore[union-attr]
+        capture = self.capture
+        self.capture = None
+        self._recorder.before_op = None
+        if capture is not None:
+            for file, line in capture.destroyed_at:
+                at = self._locations.number(file, line, "", False)
+                self._recorder.emit(ev.GraphMemory("destroy", capture.graph, (), at))
 
     def _note_reset(self) -> None:
         """The collector calls this at any moment, even in the middle of writing an event."""
@@ -164,7 +172,7 @@ class GraphRecorder:
             given = self._numbers(arguments[1])
         elif name != "replay":
             matched = graph.get_user_input_match_indices()
-            given = tuple(one * (index in matched) for index, one in enumerate(self._numbers(arguments[0])))
+            given = tuple(one if index in matched else 0 for index, one in enumerate(self._numbers(arguments[0])))
         self._recorder.emit(ev.Graph("replay", number, at, now(), given))
 
     def _numbers(self, tensors: Iterable[Tensor] = ()) -> tuple[ev.TensorId, ...]:
@@ -188,8 +196,10 @@ def _key_text(value: Any) -> str:
     """What the wrapper's key holds, and also the dtype, which it should."""
     if isinstance(value, Tensor):
         text = tensor_text(value.dtype, value.shape)
-        if value.is_cpu or not bridge.is_view(value):
-            return f"{text} on the host" if value.is_cpu else text
+        if value.is_cpu:
+            return f"{text} on the host"
+        if not bridge.is_view(value):
+            return text
         strides = "" if value.is_contiguous() else f" with strides {list(value.stride())}"
         return f"a view {text} at offset {value.storage_offset()}{strides}"
     if isinstance(value, float) and value.is_integer():

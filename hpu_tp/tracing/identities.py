@@ -28,9 +28,11 @@ class Identities:
         address = id(thing)
         if address in self.by_address:
             self._forget(self._references[address])
-        self.by_address[address] = number = number or next(self._next)
-        self._references[address] = reference = _KeyedWeakref(thing, self._on_death)
+        number = number or next(self._next)
+        reference = _KeyedWeakref(thing, self._on_death)
         reference.address = address
+        self.by_address[address] = number
+        self._references[address] = reference
         return number
 
     def reserve(self) -> int:

@@ -17,7 +17,7 @@ class _CaptureRecorder(Recorder):
     """It reports no deaths, which bear on the launches but never on the verdict for a live operand."""
 
     def __init__(self, sink: Callable[[ev.Event], None]) -> None:
-        super().__init__(sink, locate=int)  # Always 0, the unknown place.
+        super().__init__(sink, locate=lambda: 0)  # The unknown place.
         self.emit = sink  # type: ignore[method-assign, assignment]
 
     @classmethod

@@ -140,10 +140,8 @@ class Recorder(TorchDispatchMode):
             operands = [value for value in (*args, *kwargs.values()) if on_device(value)]
             if self.before_op is not None:
                 self.before_op(operands)
-            reads, info = (
-                tuple(map(self.identify, operands)),
-                OpInfo("matmul" if "matmul" in name else name, _COMPUTE, (), False),
-            )
+            reads = tuple(map(self.identify, operands))
+            info = OpInfo("matmul" if "matmul" in name else name, _COMPUTE, (), False)
             form = self._form_of(info, args, kwargs)
             self.emit(ev.Compute(info.name, reads, (), (), (self._tensors.add(result),), self._locate(), form))
 
@@ -201,7 +199,7 @@ class Recorder(TorchDispatchMode):
             self._record_sync("download" if source.is_contiguous() else "strided download", source)
 
     def _record_any(self, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None:
-        results = [tensor for tensor in (result if isinstance(result, _SEQUENCES) else (result,)) if on_device(tensor)]
+        results = [tensor for tensor in tree_leaves(result) if on_device(tensor)]
         if info.effect is not _COMPUTE:
             for tensor in results:
                 self._record_alias(info, args, tensor)
@@ -265,16 +263,19 @@ class Recorder(TorchDispatchMode):
         return reads, listed, writes
 
     def _record_transfer(self, op: str, args: Any, kwargs: Any, results: list[Tensor]) -> bool:
+        """Whether the op crosses between host and device. A download was recorded before it ran."""
         source = args[1] if op == "copy_" else args[0]
-        if on_device(source) == bool(results):
+        if not results:
+            return on_device(source)
+        if on_device(source):
             return False
-        if results and op == "copy_":
+        non_blocking = kwargs.get("non_blocking", False)
+        if op == "copy_":
+            non_blocking = non_blocking or any(args[2:])
             self._record_sync("upload", args[0])
-        elif results:
+        else:
             self.emit(ev.Allocate(self._tensors.add(results[0])))
-        if results:
-            non_blocking = kwargs.get("non_blocking") or (op == "copy_" and args[2:] and args[2])
-            self.emit(ev.Upload(self.identify(results[0]), not non_blocking, self._locate()))
+        self.emit(ev.Upload(self.identify(results[0]), not non_blocking, self._locate()))
         return True
 
     def _record_sync(self, cause: Any, tensor: Tensor) -> None:
@@ -308,13 +309,14 @@ class Recorder(TorchDispatchMode):
         )
         if makes:
             outputs = sent if makes == "clone" else tuple(self._tensors.reserve() for _ in inputs)
-        for output in outputs if makes == "empty" else ():
-            self.emit(ev.Allocate(output))
+        if makes == "empty":
+            for output in outputs:
+                self.emit(ev.Allocate(output))
         event = self._emit_collective(call, sent, outputs)
         for temporary in set(sent).difference(inputs, outputs):
             self.emit(ev.Free(temporary))
         result = self._unrecorded(lambda: op(*args, **kwargs))
-        for number, tensor in zip(outputs, result if isinstance(result, _SEQUENCES) else (result,), strict=False):
+        for number, tensor in zip(outputs, tree_leaves(result), strict=False):
             if makes:
                 self._tensors.add(tensor, number)
             self._unwaited.setdefault(number, []).append(event.work)
@@ -327,7 +329,8 @@ class Recorder(TorchDispatchMode):
 
     def _record_functional_wait(self, op: OpOverload, tensor: Tensor) -> Any:
         unwaited = self._unwaited.pop(self.find(tensor), [])
-        works, unwaited[:] = unwaited[:], []
+        works = list(unwaited)
+        unwaited.clear()  # Its views share the list.
         for work in works:
             self.emit(ev.Wait(work, self._locate(), now()))
         result = self._unrecorded(lambda: op(tensor))
@@ -409,7 +412,7 @@ def _downloaded(op: str, args: Any, kwargs: Any) -> Tensor | None:
 
 
 def _sums(arguments: tuple[Any, ...]) -> bool:
-    if isinstance(arguments[1:] and arguments[1], str):  # A functional collective names its reduction.
+    if len(arguments) > 1 and isinstance(arguments[1], str):  # A functional collective names its reduction.
         return arguments[1] == "sum"
     return all(options.reduceOp == dist.ReduceOp.SUM for options in arguments if hasattr(options, "reduceOp"))
 

@@ -40,6 +40,8 @@ def _uploads(op: OpOverload, args: Any, kwargs: Any) -> Iterator[bool]:
         yield True
     elif name in MASKABLE:
         yield from (True for index in args[1] if index is not None and index.is_cpu)
-    elif name in ("to", "_to_copy", "type_as", "copy_") and not on_device(args[name == "copy_"]):
-        given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-        yield not given.get("non_blocking")
+    elif name in ("to", "_to_copy", "type_as", "copy_"):
+        source = args[1] if name == "copy_" else args[0]
+        if not on_device(source):
+            given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+            yield not given.get("non_blocking")

@@ -6,10 +6,11 @@ When one rank goes wrong all stall or die, so causes are tried root first.
 import re
 import signal
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from hpu_tp.analysis.disagreements import minority, sides, signature
+from hpu_tp.errors import name_ranks
 from hpu_tp.watchdog.journal import Entry, Group, Stage
 from hpu_tp.watchdog.ranks import Rank, program_frames
 
@@ -24,7 +25,7 @@ _STAGES = {
     Stage.FLUSHED: "launched by a later break",
     Stage.DROPPED: "dropped before any break",
 }
-_FALLOUT = re.compile(
+_LOST_A_PEER = re.compile(
     r"gloo|hccl|connection (closed|reset)|broken pipe|Dist\w*Error|^HpuTpError: .*broadcast_dict", re.IGNORECASE
 )
 
@@ -43,7 +44,7 @@ def dump(event: str, ranks: Sequence[Rank]) -> str:
     """The verdict and its grounds, and then each rank's last collectives and stack."""
     finders = (_killed, _stopped, find_mismatch, _crashed, _unlaunched, _behind, _crossed, _failed)
     if cause := next(filter(None, (find(ranks) for find in finders)), None):
-        verdict = f"{_name_ranks(cause.culprits)} {cause.verb}" if cause.culprits else "the ranks disagree"
+        verdict = f"{name_ranks(cause.culprits)} {cause.verb}" if cause.culprits else "the ranks disagree"
         lines = [f"{event}: {verdict}", *cause.lines]
     else:
         started = any(rank.record.entries for rank in ranks)
@@ -80,22 +81,17 @@ def _describe_entry(entry: Entry) -> str:
     return f"group {entry.group.name}{number}: {_describe_call(entry)} ({_STAGES[entry.stage]})"
 
 
-def _name_ranks(numbers: Iterable[int]) -> str:
-    listed = sorted(numbers)
-    return ("rank " if len(listed) == 1 else "ranks ") + ", ".join(map(str, listed))
-
-
 def _describe_call(entry: Entry) -> str:
     operand = f" {entry.dtype}{list(entry.shape)}" if entry.dtype else ""
     return f"{entry.kind}{operand} at {entry.site}"
 
 
 def _describe_side(side: Sequence[int], calls: Calls) -> str:
-    return f"  {_name_ranks(side)}: {_describe_call(calls[side[0]])}"
+    return f"  {name_ranks(side)}: {_describe_call(calls[side[0]])}"
 
 
 def _describe_group(group: Group) -> str:
-    return f"{group.backend} group {group.name} ({_name_ranks(group.members)})"
+    return f"{group.backend} group {group.name} ({name_ranks(group.members)})"
 
 
 def _describe_end(rank: Rank) -> str:
@@ -136,8 +132,12 @@ def _stopped(ranks: Sequence[Rank]) -> _Cause | None:
 
 
 def _crashed(ranks: Sequence[Rank]) -> _Cause | None:
-    crashed = [rank for rank in ranks if (not _FALLOUT.search(rank.error) if rank.error else (rank.status or 0) > 0)]
-    return _blame(crashed, _describe_end, "failed")
+    def failed_by_itself(rank: Rank) -> bool:
+        if rank.error:
+            return not _LOST_A_PEER.search(rank.error)
+        return (rank.status or 0) > 0
+
+    return _blame(list(filter(failed_by_itself, ranks)), _describe_end, "failed")
 
 
 def _failed(ranks: Sequence[Rank]) -> _Cause | None:
@@ -213,7 +213,7 @@ def _unlaunched(ranks: Sequence[Rank]) -> _Cause | None:
             lines = (
                 f"Collective {entry.number} of {_describe_group(entry.group)} was issued but never launched:",
                 f"{_describe_side(late, calls)}; {why}. Call wait() on its Work.",
-                f"  {_name_ranks(set(calls) - set(late))}: launched it",
+                f"  {name_ranks(set(calls) - set(late))}: launched it",
             )
             return _Cause(lines, late)
     return None
@@ -232,7 +232,7 @@ def _behind(ranks: Sequence[Rank]) -> _Cause | None:
         held_up = "waiting for its device" if culprit.waits_for_device else "before this one"
         lines += [
             f"rank {culprit.rank} has not issued collective {entry.number} of {_describe_group(entry.group)}{end}:",
-            f"  {_name_ranks(ahead)}: {_describe_call(entry)}",
+            f"  {name_ranks(ahead)}: {_describe_call(entry)}",
             f"  rank {culprit.rank}: nothing; it skipped a collective, or is held up {held_up}",
         ]
     return _Cause(lines + _first_other_line(ranks, culprits, {}), culprits) if culprits else None

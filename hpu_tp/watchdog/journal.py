@@ -86,6 +86,7 @@ class Journal:
         draft.rename(folder / f"{rank}.journal")
 
     def beat(self) -> None:
+        """Shows the supervisor that this rank makes progress."""
         self._header[_BEAT] += 1
 
     def count_capture(self) -> None:
@@ -109,7 +110,8 @@ class Journal:
         self._map[start] = 0
         self._map[start + _SLOT_PREFIX.size : start + _SLOT_PREFIX.size + len(data)] = data
         _SLOT_PREFIX.pack_into(self._map, start, Stage.CALLED, len(data))
-        self._header[_COUNTS + group] += in_sequence
+        if in_sequence:
+            self._header[_COUNTS + group] = number
         self._header[_THREAD] = threading.get_ident()
         self._latest = order
         self.beat()

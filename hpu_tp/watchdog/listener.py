@@ -110,7 +110,8 @@ class JournalListener:
         """A replay runs no Python, so it stands in each group's sequence for the collectives that it holds."""
         self._on_break()
         if action == "capture_begin":
-            self._capturing = self._graphs[graph] = set()
+            self._capturing = set()
+            self._graphs[graph] = self._capturing
         elif action == "capture_end":
             if self._capturing:
                 self._journal.count_capture()

@@ -128,7 +128,9 @@ class Supervisor:
         then, before = self._cpu_samples[0]
         tick = 0.015  # CPU time is counted in hundredths of a second.
         least = max(_BUSY_CPU_SHARE * (now - then), tick)
-        return any(used[rank] - before.get(rank, 0) > least for rank in used) if now > then else None
+        if now == then:
+            return None
+        return any(used[rank] - before.get(rank, 0) > least for rank in used)
 
     def _patience(self, ranks: Sequence[Rank], busy: bool) -> float:
         """How long these ranks may go without progress. CPU use only extends that, since a stuck rank may spin."""

@@ -40,7 +40,8 @@ class _Watched:
         self.listener: JournalListener | None = None
         _offer_stacks(folder, rank)
         self.journal = Journal(folder, rank)
-        self.records, self.supervised = True, False
+        self.records = True
+        self.supervised = False
 
     def record_collectives(self) -> None:
         from hpu_tp.watchdog.listener import JournalListener
@@ -74,7 +75,8 @@ def start(seconds: float) -> None:
 def report_to(folder: Path, rank: int) -> None:
     """For a launcher's ranks, before their script starts. Recording begins when the script has its process group."""
     global _watched
-    watched = _watched = _Watched(folder, rank, launched=True)
+    watched = _Watched(folder, rank, launched=True)
+    _watched = watched
 
     def record_after_init() -> None:
         c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
@@ -85,7 +87,8 @@ def report_to(folder: Path, rank: int) -> None:
             init(*args, **kwargs)
             watched.record_collectives()
 
-        c10d.init_process_group = sys.modules["torch.distributed"].init_process_group = init_process_group  # type: ignore[attr-defined]
+        for module in (c10d, sys.modules["torch.distributed"]):
+            vars(module)["init_process_group"] = init_process_group
 
     when_imported("torch.distributed.distributed_c10d", record_after_init)
 

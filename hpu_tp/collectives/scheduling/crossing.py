@@ -36,7 +36,9 @@ class Crossing:
     """Both groups have several ranks, and the tensors have elements."""
 
     def __init__(self, exchange: Transport, gather: Transport, operands: Operands) -> None:
-        self._exchange, self._gather, self._operands = exchange, gather, operands
+        self._exchange = exchange
+        self._gather = gather
+        self._operands = operands
 
     def run(self, x: Tensor, dim: int, chunks: int) -> Tensor:
         peers = self._exchange.size

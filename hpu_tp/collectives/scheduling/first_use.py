@@ -1,6 +1,6 @@
 """Notices the first use of a parameter's value, wherever that happens. A module's hooks miss uses outside it.
 
-It takes two nets. `watch` sees what Python does with the parameter itself, on any thread. `guard` sees each op on its
+It takes two means. `watch` sees what Python does with the parameter itself, on any thread. `guard` sees each op on its
 memory: through an older view, a constructor such as torch.tensor, a transform such as vmap, or TorchScript.
 """
 
@@ -162,6 +162,7 @@ def has_host_alias(parameter: Tensor) -> bool:
 
 
 def _signs(values: Sequence[Any], signs_of: Callable[[Tensor], Sequence[Any]]) -> set[Any]:
+    """A sign is a fact about a tensor that its aliases share. An operand with a parameter's sign may be its alias."""
     with torch._C.DisableTorchFunction():
         return {sign for x in values if isinstance(x, Tensor) and torch._C._has_storage(x) for sign in signs_of(x)}
 
@@ -176,7 +177,9 @@ def _signs_of_parameter(x: Tensor) -> list[object]:
 def _signs_of_operand(x: Tensor) -> list[object]:
     if not _is_lazy(x):
         return [x.untyped_storage()._cdata]
-    return [x._cdata] if x._cdata in _known else [_ANY_OLDER, _A_VIEW if bridge.is_view(x) else (x.shape, x.dtype)]
+    if x._cdata in _known:
+        return [x._cdata]
+    return [_ANY_OLDER, _A_VIEW if bridge.is_view(x) else (x.shape, x.dtype)]
 
 
 def _is_lazy(x: Tensor) -> bool:

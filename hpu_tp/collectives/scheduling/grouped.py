@@ -19,7 +19,10 @@ class Grouped:
     """Its tensors are on one device, and its group has several ranks."""
 
     def __init__(self, transport: Transport, operands: Operands, sums: dtypes.Sums) -> None:
-        self._transport, self._operands, self._sums, self._size = transport, operands, sums, transport.size
+        self._transport = transport
+        self._operands = operands
+        self._sums = sums
+        self._size = transport.size
         self._buffers: weakref.WeakKeyDictionary[Any, dict[object, Tensor]] = weakref.WeakKeyDictionary()
         self._collectives_start_early = bridge.flag_is_on("PT_HPU_ENABLE_SFG")
 

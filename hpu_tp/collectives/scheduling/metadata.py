@@ -24,7 +24,10 @@ class Metadata:
     """On a Transport that does not overlap it is the plain form: a broadcast for each tensor."""
 
     def __init__(self, group: dist.ProcessGroup, transport: Transport, operands: Operands, routes: Routes) -> None:
-        self._transport, self._operands, self._routes, self._packed = transport, operands, routes, transport.overlaps
+        self._transport = transport
+        self._operands = operands
+        self._routes = routes
+        self._packed = transport.overlaps
         self._has_peers = has_peers(group)
 
     def send(

@@ -19,7 +19,9 @@ class Narrowed:
 
     def __init__(self, comm: TensorCollectives) -> None:
         self._comm = comm
-        self.rank, self.size, self.transport = comm.rank, comm.size, comm.transport
+        self.rank = comm.rank
+        self.size = comm.size
+        self.transport = comm.transport
 
     def summand(self, x: Tensor) -> Tensor:
         return _narrowed(x, self._comm.sums.is_native)

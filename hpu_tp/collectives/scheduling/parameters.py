@@ -19,7 +19,7 @@ from hpu_tp.collectives.scheduling import first_use
 from hpu_tp.collectives.transport import has_peers
 from hpu_tp.errors import HpuTpError, InputError
 
-_LESSONS = 4  # An order that keeps changing is fixed after this many, because new buckets mean new compilations.
+_MOST_REORDERINGS = 4  # After these the order of the buckets is fixed, since new buckets mean new compilations.
 
 
 class _Transfer:
@@ -31,7 +31,8 @@ class _Transfer:
 
     def __init__(self, work: dist.Work, values: list[Tensor], staged: Tensor | None) -> None:
         self._work: dist.Work | None = work
-        self._values, self._staged = values, staged
+        self._values = values
+        self._staged = staged
         # A replay runs no Python, and a wait inside a capture would be repeated by every replay.
         self._graph_hook = contextlib.ExitStack()
         self._graph_hook.enter_context(bridge.intercept_graphs(functools.partial(_before_graph, weakref.ref(self))))
@@ -49,7 +50,9 @@ class _Transfer:
                 with torch.inference_mode(value.is_inference()), torch._C._DisableFuncTorch():
                     value.copy_(self._staged[start : start + value.numel()].view(value.shape))
                 start += value.numel()
-        self._work, self._staged, self._values = None, None, []
+        self._work = None
+        self._staged = None
+        self._values = []
         self._if_abandoned.detach()
         self._graph_hook.close()
 
@@ -84,7 +87,8 @@ class ParameterBroadcast:
     """
 
     def __init__(self, model: nn.Module, comm: Communicator, owners: int | Mapping[Tensor, int] = 0) -> None:
-        self._model, self._comm = model, comm
+        self._model = model
+        self._comm = comm
         self._owner_of_name = owners if isinstance(owners, int) else _by_name(model, owners)
         given = {owners} if isinstance(owners, int) else set(owners.values())
         if strangers := {owner for owner in given if owner not in range(comm.size)}:
@@ -94,7 +98,7 @@ class ParameterBroadcast:
         self._transfers: dict[Tensor, _Transfer] = {}
         self._order: list[int] = []
         self._used: dict[int, None] = {}
-        self._lessons_left = _LESSONS
+        self._reorderings_left = _MOST_REORDERINGS
         self._watcher = object()  # Not `self`, which would keep a model that is never used again in memory.
         if self._overlaps:
             self._watch_all()
@@ -170,9 +174,11 @@ class ParameterBroadcast:
         """Rank 0's order holds for all: other ranks may have taken other branches, or not yet run the model."""
         self._owners, layout = self._present_parameters()
         if layout != self._layout:
-            self._layout, self._order, self._lessons_left = layout, [], _LESSONS
+            self._layout = layout
+            self._order = []
+            self._reorderings_left = _MOST_REORDERINGS
             self._used.clear()
-        own = {"layout": layout, "used": list(self._used) if self._lessons_left else []}
+        own = {"layout": layout, "used": list(self._used) if self._reorderings_left else []}
         told: dict[str, Any] = self._comm.broadcast_dict(own) if has_peers(self._comm.group) else own
         self._used.clear()
         if told["layout"] != layout:
@@ -181,7 +187,7 @@ class ParameterBroadcast:
                 "owner: give every rank a replica of the model, and replace its parameters alike"
             )
         if told["used"]:
-            self._lessons_left = 0 if told["used"] == self._order else self._lessons_left - 1
+            self._reorderings_left = 0 if told["used"] == self._order else self._reorderings_left - 1
             self._order = told["used"]
 
     def _bucketed(self, parameters: list[Tensor]) -> list[list[Tensor]]:
@@ -209,7 +215,8 @@ class ParameterBroadcast:
             operand = self._comm.operands.isolated(dtypes.sendable(joined([value.reshape(-1) for value in values])))
         else:
             with torch.inference_mode(False):
-                operand = staged = first.new_empty(sent_count, dtype=sent_dtype)
+                staged = first.new_empty(sent_count, dtype=sent_dtype)
+            operand = staged
         return _Transfer(self._comm.transport.start_broadcast(operand, owner), values, staged)
 
     def _can_travel_itself(self, value: Tensor) -> bool:

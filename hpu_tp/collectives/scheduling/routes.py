@@ -41,7 +41,8 @@ class Framed:
     second broadcast is rare, where sending the length first would always take two."""
 
     def __init__(self, broadcast: Callable[[Tensor, int], None], device: str = "cpu") -> None:
-        self.broadcast, self._device = broadcast, device
+        self.broadcast = broadcast
+        self._device = device
         self._frame = _SMALLEST_FRAME
 
     def send(self, message: bytes, src: int) -> None:
@@ -80,7 +81,9 @@ class _AfterRollCall:
     """The device would pair a broadcast with whichever collective another rank is in, so the ranks first meet."""
 
     def __init__(self, roll_call: Callable[[Tensor, int], None], tally: Tally, route: Route) -> None:
-        self._roll_call, self._tally, self._route = roll_call, tally, route
+        self._roll_call = roll_call
+        self._tally = tally
+        self._route = route
 
     def send(self, message: bytes, src: int) -> None:
         self._meet(src)
@@ -115,7 +118,10 @@ class _Queue:
     def __init__(self, name: str, rank: int, size: int, seconds: float) -> None:
         import zmq
 
-        self._zmq, self._address, self._rank, self._seconds = zmq, f"ipc://@hpu-tp-{name}", rank, seconds
+        self._zmq = zmq
+        self._address = f"ipc://@hpu-tp-{name}"
+        self._rank = rank
+        self._seconds = seconds
         self._peers = [peer for peer in range(size) if peer != rank]
         self._failure: HpuTpError | None = None
         context: Any = zmq.Context()
@@ -181,7 +187,9 @@ class Routes:
     """Each route opens at its first use, which all ranks of the group reach together."""
 
     def __init__(self, group: dist.ProcessGroup, transport: Transport, settings: Settings) -> None:
-        self._group, self._transport, self._settings = group, transport, settings
+        self._group = group
+        self._transport = transport
+        self._settings = settings
         self.name: str = (settings.broadcast or "gloo") if transport.overlaps else "gloo"
 
     @functools.cached_property
