@@ -3,7 +3,11 @@ import pytest
 from hpu_tp.errors import InputError
 from tests import ranks
 
-QUICK = ["test_bridge.py", "test_hooks.py", "test_layout.py", "test_settings.py", "plans/*", "analysis/test_rules.py"]
+# The core's tests, most of which fork their ranks in place of starting Python afresh.
+QUICK = (
+    *("analysis/*", "collectives/*", "emulator/*", "incidents/*", "plans/*", "tracing/*", "watchdog/*"),
+    *("test_bridge.py", "test_hooks.py", "test_layout.py", "test_settings.py"),
+)
 
 
 def pytest_addoption(parser):

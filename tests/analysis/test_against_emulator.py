@@ -32,7 +32,8 @@ def search(pair, random_seed):
 @pytest.mark.parametrize("flags", [{}, RACING])
 def test_verdicts_are_safe_and_launches_are_predicted(flags):
     total = on_a_pair(search, len(flags), flags=flags)
-    assert total["right with all breaks"] > 0.7 * CASES  # Many with a graph are wrong by design.
+    # Only right programs test the verdicts. 89% of evenly drawn ones are, and Hypothesis favours the extremes.
+    assert total["right with all breaks"] > 0.7 * CASES
     assert total["launches after"] < total["launches before"]
 
 
@@ -41,7 +42,7 @@ def test_nearly_every_break_that_can_go_is_removed_and_blind_removal_fails():
     total, failures = on_a_pair(examine_seeds, range(200), 1, False, flags=RACING)
     assert failures == []
     assert (total["of those, removed"], total["breaks that can go"]) == (316, 337)
-    assert total["blind removal fails"] > 10
+    assert total["blind removal fails"] == 48
 
 
 RARE = {

@@ -27,4 +27,5 @@ def lines_run(trace):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_work_grows_no_faster_than_the_trace(shape, monkeypatch):
     monkeypatch.setattr("hpu_tp.analysis.advice._LONGEST_OVERLAP", 8)
+    # Linear work grows 5 times, n log n work 6.7 times, and quadratic work 25 times.
     assert lines_run(trace_of(shape, 500)) < 5.5 * lines_run(trace_of(shape, 100))

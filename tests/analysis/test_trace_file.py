@@ -102,7 +102,7 @@ def test_changed_digits_and_swapped_lines_give_a_report_or_a_refusal(tmp_path):
             explain([load_trace(edited(tmp_path, lambda _, lines=lines: b"".join([header, *lines])))], 2**20)
         except InputError:
             refused += 1
-    assert 0 < refused < 150
+    assert refused == 101
 
 
 def test_a_folder_gives_its_last_run(tmp_path):

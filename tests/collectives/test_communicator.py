@@ -143,7 +143,7 @@ STACKS = {
 def test_every_collective_is_right_for_every_operand(stack, mode, size, surrounding, check):
     for failures, checked in run_on_ranks(check, size, mode, surrounding, emulate=stack != "gloo", env=STACKS[stack]):
         assert failures == []
-        assert checked > 400
+        assert checked == {1: 689, 2: 620, 3: 687}[size]  # The sizes divide different operands.
 
 
 def reduce_aliased_and_reused(mode):

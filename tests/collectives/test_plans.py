@@ -314,6 +314,7 @@ def test_every_rank_names_the_one_that_differs(met, case, message):
 
 
 def test_ranks_leave_together_and_can_meet_again(met):
+    # Those that were there gave up after their short deadline, and not after the default of 120 s.
     assert all(told["waited"] < 50 and told["local"] == told["again"] == 3 for told in met)
 
 

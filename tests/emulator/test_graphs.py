@@ -115,7 +115,7 @@ def steps_and_replays_leave_no_objects_behind():
 
     model = torch.hpu.wrap_in_hpu_graph(Layers())
     settled = objects_after(5)
-    assert objects_after(60) - settled < 50
+    assert objects_after(60) - settled < 50  # A leak would leave at least one for each of the 60 steps.
 
 
 @cases.each({"really run": (False,), "dry run": (True,)})

@@ -120,13 +120,14 @@ def test_fp8_shards_that_cut_through_blocks(copy, published, rank):
     torch.testing.assert_close(vars(quantized.moe), vars(plain.moe), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("expert_parallel", [False, True])
-def test_a_rank_reads_only_its_shard(folder, monkeypatch, expert_parallel):
+@pytest.mark.parametrize(("expert_parallel", "count"), [(False, 25_078), (True, 22_198)])
+def test_a_rank_reads_only_its_shard(folder, monkeypatch, expert_parallel, count):
+    """About a quarter: every rank reads the norms and routers whole, and the experts do not divide evenly."""
     checkpoint, sizes = Checkpoint(folder), []
     read = checkpoint.read
     monkeypatch.setattr(checkpoint, "read", lambda *args: sizes.append((part := read(*args)).numel()) or part)
     Shard(checkpoint, 0, 4, expert_parallel=expert_parallel)
-    assert 0.2 < sum(sizes) / checkpoint.parameters < 0.28
+    assert (sum(sizes), checkpoint.parameters) == (count, 96_478)
 
 
 def test_replication_logs_the_memory_it_adds(folder, caplog):

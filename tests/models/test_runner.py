@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from hpu_tp.checks import reference
 from hpu_tp.checks.built_in import Variant
 from hpu_tp.checks.demo import STEPS, measure
 from hpu_tp.errors import HpuTpError, InputError
@@ -138,12 +139,12 @@ def test_modes_agree_within_the_stated_tolerance_on_more_ranks(on_ranks, size, m
     results = on_ranks(size, True)[0]
     torch.testing.assert_close(results[Case(mode, "fused")][0], results[Case("off", "fused")][0], rtol=0, atol=1e-5)
     rounded, baseline = (results[Case(name, "fused", "bfloat16")][0] for name in (mode, "off"))
-    assert (rounded - baseline).norm() <= 0.1 * baseline.norm()
+    assert (rounded - baseline).norm() <= reference.BF16_TOLERANCE * baseline.norm()
 
 
 def test_bf16_is_close_to_transformers(on_ranks, expected):
     error = (on_ranks(2, True)[0][Case("auto", "adaptive", "bfloat16")][0] - expected).norm() / expected.norm()
-    assert 1e-4 < error < 0.1
+    assert reference.FP32_TOLERANCE < error < reference.BF16_TOLERANCE
 
 
 @pytest.mark.parametrize("case", COUNTS, ids=str)

@@ -37,7 +37,7 @@ def run_benchmark(*options):
 def test_the_benchmark_compares_every_technique():
     done = run_benchmark("--loopback-only", "--rounds=1", "--shrink=64")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count(" 1.00x") >= 7
+    assert done.stdout.count(" 1.00x") >= 7  # Seven plain forms, and any technique that ties with its own.
     assert "native, 131,072 bytes" in done.stdout
     assert "bf16, 65,536 bytes" in done.stdout
 
