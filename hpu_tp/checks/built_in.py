@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 
-from hpu_tp.checks.reference import NARROW, RandomCheckpoint, load_transformers
+from hpu_tp.checks.reference import RandomCheckpoint, load_transformers
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.collectives.stock import Stock
 from hpu_tp.errors import InputError
@@ -23,13 +23,12 @@ from hpu_tp.tracing.groups import Call, intercept_collectives
 
 
 class BuiltIn(Struct, frozen=True):
-    """Without `folder`, the weights are random, and the hidden size, heads and experts `width` times NARROW's."""
+    """Without `folder`, the weights are random."""
 
     folder: str | None
     layers: int
     dtype: str = "float32"
     expert_parallel: bool = False
-    width: int = 1
 
     @classmethod
     def chosen(cls, folder: Path | None, layers: int | None, tp_sizes: Iterable[int], **fields: Any) -> "BuiltIn":
@@ -47,8 +46,7 @@ class BuiltIn(Struct, frozen=True):
     def checkpoint(self) -> Checkpoint:
         if self.folder:
             return Checkpoint(self.folder, layers=self.layers)
-        widened = ("hidden_size", "head_dim", "rotary_dim", "intermediate_size")
-        return RandomCheckpoint(num_hidden_layers=self.layers, **{name: NARROW[name] * self.width for name in widened})
+        return RandomCheckpoint(num_hidden_layers=self.layers)
 
     def shard(self, device: str = "hpu", *, full_qk: bool = True) -> Shard:
         """This rank's share of the weights."""

@@ -61,10 +61,7 @@ def run_ranks(asked: Measurement) -> list[Samples]:
     env = {"HPU_TP_TRACE": "", "HPU_TP_WATCHDOG": ""}
     if asked.backend != "gaudi":
         env["OMP_NUM_THREADS"] = "1"
-    if asked.backend == "gloo":
-        env["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # Or torch would load an installed bridge.
-    else:
-        env |= {**bridge.lazy_collective_flags(), "PT_HPU_ENABLE_CACHE_METRICS": str(int(asked.counts_launches))}
+    env |= {**bridge.lazy_collective_flags(), "PT_HPU_ENABLE_CACHE_METRICS": str(int(asked.counts_launches))}
     return Job(rank.measure_on_rank, asked, asked.nproc, asked.backend == "emulator", env, DEFAULT_SECONDS).finish()
 
 

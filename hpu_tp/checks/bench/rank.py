@@ -42,29 +42,19 @@ class Measurement(Struct, frozen=True, kw_only=True):
     counts_launches: bool = False
     """Counting takes time of its own, so it is on only where nothing is timed."""
 
-    @property
-    def device(self) -> str:
-        return "cpu" if self.backend == "gloo" else "hpu"
-
     def shard(self, *, full_qk: bool = True) -> Shard:
         """Most CPUs have no bf16 arithmetic. The bridge treats fp32 alike, so the counts are the same."""
         dtype = "bfloat16" if self.backend == "gaudi" else "float32"
-        return replace(self.model, dtype=dtype).shard(self.device, full_qk=full_qk)
+        return replace(self.model, dtype=dtype).shard(full_qk=full_qk)
 
 
 def measure_on_rank(asked: Measurement) -> Iterator[Samples]:
     measure = pkgutil.resolve_name(asked.measure)
     watchdog.record_nothing()
     with joined_world(asked.backend):
-        if asked.backend != "gloo" and bridge.state() is not bridge.State.LAZY_COLLECTIVES:
+        if bridge.state() is not bridge.State.LAZY_COLLECTIVES:
             raise InputError("this figure needs HPU graphs: set PT_HPU_LAZY_MODE=1 PT_HPU_ENABLE_LAZY_COLLECTIVES=true")
         yield measure(asked)
-
-
-def tuned_settings() -> Settings:
-    """Of the user's settings only the two thresholds count: the variants fix the rest."""
-    given = Settings.from_env()
-    return Settings(isolate_bytes=given.isolate_bytes, qk_norm_tokens=given.qk_norm_tokens)
 
 
 def decoder(asked: Measurement, shard: Shard, name: str, *, fp8_operands: bool = False) -> Callable[[], Tensor]:
@@ -72,7 +62,9 @@ def decoder(asked: Measurement, shard: Shard, name: str, *, fp8_operands: bool =
 
     Shapes are static and attention reads the whole cache, so a step costs the same at any position. It stays at 0.
     """
-    variant, settings = VARIANTS[name], tuned_settings()
+    variant, given = VARIANTS[name], Settings.from_env()
+    # Of the user's settings only the two thresholds count: the variants fix the rest.
+    settings = Settings(isolate_bytes=given.isolate_bytes, qk_norm_tokens=given.qk_norm_tokens)
     options = variant.options(settings, max_batch=asked.batch, max_length=CONTEXT, fp8_operands=fp8_operands)
     prompts = [[index % shard.config.vocab_size] for index in range(asked.batch)]
     return functools.partial(Runner(shard, variant.collectives(settings), options).prefill, prompts)
@@ -80,16 +72,13 @@ def decoder(asked: Measurement, shard: Shard, name: str, *, fp8_operands: bool =
 
 def launches(asked: Measurement) -> Samples:
     shard = asked.shard()
-    return {
-        operands: count_each(asked, functools.partial(decoder, asked, shard, fp8_operands=views))
-        for operands, views in OPERANDS.items()
-    }
+    return {operands: _count_launches(asked, shard, views) for operands, views in OPERANDS.items()}
 
 
-def count_each(asked: Measurement, make_decoder: Callable[[str], Callable[[], Tensor]]) -> dict[str, list[float]]:
+def _count_launches(asked: Measurement, shard: Shard, fp8_operands: bool) -> dict[str, list[float]]:
     launches, collectives = {}, {}
     for name in asked.variants:
-        decode = make_decoder(name)
+        decode = decoder(asked, shard, name, fp8_operands=fp8_operands)
         collectives[name] = collectives_of(decode)  # Python sees them only in this first step, which captures.
         before = bridge.launches()
         decode()
@@ -106,9 +95,6 @@ def steps(asked: Measurement) -> Samples:
     if shard.dtype is torch.float32:  # In bf16, rounding can change a choice of expert. `verify` judges that.
         check_equal(answers)
     trials = {name: timed(decode, MILLISECONDS) for name, decode in decoders.items()}
-    if asked.backend == "gloo":
-        variances = torch.zeros(asked.batch, 2)
-        trials["one all-reduce"] = timed(lambda: dist.all_reduce(variances), MILLISECONDS, calls=20)
     return {"ms": interleaved(trials, asked.rounds, warm_ups=2)}
 
 

@@ -1,25 +1,21 @@
 """Every figure at a small size. Times are only checked to be there."""
 
-import functools
 import pkgutil
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.figures import rank, targets
-from benchmarks.figures.patterns import PATTERNS
-from benchmarks.figures.targets import Target
 from hpu_tp.checks.bench import figures, timing
-from hpu_tp.checks.bench.rank import Measurement, check_equal, steps
+from hpu_tp.checks.bench.rank import check_equal, steps
 from hpu_tp.checks.bench.results import Spread, percentile
-from hpu_tp.checks.built_in import AUTO_ADAPTIVE, STOCK, VARIANTS, BuiltIn
+from hpu_tp.checks.built_in import AUTO_ADAPTIVE, VARIANTS, BuiltIn
 from hpu_tp.errors import HpuTpError
 from hpu_tp.watchdog import watch as watchdog
 from tests.ranks import run_on_ranks
 
 LAYERS = 2
-FIGURES = figures.FIGURES | targets.FIGURES
+FIGURES = figures.FIGURES
 COUNTING = {"PT_HPU_ENABLE_CACHE_METRICS": "1"}
 
 
@@ -40,18 +36,13 @@ def measure_here(asked):
 def in_these_ranks(plans):
     """Runs all the jobs here, which saves starting ranks for each."""
     figures.run_ranks = lambda asked: [measure_here(asked)]
-    rank.TOKENS, targets._ALL_LAYERS = (1, 4), 3
     return {name: figure for chosen, names in plans for name, figure in bench(chosen, names).items()}
 
 
 @pytest.fixture(scope="module")
 def found():
-    pair = [(small(), ["launches", "patterns", "calls", "tracing"]), (small(layers=1), ["depth"])]
-    return {
-        **run_on_ranks(in_these_ranks, 2, [(small("gaudi", layers=1), ["device"]), *pair], env=COUNTING)[0],
-        **run_on_ranks(in_these_ranks, 1, [(small(), ["emulator", "isolation"])])[0],
-        **run_on_ranks(in_these_ranks, 2, [(small(), ["gloo"])], emulate=False)[0],
-    }
+    plans = [(small("gaudi", layers=1), ["device"]), (small(), ["launches"])]
+    return run_on_ranks(in_these_ranks, 2, plans, env=COUNTING)[0]
 
 
 def medians(figure, table=0):
@@ -73,40 +64,6 @@ def test_minimax_launches(found):
     assert medians(found["launches"]) == {
         name: [bf16 * LAYERS + rest, fp8 * LAYERS + rest] for name, (bf16, fp8, rest) in expected.items()
     }
-    # Two layers are too few to hide the rest of the step, and the report must say so.
-    assert [(round(t.value.median, 2), t.met) for t in found["launches"].targets] == [(33.33, False), (1.5, False)]
-
-
-def test_other_models_take_one_launch_for_each_collective_of_their_layers(found):
-    stock_per_layer = {"bf16": {"Mixtral": 5, "Qwen3-MoE": 5, "Llama": 4}, "FP8": dict.fromkeys(PATTERNS, 6)}
-    for name, (stock, _safe, auto, collectives) in medians(found["patterns"]).items():
-        model, operands = name.split(", ")
-        opening = model == "Llama"
-        assert (stock, auto, collectives) == (3 * stock_per_layer[operands][model] + 6 + opening, 10 + opening, 8), name
-    (target,) = found["patterns"].targets
-    assert (target.value.median, target.met) == (1, True)
-
-
-def pattern_logits():
-    asked = Measurement(measure="patterns", backend="emulator", nproc=2, model=BuiltIn(None, 2), rounds=1, batch=2)
-    decoders = [functools.partial(rank.pattern_decoder, asked, each, True) for each in PATTERNS.values()]
-    return [[decoder(variant)() for variant in (STOCK, AUTO_ADAPTIVE)] for decoder in decoders]
-
-
-def test_the_patterns_give_the_same_answers_under_stock_and_auto():
-    for stock, auto in run_on_ranks(pattern_logits, 2)[1]:
-        assert stock.std() > 0
-        assert torch.equal(stock, auto)
-
-
-@pytest.mark.parametrize(
-    ("name", "rows", "judged"),
-    [("calls", 6, 4), ("gloo", 6, 1), ("tracing", 1, 1), ("emulator", 1, 1), ("isolation", 2, 0), ("depth", 3, 3)],
-)
-def test_timed_figures(found, name, rows, judged):
-    table = found[name].tables[0]
-    assert (table.source, len(table.rows), len(found[name].targets)) == ("timed-on-CPU", rows, judged)
-    assert {cell.samples for row in table.rows.values() for key, cell in row.items() if "memory" not in key} == {2}
 
 
 def test_the_gaudi_figure_runs_on_the_emulator_and_is_not_passed_off_as_a_gaudis(found):
@@ -132,7 +89,7 @@ def test_a_real_bridge_is_labelled_as_one_and_the_worst_rank_counts(monkeypatch)
     session = small("gaudi")
     assert session.measure(steps) == {"row": {"column": [3, 5]}}
     assert (session.timed, session.counted) == ("timed-on-Gaudi", "counted-on-Gaudi")
-    assert small("gloo").timed == "timed-on-CPU"
+    assert small().timed == "timed-on-CPU"
 
 
 def test_graphs_are_counted_in_fresh_processes(monkeypatch):
@@ -140,7 +97,6 @@ def test_graphs_are_counted_in_fresh_processes(monkeypatch):
     figure = bench(small(layers=3), ["graphs"])["graphs"]
     # auto's: the embedding, the first attention, any later attention, the MoE, the final norm, the logits, their order.
     assert medians(figure) == {"graphs": [11, 9, 8, 7]}
-    assert [target.met for target in figure.targets] == [True, True]
 
 
 def test_a_failed_figure_costs_no_other(monkeypatch):
@@ -148,8 +104,8 @@ def test_a_failed_figure_costs_no_other(monkeypatch):
         raise HpuTpError("a rank died")
 
     monkeypatch.setattr(figures, "run_ranks", die)
-    report = figures.run_bench(small(), {name: FIGURES[name] for name in ("tracing", "thresholds")}, lambda *_: None)
-    assert (report.failures, list(report.figures)) == ({"tracing": "a rank died"}, ["thresholds"])
+    report = figures.run_bench(small(), {name: FIGURES[name] for name in ("launches", "thresholds")}, lambda *_: None)
+    assert (report.failures, list(report.figures)) == ({"launches": "a rank died"}, ["thresholds"])
 
 
 def test_times_of_wrong_answers_are_refused():
@@ -164,12 +120,10 @@ def test_the_variants_take_turns_and_warm_ups_are_dropped():
     assert "".join(order) == "abcbcacab"
 
 
-def test_spreads_and_targets():
+def test_spreads():
     assert Spread.of([5, 1, 3, 2, 4]) == Spread(3, 2, 4, 5)
     assert Spread.of([7]) == Spread(7, 7, 7, 1)
     assert percentile(range(101), 99) == 99
-    assert [Target.at_most(limit, "", "estimated", [1, 2, 9]).met for limit in (1.9, 2)] == [False, True]
-    assert [Target.at_least(limit, "", "estimated", [1, 2, 9]).met for limit in (2, 2.1)] == [True, False]
 
 
 def is_recorded(folder, opts_out):
