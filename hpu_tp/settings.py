@@ -20,6 +20,7 @@ _UNSET: Any = ""  # For a default that depends on another setting.
 
 Mode = Literal["off", "safe", "auto"]
 QkNorm = Literal["split", "fused", "replicated", "adaptive"]
+Experts = Literal["listed", "stacked", "trial"]
 BroadcastRoute = Literal["auto", "device", "gloo", "queue"]
 Wire = Literal["native", "bf16"]
 Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
@@ -38,6 +39,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # By analysis/costs.py, these two pay in every mode and with any weights.
     qk_norm_tokens: Count = 2048
     isolate_bytes: Count = 64 * 2**20
+    experts: Experts | None = None  # The default follows the mode in force, which a plan can change.
     replay_audit: Annotated[int, Meta(ge=1, description="a whole number, 1 or more")] = 256
     broadcast: BroadcastRoute | None = None
     broadcast_timeout: Seconds = 1800.0
@@ -55,8 +57,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         for name, kind in (("mode", Mode), ("qk_norm", QkNorm), ("wire", Wire)):
             if getattr(self, name) not in get_args(kind):
                 raise InputError(f"{name}={getattr(self, name)!r} is not valid: use {_valid_values(kind)}")
-        if self.broadcast not in (None, *get_args(BroadcastRoute)):
-            raise InputError(f"broadcast={self.broadcast!r} is not valid: use {_valid_values(BroadcastRoute)}")
+        for name, choices in (("experts", Experts), ("broadcast", BroadcastRoute)):
+            if getattr(self, name) not in (None, *get_args(choices)):
+                raise InputError(f"{name}={getattr(self, name)!r} is not valid: use {_valid_values(choices)}")
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ) -> "Settings":

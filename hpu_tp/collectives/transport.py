@@ -20,6 +20,8 @@ from hpu_tp.errors import InputError
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 _functional_gather = getattr(functional, "all_gather_single", functional.all_gather_tensor)
+_traced_sum = torch.ops._c10d_functional.all_reduce
+_wait_for = torch.ops._c10d_functional.wait_tensor
 
 _UNKNOWN_TO_GLOO = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 
@@ -93,7 +95,8 @@ class Transport:
 
     def all_reduce(self, x: Tensor) -> None:
         if is_compiling():
-            dist.all_reduce(x, group=self._group)  # Intel's backend makes this form in-place, and no other.
+            # The graph of `dist.all_reduce`, which Intel's backend makes in-place, without its guards that run Python.
+            x.copy_(_wait_for(_traced_sum(x, "sum", self._group.group_name)))
         else:
             self.start_all_reduce(x).wait()
             _increment_version((x,))

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from hpu_tp.emulator import COUNTS
+from hpu_tp.emulator.faults import inject_expert_faults
 from hpu_tp.emulator.flags import Flags
 from hpu_tp.emulator.launch import GraphLaunch, InFlight
-from hpu_tp.emulator.memory import DeviceBuffer, OnHost
+from hpu_tp.emulator.memory import DeviceBuffer, OnHost, Operand
 from hpu_tp.emulator.nodes import ComputeNode, Node, post_order
 from hpu_tp.emulator.tensors import LazyTensor
 
@@ -27,7 +28,8 @@ class Device:
         self._pending: dict[int, weakref.ref[LazyTensor]] = {}
         self._node_numbers = itertools.count()
         self._nodes_since_step = self._ops_since_step = 0
-        self._staging = self._in_compiled_region = False
+        self._staging = False
+        self._region_inputs: set[Operand] | None = None
         self.dry_run = self.compile_only = False
         self.configure(Flags({}))
 
@@ -79,7 +81,7 @@ class Device:
     def finish_op(self) -> None:
         """Counts one top-level operation against the limits on the size of a graph."""
         self._ops_since_step += 1
-        if self._in_compiled_region:
+        if self._region_inputs is not None:
             return
         flags = self.flags
         if (
@@ -90,13 +92,13 @@ class Device:
             self.step()
 
     @contextlib.contextmanager
-    def compiled_region(self) -> Iterator[None]:
-        outer, self._in_compiled_region = self._in_compiled_region, True
+    def compiled_region(self, inputs: Iterable[LazyTensor]) -> Iterator[None]:
+        outer, self._region_inputs = self._region_inputs, {lazy.operand for lazy in inputs}
         try:
             yield
         finally:
-            self._in_compiled_region = outer
             self.step()
+            self._region_inputs = outer
 
     def start_stage_submission(self) -> None:
         if self.flags.stage_submission:
@@ -126,12 +128,27 @@ class Device:
         for node in nodes:
             node.after = []
         launch = GraphLaunch(nodes, self.flags.signal_from_graph)
+        launch.inputs = self._count_inputs(launch)
+        if self._region_inputs is not None:
+            inject_expert_faults(launch.recipe, self._region_inputs)
         if self.capture is not None:
             launch.scratch = list(launch.results - {lazy.buffer for lazy in live})
             self.capture.append(launch)
         self.submit(launch)
 
+    def _count_inputs(self, launch: GraphLaunch) -> int:
+        """A lazy graph cuts each view from its base again, so it takes only bases. A compiled graph does that for the
+        views that it makes itself, and takes each of the others as a tensor of its own."""
+        if self.flags.lazy_mode:
+            return len(launch.operands - launch.results)
+        read = {operand for node in launch.recipe for operand in node.operands if operand[0] not in launch.results}
+        if (given := self._region_inputs) is None:
+            return len(read)
+        cut_here = {buffer for buffer, _ in read} - {buffer for buffer, _ in read & given}
+        return len(read & given) + len(cut_here)
+
     def submit(self, launch: GraphLaunch) -> None:
+        COUNTS["inputs"] += launch.inputs
         self.count_launch(launch.key, has_recipe=bool(launch.recipe))
         if self.dry_run:
             return

@@ -5,6 +5,11 @@
 All-reduces are numbered from 1 as they are issued, starting again after `period`. A faulty one misbehaves only when
 it shares its launch with the compute before it, so a break cures it. `flaky` is `wrong` in one execution of five,
 and `seed=N` makes those draws repeatable. A wrong sum has `error`, by default 1, added to its first element.
+
+    HPU_EMULATOR_FAULTS="slow_experts=stacked wrong_experts=listed"
+
+A compiled call of the experts is slow, or on the last rank wrong, if its weights have that form: `listed` if the graph
+was given each, and `stacked` if it cut them from one tensor.
 """
 
 import dataclasses
@@ -13,17 +18,23 @@ import itertools
 import os
 import random
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
 
 import torch
+import torch.distributed as dist
 
 from hpu_tp.emulator.exchanges import Exchange, Finish
-from hpu_tp.emulator.nodes import CollectiveNode, ComputeNode
+from hpu_tp.emulator.memory import Operand
+from hpu_tp.emulator.nodes import CollectiveNode, ComputeNode, Kernel
 from hpu_tp.errors import InputError
 
 VARIABLE = "HPU_EMULATOR_FAULTS"
 FLAKY_CHANCE = 0.2
+SLOW_SECONDS = 0.03
 _KINDS = ("wrong", "hang", "flaky")
+_EXPERT_FAULTS = {f"{kind}_experts={form}" for kind in ("slow", "wrong") for form in ("listed", "stacked")}
+_FIRST_WEIGHT = 3  # After the tokens, their experts and their shares.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +53,14 @@ class _FaultyExchange(Exchange):
 
 class _Faults:
     def __init__(self, text: str) -> None:
+        self._expert_faults = _EXPERT_FAULTS.intersection(text.split())
         try:
-            words = dict(word.split("=") for word in text.split())
+            words = dict(word.split("=") for word in text.split() if word not in _EXPERT_FAULTS)
             self._error = float(words.pop("error", 1))
             options = {name: [int(number) for number in numbers.split(",")] for name, numbers in words.items()}
         except ValueError:
-            options = {}
-        if not options or options.keys() - {*_KINDS, "period", "seed"}:
+            options = {"unreadable": []}
+        if not (options or self._expert_faults) or options.keys() - {*_KINDS, "period", "seed"}:
             raise InputError(
                 f"{VARIABLE}={text!r} is not valid: write it like 'wrong=17,40 hang=3 flaky=63 period=125'"
             )
@@ -66,6 +78,17 @@ class _Faults:
                     fields = {field.name: getattr(exchange, field.name) for field in dataclasses.fields(exchange)}
                     collective.exchange = _FaultyExchange(**fields, fault=kind, error=self._error, draws=self._draws)
 
+    def spoil_experts(self, kernel: Kernel, form: str) -> Kernel:
+        def spoiled(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+            [result] = kernel(tensors)
+            if f"slow_experts={form}" in self._expert_faults:
+                time.sleep(SLOW_SECONDS)
+            if f"wrong_experts={form}" in self._expert_faults and _on_last_rank():
+                result[(0,) * result.dim()] += self._error
+            return [result]
+
+        return spoiled
+
 
 _parsed = functools.cache(_Faults)
 
@@ -74,6 +97,21 @@ def inject_faults(recipe: Sequence[ComputeNode], collectives: Sequence[Collectiv
     """Call it once for each new launch. Its replays keep the faults."""
     if collectives and (text := os.environ.get(VARIABLE, "").strip()):
         _parsed(text).inject(recipe, collectives)
+
+
+def inject_expert_faults(recipe: Sequence[ComputeNode], given: Collection[Operand]) -> None:
+    """For each launch of a compiled graph that was `given` these inputs."""
+    text = os.environ.get(VARIABLE, "").strip()
+    if not text:
+        return
+    for node in recipe:
+        if "mixture_of_experts" in node.name:
+            form = "listed" if node.operands[_FIRST_WEIGHT] in given else "stacked"
+            node.kernel = _parsed(text).spoil_experts(node.kernel, form)
+
+
+def _on_last_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1
 
 
 def _only_copies_a_view(recipe: Sequence[ComputeNode]) -> bool:

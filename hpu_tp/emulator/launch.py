@@ -23,6 +23,7 @@ class GraphLaunch:
         )
         self.collectives = [node for node in nodes if isinstance(node, CollectiveNode)]
         self.key = _structure([*self.recipe, *self.collectives])
+        self.inputs = 0
         self.scratch: list[DeviceBuffer] = []
         self._early = self._signalled() if signal_from_graph else []
         inject_faults(self.recipe, self.collectives)

@@ -91,6 +91,17 @@ def _fp8(*args: Any, **tuning: int) -> torch.Tensor:
     return _mix(hidden.float() * scale, routes, shares, _projection(fused, permuted, fused_scales), narrow, *options)
 
 
+# torch tries the overloads in this order, which is the bridge's. It prints each tensor that it cannot take for a
+# float, so a call of the next one that does not name it waits for the device here.
+@_overload(
+    ".fp8_fused_weights_scalars",
+    "Tensor[] w12, Tensor[] w3, float d_scale_hidden_states, float[] d_scale_intermediate_hidden_states, "
+    "float[] d_scale_w12, float[] d_scale_w3",
+)
+def _fp8_scalars(*args: Any, **tuning: int) -> torch.Tensor:
+    return _fp8(*args[:5], *map(torch.tensor, args[5:9]), *args[9:])
+
+
 @_overload(
     ".fp8_fused_weights_dynamic",
     "Tensor[] w12, Tensor[] w3, Tensor d_scale_hidden_states, Tensor[] d_scale_w12, Tensor[] d_scale_w3",

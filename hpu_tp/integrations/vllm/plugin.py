@@ -13,10 +13,13 @@ from hpu_tp.integrations.vllm.speedups import (
     block_fp8,
     decode_inputs,
     dispatch,
+    expert_overload,
     graph_key,
     metadata,
     replay,
+    router,
     sampling,
+    stacked_experts,
     steps,
 )
 from hpu_tp.settings import PREFIX, Settings
@@ -54,6 +57,9 @@ PARTS: tuple[type[Part], ...] = (
     penalties.OutputSoFar,
     attention.WideQkNorm,
     steps.ModelSteps,
+    router.OneGroupRouter,
+    expert_overload.ExpertOverload,
+    stacked_experts.StackedExperts,
     replay.DecodeReplay,
     dispatch.GroupedDispatch,
     block_fp8.BlockFp8Sizes,
