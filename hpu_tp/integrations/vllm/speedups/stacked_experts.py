@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from hpu_tp import bridge
-from hpu_tp.integrations.vllm import communicator
 from hpu_tp.integrations.vllm.hook_points import DeclinedError
 from hpu_tp.integrations.vllm.parts import Part, on_all_ranks
 from hpu_tp.integrations.vllm.speedups.expert_calls import bits_of, expert_layers, sample_call
+from hpu_tp.integrations.vllm.status import mode_in_force
 
 # Each list that the operator may read, and the layer's parameters that it may be cut from.
 _WEIGHTS = {
@@ -49,7 +49,7 @@ class StackedExperts(Part):
     name = "stacked_experts"
 
     def after_wrapping(self) -> None:
-        is_auto = communicator.mode_in_force(self.settings) == "auto"
+        is_auto = mode_in_force(self.settings) == "auto"
         form = self.settings.experts or ("trial" if is_auto else "listed")
         self._layers = expert_layers(self.model)
         if bridge.state() is not bridge.State.EAGER:
