@@ -2,7 +2,7 @@
 
 import importlib.metadata
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 
 def installed_version(distribution: str) -> str | None:

@@ -47,16 +47,12 @@ def test_the_readme_example_runs_and_is_analyzed(tmp_path):
     assert "example.py:11" in run_command(analyze, tmp_path)
 
 
-def test_the_readme_repeats_the_figures_of_the_page_on_runners():
-    def figures(page):
-        return re.findall(r"(?m)^[^\n]*?\| (\d{3}) \| \**(\d{3})\** \|", (ROOT / page).read_text())
-
-    assert len(figures("README.md")) == 5
-    assert figures("README.md") == figures("docs/runners.md")
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]) <= 14_000
 
 
 def test_the_communicator_example_runs(tmp_path):
-    (tmp_path / "example.py").write_text(blocks("docs/communicator.md", "python")[0])
+    (tmp_path / "example.py").write_text(blocks("docs/python.md", "python")[0])
     assert run_command("hpu-tp run --emulate --nproc 2 example.py", tmp_path).count("torch.Size([2, 8])") == 2
 
 
@@ -66,7 +62,7 @@ def test_tune_takes_a_command_that_starts_its_own_ranks(tmp_path):
     if not shutil.which("unshare") or finished(*private_network, "ip link set lo up").returncode:
         pytest.skip("this user cannot make a network namespace")
     shutil.copy(ROOT / "tests/checks/small_program.py", tmp_path / "program.py")
-    [command] = re.findall(r"^hpu-tp tune -- torchrun .*", (ROOT / "docs/plans.md").read_text(), re.MULTILINE)
+    [command] = re.findall(r"^hpu-tp tune -- torchrun .*", (ROOT / "docs/tools.md").read_text(), re.MULTILINE)
     command = command.replace("tune", "tune --emulate --no-stock --repeats 1", 1)
     output_of(*private_network, f"ip link set lo up; {command}", cwd=tmp_path)
     assert [site.verdict for site in load_plan(tmp_path / "plan.json").sites.values()] == ["isolate"] * 6

@@ -29,7 +29,7 @@ def test_installing_changes_no_other_package_and_shadows_no_bridge(home):
 def test_the_installed_demo_runs(home):
     output_of(home / "venv/bin/hpu-tp", "demo", "--layers", "2", "--json", "demo.json", cwd=home)
     variants = json.loads((home / "demo.json").read_text())["variants"]
-    assert variants["stock"]["collectives_per_step"] == 4 * 2 + 2
+    assert variants["fork"]["collectives_per_step"] == 4 * 2 + 2
     assert variants["auto_adaptive"]["max_abs_error"] < 1e-4
 
 

@@ -1,4 +1,4 @@
-"""What one rank did, in order. These structs are also the lines of a trace file: see docs/traces.md."""
+"""What one rank did, in order. These structs are also the lines of a trace file: see docs/tools.md."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Traces on disk: one file of JSON lines per rank. docs/traces.md describes the format."""
+"""Traces on disk: one file of JSON lines per rank. docs/tools.md describes the format."""
 
 import codecs
 import contextlib

@@ -70,13 +70,13 @@ class BuiltIn(Struct, frozen=True):
 
 
 class Variant(Struct, frozen=True):
-    calls: Literal["stock", "unguarded", "off", "safe", "auto"]
+    calls: Literal["fork", "unguarded", "off", "safe", "auto"]
     qk_norm: QkNorm
     layer_marks: bool = True
 
     def collectives(self, settings: Settings, group: dist.ProcessGroup | None = None) -> Peers:
-        if self.calls == "stock" or self.calls == "unguarded":
-            return Stock(group, mark=self.calls == "stock")
+        if self.calls == "fork" or self.calls == "unguarded":
+            return Stock(group, mark=self.calls == "fork")
         plan = settings.plan if self.calls == "auto" else None
         return Communicator(group, msgspec.structs.replace(settings, mode=self.calls, qk_norm=self.qk_norm, plan=plan))
 
@@ -85,12 +85,12 @@ class Variant(Struct, frozen=True):
         return ModelOptions(qk_norm=self.qk_norm, qk_norm_tokens=tokens, layer_marks=self.layer_marks, **others)
 
 
-STOCK, STOCK_FUSED, UNGUARDED = "stock", "stock_fused", "unguarded"
+FORK, FORK_FUSED, UNGUARDED = "fork", "fork_fused", "unguarded"
 SAFE_FUSED, SAFE_ADAPTIVE, AUTO_ADAPTIVE = "safe_fused", "safe_adaptive", "auto_adaptive"
 VARIANTS = {
-    STOCK: Variant("stock", "split"),
-    "stock_no_layer_marks": Variant("stock", "split", layer_marks=False),
-    STOCK_FUSED: Variant("stock", "fused"),
+    FORK: Variant("fork", "split"),
+    "fork_no_layer_marks": Variant("fork", "split", layer_marks=False),
+    FORK_FUSED: Variant("fork", "fused"),
     UNGUARDED: Variant("unguarded", "replicated"),  # vllm-fork PR 2228.
     SAFE_FUSED: Variant("safe", "fused"),
     SAFE_ADAPTIVE: Variant("safe", "adaptive"),

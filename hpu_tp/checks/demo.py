@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpu_tp import bridge
 from hpu_tp.checks import reference
-from hpu_tp.checks.built_in import SAFE_FUSED, STOCK, UNGUARDED, VARIANTS, BuiltIn, Variant, collectives_of
+from hpu_tp.checks.built_in import FORK, SAFE_FUSED, UNGUARDED, VARIANTS, BuiltIn, Variant, collectives_of
 from hpu_tp.launch.job import Backend, Job, joined_world
 from hpu_tp.models.runner import Runner
 from hpu_tp.settings import Settings, given_values
@@ -78,9 +78,9 @@ class DemoResult(Struct, frozen=True, kw_only=True):
 def run_demo(
     model: BuiltIn, tp: int, *, use_bridge: bool, use_reference: bool, on_progress: Callable[[str, int, int], None]
 ) -> DemoResult:
-    """Without `use_reference`, it compares with `stock`."""
+    """Without `use_reference`, it compares with `fork`."""
     qk_norm = given_values().get("qk_norm", "adaptive")
-    variants = {name: VARIANTS[name] for name in (STOCK, UNGUARDED, SAFE_FUSED)}
+    variants = {name: VARIANTS[name] for name in (FORK, UNGUARDED, SAFE_FUSED)}
     variants |= {f"safe_{qk_norm}": Variant("safe", qk_norm), f"auto_{qk_norm}": Variant("auto", qk_norm)}
     backend: Backend = "gloo" if not use_bridge else "gaudi" if bridge.installed() else "emulator"
     model.check_host(ranks_on_host=backend != "gaudi", use_reference=use_reference)
@@ -97,7 +97,7 @@ def run_demo(
     env = {} if backend == "gloo" else {**bridge.lazy_collective_flags(), "PT_HPU_ENABLE_CACHE_METRICS": "1"}
     Job(decode_variants, request, tp, backend == "emulator", env, _STALL_SECONDS).finish(keep)
     on_progress("Comparing the answers", 0, 1)
-    expected = _logits(decoded[STOCK])[0]
+    expected = _logits(decoded[FORK])[0]
     if use_reference:
         expected = reference.Reference(checkpoint).logits(prompts, expected.argmax(dim=-1))
     return DemoResult(
@@ -107,9 +107,9 @@ def run_demo(
         expert_parallel=model.expert_parallel,
         dtype=model.dtype,
         backend=backend,
-        graphs=decoded[STOCK][0].graphs,
-        reference="transformers" if use_reference else "stock",
-        replicated_bytes_per_rank=decoded[STOCK][0].replicated_bytes,
+        graphs=decoded[FORK][0].graphs,
+        reference="transformers" if use_reference else "fork",
+        replicated_bytes_per_rank=decoded[FORK][0].replicated_bytes,
         variants={name: _judge(name, request, by_rank, expected) for name, by_rank in decoded.items()},
     )
 

@@ -21,10 +21,10 @@ def demo(
     expert_parallel: shared.ExpertParallel = False,
     no_bridge: Annotated[bool, typer.Option("--no-bridge", help="Run on plain gloo, with no launches.")] = False,
     no_reference: Annotated[
-        bool, typer.Option("--no-reference", help="Compare with stock, for a model too large for transformers.")
+        bool, typer.Option("--no-reference", help="Compare with the row fork, for a model too large for transformers.")
     ] = False,
 ) -> None:
-    """Decode MiniMax-M2 as stock vLLM does and with hpu_tp, and compare launches and answers.
+    """Decode MiniMax-M2 as vllm-fork does and with hpu_tp, and compare launches and answers.
 
     It uses the Gaudi bridge if one is installed, and otherwise the emulator.
     """

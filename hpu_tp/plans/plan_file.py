@@ -1,4 +1,4 @@
-"""A plan: the safeguards that runs have shown to be removable, and what they ran. docs/plans.md has the format."""
+"""A plan: the safeguards that runs have shown to be removable, and what they ran. docs/tools.md has the format."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""What `hpu-tp probe` found on one machine, and its file: one JSON object. docs/probe.md describes the format."""
+"""What `hpu-tp probe` found on one machine, and its file: one JSON object. docs/tools.md describes the format."""
 
 from typing import Annotated, Literal
 

@@ -21,17 +21,17 @@ def render(result: DemoResult) -> Group:
     table.add_column("q/k norm", no_wrap=True)
     for heading in ("Launches", "Fewer by", "Collectives", "Max error", "Tokens", "Check"):
         table.add_column(heading, justify="right")
-    stock = result.variants["stock"].launches_per_step
+    fork = result.variants["fork"].launches_per_step
     for name, variant in result.variants.items():
-        table.add_row(name, variant.qk_norm, *_launches(variant, stock), *_answers(variant))
+        table.add_row(name, variant.qk_norm, *_launches(variant, fork), *_answers(variant))
     return Group(Text(title, style="bold"), table, *map(Text, _notes(result)), _verdict(result))
 
 
-def _launches(variant: VariantResult, stock: int | None) -> tuple[str, str, str]:
+def _launches(variant: VariantResult, fork: int | None) -> tuple[str, str, str]:
     launches, collectives = variant.launches_per_step, str(variant.collectives_per_step)
-    if not launches or not stock:
+    if not launches or not fork:
         return "-", "-", collectives
-    return str(launches), "-" if launches == stock else f"{stock / launches:.2f}x", collectives
+    return str(launches), "-" if launches == fork else f"{fork / launches:.2f}x", collectives
 
 
 def _answers(variant: VariantResult) -> tuple[str, str, Text]:
@@ -40,7 +40,7 @@ def _answers(variant: VariantResult) -> tuple[str, str, Text]:
 
 
 def _notes(result: DemoResult) -> list[str]:
-    if result.variants["stock"].launches_per_step is not None:
+    if result.variants["fork"].launches_per_step is not None:
         source = _SOURCES[result.backend] + (" Steps replay HPU graphs." if result.graphs else " Steps use no graph.")
     elif result.backend == "gloo":
         source = "This ran on plain gloo with no bridge, so there are no launches to count."
@@ -49,8 +49,8 @@ def _notes(result: DemoResult) -> list[str]:
     notes = [
         f"Counts are for one decode step. Answers are compared with {result.reference}.",
         source,
-        "stock makes vllm-fork's calls, and unguarded deletes their graph breaks, as its PR 2228 does.",
-        "The others are a mode of hpu_tp and a q/k norm. safe_fused is the default.",
+        "fork makes vllm-fork's calls, and unguarded deletes their graph breaks, as its PR 2228 does.",
+        "The others are a mode of hpu_tp and a q/k norm. safe_adaptive is the default.",
     ]
     if result.replicated_bytes_per_rank:
         extra = result.replicated_bytes_per_rank / 2**20

@@ -52,9 +52,9 @@ def medians(figure, table=0):
 def test_minimax_launches(found):
     # For each layer with bf16 and with FP8 operands, and for the rest of the step.
     expected = {
-        "stock": (9, 10, 6),
-        "stock_no_layer_marks": (9, 10, 6),
-        "stock_fused": (7, 8, 6),
+        "fork": (9, 10, 6),
+        "fork_no_layer_marks": (9, 10, 6),
+        "fork_fused": (7, 8, 6),
         "unguarded": (4, 6, 4),
         "safe_fused": (6, 6, 6),
         "safe_adaptive": (4, 4, 6),
@@ -109,8 +109,8 @@ def test_a_failed_figure_costs_no_other(monkeypatch):
 
 
 def test_times_of_wrong_answers_are_refused():
-    with pytest.raises(HpuTpError, match="fast and stock give different logits"):
-        check_equal({"stock": torch.arange(3.0), "fast": torch.tensor([0, 1, 2.1])})
+    with pytest.raises(HpuTpError, match="fast and fork give different logits"):
+        check_equal({"fork": torch.arange(3.0), "fast": torch.tensor([0, 1, 2.1])})
 
 
 def test_the_variants_take_turns_and_warm_ups_are_dropped():

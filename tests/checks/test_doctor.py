@@ -19,6 +19,7 @@ from hpu_tp.checks.doctor import (
 )
 from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings
+from tests import manual
 from tests.checks.waiting import wait_for
 from tests.commands import ROOT
 
@@ -72,8 +73,8 @@ def test_a_killed_doctor_leaves_nothing_behind(tmp_path):
 def test_the_page_explains_every_rule():
     source = (ROOT / "hpu_tp/checks/doctor.py").read_text()
     rules = set(re.findall(r'"([a-z]+(?:-[a-z0-9]+)+)"', source)) - set(examine(emulate=False, environ={}).versions)
-    assert len(rules) > 15
-    assert rules <= set(re.findall(r"`([\w-]+)`", (ROOT / "docs/doctor.md").read_text()))
+    assert "plugin-dropped" in rules
+    assert rules <= set(re.findall(r"`([\w-]+)`", manual.section("tools", "doctor")))
 
 
 def test_no_bridge_is_only_a_note():

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from tests import manual
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = [
     pytest.param(page, command, output, id=command)
-    for page in ((ROOT / "docs" / name).read_text() for name in ("hangs.md", "doctor.md"))
+    for page in (manual.section("tools", heading) for heading in ("Hangs", "doctor"))
     for command, output in re.findall(r"```console\n\$ (.*?)\n(.*?)```", page, re.DOTALL)
 ]
 

@@ -30,12 +30,13 @@ from hpu_tp.cli.app import main
 from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.plans.probe_file import load_probe, save_probe
 from hpu_tp.reports.probe import render
+from tests import manual
 from tests.checks import probe_stand_in
 from tests.checks.chain import Chain
 from tests.commands import ROOT
 from tests.ranks import run_on_ranks
 
-PAGE = (Path(__file__).parents[2] / "docs" / "probe.md").read_text()
+PAGE = manual.section("tools", "probe")
 COMMAND, EXCERPT = re.search(r"```console\n\$ (.*?)\n(.*?)```", PAGE, re.DOTALL).groups()
 
 

@@ -17,6 +17,7 @@ from hpu_tp.checks.verify.verifier import Verifier
 from hpu_tp.errors import InputError
 from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.plans.probe_file import save_probe
+from tests import manual
 from tests.checks.chain import Chain
 from tests.checks.fault_trials import run_trial
 from tests.plans.probes import EXACT, contradicting, made_up
@@ -47,7 +48,7 @@ def test_exactly_the_faulty_sites_are_pinned(kind, seed):
 
 
 def test_the_manuals_faults_fire():
-    faults = re.search(r'HPU_EMULATOR_FAULTS="(.*?)"', (ROOT / "docs/plans.md").read_text())[1]
+    faults = re.search(r'HPU_EMULATOR_FAULTS="(.*?)"', manual.page("contributing"))[1]
     with contextlib.closing(Chain(125, mirrored=True)) as ranks:
         ranks.variables = {"HPU_EMULATOR_FAULTS": faults}
         verifier = Verifier(ranks, "split")

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from hpu_tp.cli.app import main
+from tests import manual
 from tests.recording import EXAMPLES, SAVED_TRACE
 
 HANGS = """\
@@ -64,7 +65,7 @@ def test_the_example_and_its_saved_trace_give_the_same_report(analyze, tmp_path)
     assert json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
     assert sorted(file.name for file in (tmp_path / "traces").iterdir()) == ["rank-0.jsonl", "rank-1.jsonl"]
     assert analyze("--json", "report.json", "traces").report == live.report
-    sample = (EXAMPLES.parent / "docs" / "analyze.md").read_text().split("```text\n")[1].partition("```")[0]
+    sample = manual.section("tools", "analyze").split("```text\n")[1].partition("```")[0]
     assert set(sample.splitlines()) <= {line.rstrip() for line in live.out.splitlines()}
 
 

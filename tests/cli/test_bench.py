@@ -33,7 +33,7 @@ def test_it_counts_launches_on_the_emulator(run):
     assert status == 0, err
     assert "counted-on-emulator" in out
     report = msgspec.json.decode(Path("bench.json").read_bytes(), type=BenchReport)
-    assert [cell.median for cell in report.figures["launches"].tables[0].rows["stock"].values()] == [15, 16]
+    assert [cell.median for cell in report.figures["launches"].tables[0].rows["fork"].values()] == [15, 16]
 
 
 def test_a_narrow_terminal_keeps_the_variants_names_whole(run, monkeypatch):

@@ -6,17 +6,15 @@ import signal
 import subprocess
 import sys
 import types
-from pathlib import Path
 
 import psutil
 import pytest
 
 from hpu_tp.checks import reference
+from tests import manual
 from tests.models.tiny import TINY, greedy_logits
 
-MANUAL = "".join(
-    (Path(__file__).parents[2] / "docs" / page).read_text() for page in ("performance.md", "minimax-m2.md")
-)
+MANUAL = manual.page("performance") + manual.section("python", "The built-in runner")
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +35,7 @@ def test_the_whole_depth_saves_launches_and_keeps_the_answers(tmp_path):
     variants = json.loads((tmp_path / "demo.json").read_text())["variants"]
     counts = {name: (row["launches_per_step"], row["collectives_per_step"]) for name, row in variants.items()}
     assert counts == {
-        "stock": (564, 250),
+        "fork": (564, 250),
         "unguarded": (252, 126),
         "safe_fused": (378, 188),
         "safe_adaptive": (254, 126),
@@ -81,7 +79,7 @@ def test_without_a_reference_it_needs_no_transformers(run, folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, out, err = run("demo", "--model", folder, "--tp", 1, "--no-reference", "--no-bridge")
     assert status == 0, err
-    assert "every variant match stock" in out
+    assert "every variant match fork" in out
 
 
 def test_the_manuals_script(run, folder, tmp_path):

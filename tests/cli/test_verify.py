@@ -1,4 +1,4 @@
-"""`hpu-tp verify`, `hpu-tp tune` and the nightly scripts, as docs/plans.md uses them."""
+"""`hpu-tp verify`, `hpu-tp tune` and the nightly scripts, as docs/tools.md uses them."""
 
 import os
 import re
@@ -14,10 +14,11 @@ import pytest
 
 from hpu_tp import emulator
 from hpu_tp.plans.plan_file import load_plan
+from tests import manual
 from tests.checks.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
-COMMANDS = re.findall(r"^(?:hpu-tp|scripts/(?:accuracy|hang)).*?(?= *#|$)", (ROOT / "docs/plans.md").read_text(), re.M)
+COMMANDS = re.findall(r"^hpu-tp.*?(?= *#|$)", manual.section("tools", "verify and tune"), re.M)
 
 # It reports as a Communicator would, without the seconds that importing torch takes.
 STAND_IN = """

@@ -75,7 +75,7 @@ def test_the_face_is_hidden_and_the_package_loads_no_torch():
 
 
 def test_the_manuals_example_runs_and_exits_cleanly(tmp_path):
-    script, command, output = re.findall(r"```\w+\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1:4]
+    script, command, output = re.findall(r"```\w+\n(.*?)```", MANUAL.read_text(), re.DOTALL)[:3]
     (tmp_path / "example.py").write_text(script)
     arguments = [sys.executable, "-m", "hpu_tp", *command.split()[2:]]
     env = {**os.environ, **dict([command.split()[0].split("=")])}

@@ -1,4 +1,4 @@
-"""Public incidents around collectives. docs/incidents.md links to each."""
+"""Public incidents around collectives. docs/rules.md links to each."""
 
 import gc
 import random

@@ -1,4 +1,4 @@
-"""Public incidents with breaks that guard no collective. docs/incidents.md links to each.
+"""Public incidents with breaks that guard no collective. docs/rules.md links to each.
 
 Each program must get the verdict `keep`, and must launch the same graphs inside a captured step of `auto`.
 """

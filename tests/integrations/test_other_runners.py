@@ -1,4 +1,4 @@
-"""SGLang's communicator, and the edits that docs/runners.md gives for SGLang and for inline collectives."""
+"""SGLang's communicator, and the edits that docs/python.md gives for SGLang and for inline collectives."""
 
 import re
 import sys
@@ -14,7 +14,7 @@ from hpu_tp import bridge
 from hpu_tp.integrations.sglang import HpuCommunicator
 from tests.ranks import run_on_ranks
 
-MANUAL = Path(__file__).parents[2] / "docs" / "runners.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "python.md"
 COUNTING = {"PT_HPU_ENABLE_CACHE_METRICS": "1"}
 
 

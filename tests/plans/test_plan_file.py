@@ -26,7 +26,7 @@ def assert_opens_whole(text, path):
 
 
 def test_the_manuals_plan_opens_whole(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "plans.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "tools.md").read_text()
     (tmp_path / "plan.json").write_text(text := re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])
     assert_opens_whole(text, tmp_path / "plan.json")
 

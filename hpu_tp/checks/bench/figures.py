@@ -9,7 +9,7 @@ from hpu_tp.analysis import costs
 from hpu_tp.checks.bench import rank
 from hpu_tp.checks.bench.rank import Measurement
 from hpu_tp.checks.bench.results import BenchReport, Figure, Samples, Source, Table, describe_machine, percentile
-from hpu_tp.checks.built_in import AUTO_ADAPTIVE, SAFE_FUSED, STOCK, UNGUARDED, BuiltIn
+from hpu_tp.checks.built_in import AUTO_ADAPTIVE, FORK, SAFE_FUSED, UNGUARDED, BuiltIn
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.job import Backend, Job
 from hpu_tp.plans.probe_file import Probe
@@ -85,7 +85,7 @@ def launches(session: Session) -> Figure:
 
 
 def graphs(session: Session) -> Figure:
-    recipes = {name: _warm_up(session, name)["recipes"] for name in (STOCK, UNGUARDED, SAFE_FUSED, AUTO_ADAPTIVE)}
+    recipes = {name: _warm_up(session, name)["recipes"] for name in (FORK, UNGUARDED, SAFE_FUSED, AUTO_ADAPTIVE)}
     title = f"Distinct graphs compiled for a decode step: {session.workload}"
     return Figure([Table.of(title, session.counted, {"graphs": recipes})])
 

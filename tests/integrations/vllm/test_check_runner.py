@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests import manual
 from tests.integrations.vllm.manual import ROOT
 from tools.runner import command, sample
 from tools.runner.cases import CASES, EngineCase, run_case
@@ -34,7 +35,7 @@ def test_only_a_crash_that_happens_without_the_plugin_is_excused(rig, setup, ver
 
 
 def test_the_page_reports_every_case():
-    assert set(CASES) <= set(re.findall(r"`([\w-]+)`", (ROOT / "docs/runners.md").read_text()))
+    assert set(CASES) <= set(re.findall(r"[\w-]+", manual.section("vllm", "Releases") + manual.page("performance")))
 
 
 def test_a_folder_that_holds_no_runner_is_refused(tmp_path):
