@@ -1,6 +1,9 @@
 """What each mode does to the lazy graph before a collective: a break, an isolating op, both or neither."""
 
+from typing import Any
+
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from hpu_tp import bridge, kinds
 from hpu_tp.analysis.verdicts import Verdict
@@ -9,6 +12,9 @@ from hpu_tp.collectives.sites import current_call
 from hpu_tp.plans.gate import Gate
 from hpu_tp.plans.trial import UNTRACED
 from hpu_tp.settings import Settings
+
+LAYER_END = "layer-end"
+"""In a plan, the rule of a break after a layer that launches compute and guards no collective."""
 
 
 class Breaks:
@@ -56,6 +62,17 @@ class AutoBreaks(Breaks):
             return "keep" if verdict == "isolate" and not may_copy else verdict
         call = current_call(x, analysis.producer(x) if analysis else "")
         return self._gate.decide(call, verdict, judgement.rule if judgement else UNTRACED, may_copy=may_copy)
+
+    def after_layer(self, output: Any) -> tuple[Verdict, Any]:
+        """The verdict on a runner's break after a layer, and the layer's output, which a trial may give an error."""
+        analysis = steps.live_analysis()
+        x = next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None)
+        if analysis is None or x is None or not analysis.is_needless():
+            return "keep", output
+        if self._gate is None:
+            return "drop", output
+        verdict = self._gate.decide(current_call(x, analysis.producer(x)), "drop", LAYER_END, may_copy=True)
+        return verdict, self._gate.passed_on(output)
 
 
 BREAKS_OF_MODE: dict[str, type[Breaks]] = {"off": StockBreaks, "safe": Breaks, "auto": AutoBreaks}

@@ -34,13 +34,13 @@ class Communicator(TensorCollectives):
         self.settings, self._gate = settings, _ = start_up(group, settings or Settings.from_env())
         # The bridge's other two groups break the graph themselves, or have no graph. A gloo group needs no device.
         is_deferred = bridge.state() is bridge.State.LAZY_COLLECTIVES and transport.backend_of(group) != "gloo"
-        breaks = BREAKS_OF_MODE[settings.mode](settings, self._gate) if is_deferred else None
+        self.breaks = BREAKS_OF_MODE[settings.mode](settings, self._gate) if is_deferred else None
         calls = transport.StockTransport(group) if settings.mode == "off" else transport.Transport(group)
         if isinstance(self._gate, TrialGate) and settings.mode != "off":
             from hpu_tp.collectives.corruption import CorruptingTransport
 
             calls = CorruptingTransport(group, self._gate)
-        super().__init__(group.rank(), calls, Operands(breaks), settings.chunk_bytes)
+        super().__init__(group.rank(), calls, Operands(self.breaks), settings.chunk_bytes)
         self._narrowed: Narrowed | None = None
         if settings.wire == "bf16" and settings.mode != "off" and self.size > 1:
             from hpu_tp.collectives.scheduling import narrowing

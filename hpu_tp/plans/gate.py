@@ -1,6 +1,7 @@
 """A gate stands between mode auto and the safeguards of one rank. It lets only those go that the plan has verified."""
 
 import logging
+from typing import Any
 
 from hpu_tp.analysis.verdicts import CAUTION, Verdict
 from hpu_tp.errors import InputError
@@ -81,6 +82,10 @@ class Gate:
 
     def _conclude(self, call: fit.SiteCall, verdict: Verdict, rule: str) -> Verdict:
         return verdict
+
+    def passed_on(self, output: Any) -> Any:
+        """What the program gets from the site that was decided last, where that is no collective."""
+        return output
 
     def replay_refusal(self) -> str | None:
         if self.has_fallen_back():

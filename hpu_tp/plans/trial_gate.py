@@ -60,6 +60,9 @@ class TrialGate(Gate):
             self.report(Unverified(reason, fell_back=True))
         super().fall_back(reason)
 
+    def passed_on(self, output: Any) -> Any:
+        return self.corrupt(output, self.corruption_size) if self.corrupts_site and self.corrupt else output
+
     def replay_refusal(self) -> str | None:
         if self._keeps_safeguards and not self.has_fallen_back():
             return "this run is the baseline of hpu-tp verify or tune"

@@ -53,6 +53,14 @@ class LiveAnalysis:
             self._recorder.emit(ev.Mark(0, 0))
         return judgement
 
+    def is_needless(self) -> bool:
+        """Whether a break here would launch compute and guard nothing. If not, the caller must make it."""
+        graph = self._caught_up()
+        if graph.has_work() and not graph.queued and graph.staged_by is None:
+            return True
+        self._recorder.emit(ev.Mark(0, 0))
+        return False
+
     def producer(self, x: torch.Tensor) -> str:
         """What last wrote `x`. A plan's verdict holds only for the producers that it was verified on."""
         number = self._recorder.identify(x)

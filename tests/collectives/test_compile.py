@@ -64,6 +64,16 @@ def mixed(rank):
     return [data(rank), data(rank, 2).bfloat16(), data(rank, 3).T, data(rank, 0), data(rank)[0, 0]]
 
 
+def traced(function):
+    """The ops of its graph, and those of its guards that run Python and that an empty function lacks."""
+    compiler = Compiler()
+    compiler(function)(data(0))
+    (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+    guards = [line for line in str(entry.guard_manager).splitlines() if "saved_tensors_hooks" not in line]
+    ops = [name for name in compiler.names if name != "contiguous" and "getattr" not in name]
+    return ops, [line for line in guards if "LAMBDA_GUARD" in line or "ConfigModule" in line]
+
+
 def compile_in(mode):
     # Dynamo cannot trace the emulator's tensors, so these are on the CPU, with the bridge loaded in eager mode.
     comm = hpu_tp.Communicator(dist.new_group(backend="gloo"), hpu_tp.Settings(mode=mode))
@@ -80,6 +90,11 @@ def compile_in(mode):
     compiler = Compiler()
     compiler(lambda x: comm.all_gather(x, 0))(data(comm.rank))
     results["gather"] = compiler.names
+
+    results["sums"] = [
+        traced(lambda x: comm.all_reduce_donated(x)),
+        traced(lambda x: dist.all_reduce(x, group=comm.group) or x),
+    ]
 
     compiler = Compiler()
     model = hpu_tp.optimize(torch.nn.Sequential(*(compiler(Layer(comm, index)) for index in range(LAYERS))))
@@ -134,6 +149,13 @@ def test_independent_sums_are_packed_by_dtype(ranks, mode, collectives):
         assert graphs == [collectives]
         torch.testing.assert_close(sums, list(map(torch.add, mixed(0), mixed(1))), rtol=0, atol=0)
         torch.testing.assert_close(operands, mixed(rank), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sum_has_the_graph_of_torchs_own_and_no_guard_that_runs_python(ranks, mode):
+    (ops, slow_guards), (torchs_ops, torchs_slow_guards) = ranks[0][mode]["sums"]
+    assert ops == torchs_ops
+    assert (slow_guards, bool(torchs_slow_guards)) == ([], True)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -28,13 +28,17 @@ class OneGroupRouter(Part):
         require_parameters(stock, "layer", "hidden_states", "router_logits")
         for layer in layers:
             _prove(stock, layer)
-        _take_over()
-        for layer in layers:
-            vars(layer)["hpu_tp_one_group"] = True
+        skip_group_stage(layers)
         self._routers = len(layers)
 
     def describe(self) -> str:
         return f"{self._routers} routers skip their choice among one group."
+
+
+def skip_group_stage(layers: list[Any]) -> None:
+    _take_over()
+    for layer in layers:
+        vars(layer)["hpu_tp_one_group"] = True
 
 
 def _has_one_group(layer: Any) -> bool:
