@@ -65,4 +65,4 @@ def test_tune_takes_a_command_that_starts_its_own_ranks(tmp_path):
     [command] = re.findall(r"^hpu-tp tune -- torchrun .*", (ROOT / "docs/tools.md").read_text(), re.MULTILINE)
     command = command.replace("tune", "tune --emulate --no-stock --repeats 1", 1)
     output_of(*private_network, f"ip link set lo up; {command}", cwd=tmp_path)
-    assert [site.verdict for site in load_plan(tmp_path / "plan.json").sites.values()] == ["isolate"] * 6
+    assert [site.verdict for site in load_plan(tmp_path / "plan.json").sites.values()] == ["isolate"] * 2

@@ -26,6 +26,21 @@ def test_installing_changes_no_other_package_and_shadows_no_bridge(home):
     assert not list(packages.glob("habana*"))
 
 
+def test_every_module_of_the_wheel_imports_without_the_checkout(home):
+    program = """
+import importlib, pathlib, sys, hpu_tp.emulator
+sys.path.insert(0, str(hpu_tp.emulator.FACE))
+import habana_frameworks.torch
+package = pathlib.Path(hpu_tp.__file__).parent
+for path in package.rglob("*.py"):
+    root = hpu_tp.emulator.FACE if hpu_tp.emulator.FACE in path.parents else package.parent
+    if path.stem != "__main__":
+        importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"))
+print(package)
+"""
+    assert output_of(home / "venv/bin/python", "-c", program, cwd=home).startswith(str(home))
+
+
 def test_the_installed_demo_runs(home):
     output_of(home / "venv/bin/hpu-tp", "demo", "--layers", "2", "--json", "demo.json", cwd=home)
     variants = json.loads((home / "demo.json").read_text())["variants"]

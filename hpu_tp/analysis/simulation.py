@@ -47,7 +47,12 @@ class Simulation:
 
     def _after(self, kind: type, then: Callable[[Any], None]) -> None:
         first = self._handlers[kind]
-        self._handlers[kind] = lambda event: first(event) or then(event)  # type: ignore[func-returns-value]
+
+        def both(event: Any) -> None:
+            first(event)
+            then(event)
+
+        self._handlers[kind] = both
 
     def _follow_hpu_graphs(self) -> None:
         """From the first one on, so that a program without any doesn't pay for it."""
@@ -209,6 +214,7 @@ class RecordedRun(Simulation):
 def observe(trace: ev.Trace) -> RecordedRun:
     observation = RecordedRun(trace)
     hazards, apply = observation.hazards, observation.apply
-    for hazards.position, event in enumerate(trace.events):
+    for position, event in enumerate(trace.events):
+        hazards.position = position
         apply(event)
     return observation

@@ -101,7 +101,8 @@ def gaps(ranks: list[AnalyzedRank]) -> list[report.LineCount]:
 def compiled(rank: AnalyzedRank) -> report.Compiled | None:
     if not rank.recorded.is_compiled:
         return None
-    regions = (("region" + ", then a graph break" * one.ends_in_break, one.at, "") for one in rank.typical.regions)
+    names = {False: "region", True: "region, then a graph break"}
+    regions = ((names[one.ends_in_break], one.at, "") for one in rank.typical.regions)
     events = (event for step in rank.recorded.steps for event in step.compilations if event.cause == "graph break")
     layers = defaultdict(list)
     for verdict in rank.recorded.replay_verdicts.values():

@@ -1,4 +1,4 @@
-"""A user's program: six all-reduces in a step. It prints its result, and saves it if given a file."""
+"""A user's program: two all-reduces in a step. It prints its result, and saves it if given a file."""
 
 import sys
 import time
@@ -14,7 +14,7 @@ dist.init_process_group("hccl")
 comm = hpu_tp.Communicator()
 x = torch.linspace(-1, 2 + comm.rank, 8).to("hpu")
 with hpu_tp.step():
-    for _ in range(6):
+    for _ in range(2):
         x = comm.all_reduce(x * (0.3 + 0.2 * comm.rank))
 result = x.cpu().numpy()
 sys.stdout.write(f"rank {comm.rank} has {result.tolist()}\nit took {time.perf_counter() % 0.01:.9f} s\n")
