@@ -40,6 +40,13 @@ def on_host(rounded: Rounded) -> Tensor:
     return torch.as_tensor(values) * (1 if scale is None else scale)
 
 
+def _without_constant_scale(values: Tensor, scale: Tensor | float | None) -> Rounded:
+    """A scale that stays on the host is a constant. The factor has it folded in, so no step needs to upload it."""
+    if isinstance(scale, Tensor) and scale.device.type == values.device.type:
+        return values, scale
+    return values, None
+
+
 class Peers(Protocol):
     """The other ranks, as a model reaches them: through a Communicator, or the stock calls."""
 
@@ -87,6 +94,9 @@ class _MeanSquare(nn.Module):
 
     def forward(self, values: Tensor, scale: Tensor | float | None) -> Tensor:
         y = torch.cat([self._product(values, getattr(self, name)) for name in self.names], dim=-1).float()
+        # Not in the product: Neural Compressor's scales stay on the host there, and ours is on the device.
+        if self.is_fp8:
+            y = y * self.scale
         if scale is not None:
             y = y * scale
         if self.offset is not None:
@@ -96,7 +106,7 @@ class _MeanSquare(nn.Module):
     def _product(self, values: Tensor, strip: Tensor) -> Tensor:
         x = values[..., values.shape[-1] - strip.shape[1] :]
         if self.is_fp8:
-            return torch.ops.hpu.fp8_gemm_v2(x, False, strip, True, None, torch.float32, None, self.scale, None, False)
+            return torch.ops.hpu.fp8_gemm_v2(x, False, strip, True, None, torch.float32, None, None, None, False)
         return functional.linear(x.to(strip.dtype), strip)
 
     def contents(self, weight: Tensor) -> list[Tensor]:
@@ -163,6 +173,7 @@ class QkFactor(nn.Module):
 
     def forward(self, values: Tensor, scale: Tensor | float | None = None) -> tuple[Tensor, Tensor]:
         """The mean squares of q and of k, for `QkNorm.from_factor`."""
+        values, scale = _without_constant_scale(values, scale)
         return self.q(values, scale), self.k(values, scale)
 
 
@@ -197,7 +208,7 @@ def _probe(projection: Projection, unit_inputs: Tensor, norm: QkNorm) -> Tensor:
     row = height.to(unit_inputs.device)
     outputs = projection.apply(unit_inputs * row).cpu()[:, : sum(norm.own_widths)].float()
     # The layer multiplied by what it rounded that height to.
-    columns = (outputs[:-1] - outputs[-1]) / on_host(projection.rounded(row)).view(-1, 1)
+    columns = (outputs[:-1] - outputs[-1]) / on_host(_without_constant_scale(*projection.rounded(row))).view(-1, 1)
     return torch.cat([columns, outputs[-1:]]).to(unit_inputs.dtype)
 
 

@@ -96,8 +96,8 @@ def fp8_projection(norm, weight, rounded):
 
 @pytest.fixture
 def fp8_gemm(monkeypatch):
-    def gemm(a, _, b, __, ___, dtype, ____, scale, *rest):
-        return (linear(a.float(), b.float()) * scale).to(dtype)
+    def gemm(a, _, b, __, ___, dtype, *rest):
+        return linear(a.float(), b.float()).to(dtype)
 
     monkeypatch.setattr(torch.ops.hpu, "fp8_gemm_v2", gemm, raising=False)
 

@@ -21,6 +21,7 @@ ROUNDED_LIMIT = 0.2
 
 _AUTO = EngineSetup(mode="auto")
 _EXPERT_PARALLEL = {"enable_expert_parallel": True}
+SEVEN_EXPERTS = (("num_local_experts", 7),)
 _FP8 = TinyModel(fp8="block")
 _LONG_PROMPTS = [[(7 * index + prompt[0]) % 256 for index in range(300)] for prompt in PROMPTS]
 # Rounding errors differ much from one sequence to the next, so two modes can be compared only over many.
@@ -49,6 +50,8 @@ CASES = {
         replace(_AUTO, fp32=False, model=_FP8, env={"VLLM_HPU_FORCE_CHANNEL_FP8": "false"}), _MANY_PROMPTS
     ),
     "fp8-static": EngineCase(replace(_AUTO, fp32=False, model=TinyModel(fp8="static")), _MANY_PROMPTS),
+    "int4": EngineCase(replace(_AUTO, model=TinyModel(int4=True))),
+    "uneven-experts": EngineCase(replace(_AUTO, model=TinyModel(config=SEVEN_EXPERTS), options=_EXPERT_PARALLEL)),
     "chunked-prefill": EngineCase(
         replace(_AUTO, options={"enable_chunked_prefill": True, "max_num_batched_tokens": 128}), _LONG_PROMPTS
     ),

@@ -32,6 +32,14 @@ FAMILIES: dict[str, dict[str, Any]] = {
 _ONLY_FOR_VLLM = {"rotary_dim": 64, "rope_theta": ROPE_THETA, "scoring_func": "sigmoid", "use_routing_bias": True}
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _INPUT_SCALE = 1 / 16
+_GROUP = 32
+_INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": _GROUP}
+_INT4_CONFIG = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"linear": {"targets": ["Linear"], "weights": _INT4}},
+    "ignore": ["lm_head"],
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,8 @@ class TinyModel:
     kv_heads: int = 2
     fp8: Literal["block", "channel", "static"] | None = None
     """For attention and experts; `static` is `channel` with fixed input scales. transformers gets the same values."""
+    int4: bool = False
+    """For attention and experts, as compressed-tensors packs them. transformers gets the same values."""
     seed: int = 0
     config: tuple[tuple[str, Any], ...] = ()
     """Other fields of transformers' configuration."""
@@ -57,6 +67,9 @@ class TinyCheckpoint:
         if model.fp8:
             extra["quantization_config"] = _quantization_config(model.fp8)
             _store_as_fp8(folder / "model.safetensors", model.fp8)
+        if model.int4:
+            extra["quantization_config"] = _INT4_CONFIG
+            _store_as_int4(folder / "model.safetensors")
         settings = folder / "config.json"
         settings.write_text(json.dumps(json.loads(settings.read_text()) | extra))
 
@@ -109,6 +122,9 @@ def _random_model(model: TinyModel) -> Any:
         if model.fp8 and _QUANTIZED.search(name):
             stored, scale = _quantized(tensor, model.fp8)
             tensor.copy_((stored.float() * scale).view(tensor.shape))
+        if model.int4 and _QUANTIZED.search(name):
+            steps, scale = _in_four_bits(tensor)
+            tensor.copy_((steps * scale).view(tensor.shape))
     return network
 
 
@@ -151,4 +167,22 @@ def _store_as_fp8(file: Path, scheme: str) -> None:
         weights[name + ("_scale_inv" if scheme == "block" else "_scale")] = scale[:, 0, :, 0].contiguous()
         if scheme == "static":
             weights[name.removesuffix("weight") + "input_scale"] = torch.tensor([_INPUT_SCALE])
+    save_file(weights, file, metadata={"format": "pt"})
+
+
+def _in_four_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
+    groups = weight.unflatten(-1, (-1, _GROUP))
+    scale = groups.abs().amax(dim=-1, keepdim=True) / 7
+    return (groups / scale).round(), scale
+
+
+def _store_as_int4(file: Path) -> None:
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for name in list(filter(_QUANTIZED.search, weights)):
+        weight = weights.pop(name)
+        steps, scale = _in_four_bits(weight)
+        nibbles = (steps.int() + 8).view(len(weight), -1, 8)
+        weights[name + "_packed"] = (nibbles << torch.arange(0, 32, 4)).sum(dim=-1).int()
+        weights[name + "_scale"] = scale[..., 0].contiguous()
+        weights[name + "_shape"] = torch.tensor(weight.shape)
     save_file(weights, file, metadata={"format": "pt"})

@@ -1,286 +1,219 @@
-"""Applies HPU_TP_QK_NORM to attention layers whose q/k norm spans all heads, and corrects those that get it wrong."""
+"""Finds the attention layers whose q/k norm spans all heads, and holds them against the plain maths.
 
-import dataclasses
-import functools
-import os
-from collections.abc import Callable
-from typing import Any, NamedTuple
+That maths is: project, normalise, rotate, attend, project. A probe puts a stand-in in the place of each step but the
+norm. The stand-ins note what they are given and return noise, so whatever `forward` does between them shows.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
-from hpu_tp.collectives.stock import Stock
-from hpu_tp.errors import HpuTpError, InputError
-from hpu_tp.integrations.vllm import qkv_layers
-from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, require_parameters
-from hpu_tp.integrations.vllm.kv_memory import has_room_for_the_cache
-from hpu_tp.integrations.vllm.parts import Part, on_all_ranks
-from hpu_tp.models.qk_factor import FP8, QkFactor, fill
-from hpu_tp.models.qk_norm import REPLICATING, AllReduce, QkNorm
+from hpu_tp.integrations.vllm import probing
+from hpu_tp.integrations.vllm.hook_points import DeclinedError
+from hpu_tp.integrations.vllm.parts import on_all_ranks
+from hpu_tp.models.qk_norm import QkNorm
 
-_STEPS = {"qkv_proj", "rotary_emb", "attn", "o_proj"}
-_ATTRIBUTES = _STEPS | {"q_norm", "k_norm", "total_num_heads", "total_num_kv_heads", "head_dim", "q_size", "kv_size"}
+Span = Literal["all ranks", "own heads", "unknown"]
+Verdict = TypeVar("Verdict")
+_STEPS = ("qkv_proj", "rotary_emb", "attn", "o_proj")
+_SIZES = ("total_num_heads", "total_num_kv_heads", "head_dim", "q_size", "kv_size")
 
 
-class _Family(NamedTuple):
-    """A way of writing project, normalise, rotate, attend, project. To support another model, add its way below."""
-
-    recognises: Callable[[Any], bool]
-    methods: tuple[str, ...]
-    """Those of the attention class that ours replaces."""
-    names: set[str]
-    """What else they may mention. Any other name is a step that our forward would leave out."""
-    stock_collectives: Callable[[Any], int]
-    """In one layer's norms. With none, the stock model is wrong."""
-
-
-def _minimax_collectives(attention: Any) -> int:
-    called = type(attention).forward.__code__.co_names
-    if "forward_qk" in called:  # From vLLM 0.24 on, this method no longer all-reduces.
-        return int(any("all_reduce" in name for name in attention.q_norm.forward_qk.__code__.co_names))
-    return 1 if "forward_qkv" in called else 2
-
-
-_FAMILIES = (
-    # MiniMax-M2 shards the norms' weights, and sums the mean squares.
-    _Family(
-        lambda attention: hasattr(attention.q_norm, "tp_world"),
-        ("forward",),
-        {"MiniMaxText01RMSNormTP", "forward_qk", "forward_qkv"},
-        _minimax_collectives,
-    ),
-    # OLMo-2, OLMo-3 and OLMoE gather q and k for an ordinary norm.
-    _Family(
-        lambda attention: (
-            hasattr(attention, "_apply_qk_norm")
-            and isinstance(attention.q_norm, find("vllm.model_executor.layers.layernorm", "RMSNorm"))
-        ),
-        ("forward", "_apply_qk_norm"),
-        {"tp_size", "tp_rank", "tensor_model_parallel_all_gather", "partial", "split_tensor_along_last_dim"},
-        lambda attention: 2,
-    ),
-)
-
-
-class _WithOurNorm(nn.Module):
-    """Comes before the model's own class. All layers share it and `qk_norm`, so they can share compiled code."""
-
-    qk_norm: QkNorm
-    qk_factor: QkFactor
-    rounding: qkv_layers.Rounding
-    all_reduce: AllReduce
-    qkv_proj: Any
-    q_norm: Any
-    k_norm: Any
-    rotary_emb: Any
-    attn: Any
-    o_proj: Any
-    q_size: int
-    kv_size: int
-
-    def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
-        q, k, v = self.normalised_qkv(hidden_states)
-        q, k = self.rotary_emb(positions, q, k)
-        return self.o_proj(self.attn(q, k, v))[0]
-
-    def normalised_qkv(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        norm = self.qk_norm
-        q, k, v = self.qkv_proj(hidden_states)[0].split([self.q_size, self.kv_size, self.kv_size], dim=-1)
-        weights = _own(self.q_norm.weight, norm.q_channels), _own(self.k_norm.weight, norm.k_channels)
-        if norm.replicates(hidden_states):
-            rounded = self.rounding(self.qkv_proj, hidden_states.reshape(-1, hidden_states.shape[-1]))
-            return *norm.from_factor(q, k, *weights, self.qk_factor(*rounded)), v
-        return *norm.from_shards(q, k, *weights, self.all_reduce), v
-
-
-def _own(weight: Tensor, channels: slice) -> Tensor:
-    return weight if weight.shape[0] == channels.stop - channels.start else weight[channels]
-
-
-class WideQkNorm(Part):
-    name = "qk_norm"
-    subject = "the q/k norm"
-    corrects_stock = adapts_drafts = True
-
-    _layers: tuple[Any, ...] = ()
-    _why_fused: str | None = None
-
-    def before_weights(self) -> None:
-        self._group = find("vllm.distributed", "get_tp_group")()
-        layers: list[Any] = [module for module in self.model.modules() if _has_wide_norm(module)]
-        if self._group.world_size == 1 or not layers:
-            return
-        try:
-            with on_all_ranks():
-                self._stock_collectives = min(_family_of(layer).stock_collectives(layer) for layer in layers)
-                if len(set(map(_dimensions, layers))) > 1:
-                    raise DeclinedError("its attention layers are not all alike")
-        except DeclinedError as error:
-            self._refuse_if_demanded(str(error))
-            raise
-        first, size = layers[0], self._group.world_size
-        # These models cut k's norm into one piece for each rank, which fails once ranks share a KV head.
-        self._miscuts_k = size > first.total_num_kv_heads and len(first.k_norm.weight) != first.kv_size
-        strategy = self.settings.qk_norm
-        if self.settings.mode == "off":
-            if self._stock_collectives and not self._miscuts_k:
-                return
-            strategy = "split" if self._stock_collectives == 2 else "fused"
-        self._wanted = QkNorm(
-            strategy=strategy,
-            q_heads=first.total_num_heads,
-            kv_heads=first.total_num_kv_heads,
-            head_dim=first.head_dim,
-            rank=self._group.rank_in_group,
-            size=size,
-            eps=first.q_norm.variance_epsilon,
-            max_replicated_tokens=self.settings.qk_norm_tokens,
-        )
-        if strategy in REPLICATING and (conflict := self._conflict()):
-            self._fall_back(conflict)
-
-        self._layers, self._width = tuple(layers), first.qkv_proj.input_size
-        until_factored = dataclasses.replace(self._wanted, strategy="fused" if strategy in REPLICATING else strategy)
-        for layer in layers:
-            layer.__class__ = _subclass_of(layer.__class__)
-            layer.qk_norm = until_factored
-            if self._miscuts_k:
-                _reshard(layer.k_norm, self._wanted.k_channels)
-
-    def after_loading(self) -> None:
-        if not self._layers or not self._wanted.needs_full_projections or self._why_fused:
-            return
-        try:
-            with on_all_ranks():
-                factors = [self._empty_factor(layer) for layer in self._layers]
-                self._require_room(sum(factor.nbytes for factor in factors))
-        except DeclinedError as error:
-            self._fall_back(str(error))
-            return
-        if misfit := self._fill(factors):
-            self._fall_back(misfit)
-            return
-        for layer, factor in zip(self._layers, factors, strict=True):
-            layer.qk_norm, layer.qk_factor = self._wanted, factor
-
-    def after_reloading(self) -> None:
-        factors = self._factors()
-        # Graphs have been captured with the factors in them, so it is too late for the fused norm.
-        if factors and (misfit := self._fill(factors)):
-            raise HpuTpError(f"with the reloaded weights, {misfit}: check them, or restart with HPU_TP_QK_NORM=fused")
-
-    def describe(self) -> str:
-        if not self._layers:
-            return ""
-        norm, count = self._layers[0].qk_norm, len(self._layers)
-        cost = f"{({'split': 2, 'fused': 1}).get(norm.strategy, 0) * count} all-reduces per forward pass"
-        if norm.strategy == "adaptive":
-            cost += f" up to {norm.max_replicated_tokens} tokens and {count} above"
-        if self._stock_collectives:
-            cost += f", where the stock model has {self._stock_collectives * count} collectives"
-        sentences = [f"The q/k norm is {norm.strategy} in {count} layers: {cost}."]
-        if factors := self._factors():
-            sentences.append(
-                f"Its factors take {sum(factor.nbytes for factor in factors) / 2**20:.1f} MiB on each rank."
-            )
-        if self._why_fused:
-            sentences.append(f"It is not adaptive, because {self._why_fused}.")
-        if not self._stock_collectives:
-            sentences.append("This corrects the stock model, which normalises each rank's heads alone.")
-        if self._miscuts_k:
-            sentences.append("This corrects the stock model's k norm, which fails with more ranks than KV heads.")
-        return " ".join(sentences)
-
-    def _require_room(self, nbytes: int) -> None:
-        # The factors have been allocated, so the free memory already lacks them.
-        values_per_token = sum(2 * layer.kv_size for layer in self._layers)
-        if self.settings.qk_norm == "adaptive" and not has_room_for_the_cache(self.vllm_config, values_per_token):
-            raise DeclinedError(f"the KV cache needs the {nbytes / 2**20:.1f} MiB that its factors would take")
-
-    def _conflict(self) -> str | None:
-        if lora := self.vllm_config.lora_config:
-            targets = getattr(lora, "target_modules", None)
-            if not targets or any(target.endswith(("q_proj", "k_proj", "v_proj")) for target in targets):
-                return "LoRA changes q_proj and k_proj for each request"
-        if self.runner is None and os.environ.get("QUANT_CONFIG"):
-            return "a runner that the plugin does not know may quantize the weights later (QUANT_CONFIG)"
-        return None
-
-    def _fall_back(self, reason: str) -> None:
-        self._refuse_if_demanded(reason)
-        self._why_fused = reason
-
-    def _refuse_if_demanded(self, reason: str) -> None:
-        if self.settings.qk_norm == "replicated" and self.settings.mode != "off":
-            raise InputError(f"HPU_TP_QK_NORM=replicated cannot apply, because {reason}: use adaptive or fused")
-
-    def _factors(self) -> list[QkFactor]:
-        return [layer.qk_factor for layer in self._layers if hasattr(layer, "qk_factor")]
-
-    def _empty_factor(self, layer: Any) -> QkFactor:
-        """Runs the layer and the factor once, so that what this device cannot do shows before any collective."""
-        dtype, device = layer.q_norm.weight.dtype, layer.q_norm.weight.device
-        try:
-            x = torch.randn(8, self._width, generator=torch.Generator().manual_seed(0)).to(dtype).to(device)
-            layer.rounding = qkv_layers.rounding_of(layer.qkv_proj, x)
-            values, scale = layer.rounding(layer.qkv_proj, x)
-            fp8, has_bias = values.dtype == FP8 and device.type == "hpu", layer.qkv_proj.bias is not None
-            factor = QkFactor(self._wanted, self._width, dtype, fp8=fp8, has_bias=has_bias).to(device)
-            with torch.no_grad():
-                torch.cat(factor(values, scale)).cpu()
-        except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            raise DeclinedError(f"its factor does not run with {type(layer.qkv_proj).__name__} ({cause})") from error
-        return factor
-
-    def _fill(self, factors: list[QkFactor]) -> str | None:
-        projections = [qkv_layers.projection(layer.qkv_proj, layer.rounding) for layer in self._layers]
-        # These collectives are no part of a step, so no plan should have to know them.
-        return fill(factors, projections, self._wanted, Stock(self._group.device_group))
+def layers_with_wide_norm(model: nn.Module) -> list[Any]:
+    """Declines unless there are some, and ranks share them."""
+    if probing.tensor_parallel_group().world_size == 1:
+        raise DeclinedError("the model is not tensor-parallel")
+    layers = [module for module in model.modules() if _has_wide_norm(module)]
+    if not layers:
+        raise DeclinedError("the model has no q/k norm that spans all heads")
+    return layers
 
 
 def _has_wide_norm(module: Any) -> bool:
     """A norm of each head alone, as in Qwen3, needs no collective."""
     weight = getattr(getattr(module, "q_norm", None), "weight", None)
-    if weight is None or not hasattr(module, "k_norm") or not hasattr(module, "head_dim"):
+    if weight is None or not hasattr(module, "k_norm"):
         return False
-    return hasattr(module.q_norm, "tp_world") or weight.shape[-1] > module.head_dim
+    return has_sharded_norm(module) or weight.shape[-1] > getattr(module, "head_dim", math.inf)
 
 
-def _dimensions(attention: Any) -> tuple[float, ...]:
-    heads = attention.total_num_heads, attention.total_num_kv_heads, attention.head_dim
-    return *heads, attention.qkv_proj.input_size, attention.q_norm.variance_epsilon
+def has_sharded_norm(layer: Any) -> bool:
+    """As in MiniMax-M2. OLMo gathers q and k for an ordinary norm instead."""
+    return hasattr(layer.q_norm, "tp_world")
 
 
-def _family_of(attention: Any) -> _Family:
-    kind = type(attention)
-    if missing := sorted(name for name in _ATTRIBUTES if not hasattr(attention, name)):
-        raise DeclinedError(f"{kind.__name__} has no {', '.join(missing)}")
-    family = next((family for family in _FAMILIES if family.recognises(attention)), None)
-    epsilons = {getattr(norm, "variance_epsilon", None) for norm in (attention.q_norm, attention.k_norm)}
-    if family is None or len(epsilons) > 1 or None in epsilons or not hasattr(attention.qkv_proj, "input_size"):
-        raise DeclinedError(f"{kind.__name__} is not built like the attention of MiniMax-M2 or OLMo-2")
-    require_parameters(kind.forward, "self", "positions", "hidden_states")
-    used = {name for method in family.methods for name in getattr(kind, method).__code__.co_names}
-    known = _ATTRIBUTES | family.names | {*family.methods, "split", "contiguous"}
-    if odd := sorted(used - known | _STEPS - used):
-        wrong = "" if family.stock_collectives(attention) else ", though it seems to lack the all-reduce that it needs"
-        raise DeclinedError(f"{kind.__name__}.forward differs from the known versions in {', '.join(odd)}{wrong}")
-    return family
+def require_known_build(layers: list[Any]) -> None:
+    """Everything below needs this. It declines on all ranks or on none."""
+    with on_all_ranks():
+        for layer in layers:
+            if missing := [name for name in (*_STEPS, *_SIZES) if not hasattr(layer, name)]:
+                raise DeclinedError(f"{type(layer).__name__} has no {', '.join(missing)}")
+            if len(layer.q_norm.weight) not in (layer.q_size, layer.total_num_heads * layer.head_dim):
+                raise DeclinedError(f"the q norm of {type(layer).__name__} has no weight for each channel")
 
 
-@functools.cache
-def _subclass_of(stock: type) -> type:
-    all_reduce = find("vllm.distributed", "tensor_model_parallel_all_reduce")
-    # The name stays, since the runners and Intel Neural Compressor recognise modules by it.
-    return type(stock.__name__, (_WithOurNorm, stock), {"all_reduce": staticmethod(all_reduce), "__module__": __name__})
+def norm_of(layer: Any, strategy: str = "fused") -> QkNorm:
+    group = probing.tensor_parallel_group()
+    return QkNorm(
+        strategy=strategy,
+        q_heads=layer.total_num_heads,
+        kv_heads=layer.total_num_kv_heads,
+        head_dim=layer.head_dim,
+        rank=group.rank_in_group,
+        size=group.world_size,
+        eps=layer.q_norm.variance_epsilon,
+    )
 
 
-def _reshard(norm_layer: Any, channels: slice) -> None:
-    def load(param: Tensor, loaded_weight: Tensor) -> None:
-        param.data.copy_(loaded_weight[channels])
+def own_weights(layer: Any, norm: QkNorm) -> tuple[Tensor, Tensor]:
+    """This rank's channels of the two norms' weights, which a model may hold whole."""
+    q_weight, k_weight = layer.q_norm.weight, layer.k_norm.weight
+    if q_weight.shape[0] != layer.q_size:
+        q_weight = q_weight[norm.q_channels]
+    if k_weight.shape[0] != layer.kv_size:
+        k_weight = k_weight[norm.k_channels]
+    return q_weight, k_weight
 
-    stock = norm_layer.weight
-    ones = torch.ones(channels.stop - channels.start, dtype=stock.dtype, device=stock.device)
-    norm_layer.weight = nn.Parameter(ones, requires_grad=False)
-    norm_layer.weight.weight_loader = load
+
+class Probe:
+    """One call of a layer. Its tokens differ in size from rank to rank, and by up to `spread` times from the usual."""
+
+    def __init__(self, layer: Any, leading: tuple[int, ...], spread: float = 2.0) -> None:
+        self._layer, self._leading, self._spread = layer, leading, spread
+        self._dtype, self._device = layer.q_norm.weight.dtype, layer.q_norm.weight.device
+        self._generator = torch.Generator().manual_seed(probing.tensor_parallel_group().rank_in_group)
+        width = getattr(layer.qkv_proj, "base_layer", layer.qkv_proj).input_size
+        tokens = torch.Size(leading).numel()
+        last_position = getattr(layer, "max_position_embeddings", tokens) - 1
+        # Only these two are the same on all ranks.
+        self.positions = torch.linspace(last_position, 0, tokens, dtype=torch.float32).long().view(leading)
+        self.hidden = (probing.noise(*leading, width) * spread).to(self._dtype)
+        self.qkv = self._noise(layer.q_size + 2 * layer.kv_size)
+        self.rotated = self._noise(layer.q_size), self._noise(layer.kv_size)
+        self.attended, self.output = self._noise(layer.q_size), self._noise(width)
+        self.given: dict[str, list[Tensor]] = {step: [] for step in _STEPS}
+
+    def _noise(self, width: int) -> Tensor:
+        exponents = 2 * torch.rand(*self._leading, 1, generator=self._generator) - 1
+        return (torch.randn(*self._leading, width, generator=self._generator) * self._spread**exponents).to(self._dtype)
+
+    def run(self, real_step: str = "") -> Tensor:
+        """Returns the layer's output, and fills `given`. The step that is named runs as it is."""
+        results = {
+            "qkv_proj": (self.qkv.to(self._device), None),
+            "rotary_emb": tuple(x.to(self._device) for x in self.rotated),
+            "attn": self.attended.to(self._device),
+            "o_proj": (self.output.to(self._device), None),
+        }
+        results.pop(real_step, None)
+        with probing.undisturbed(self._layer), self._standing_in(results):
+            hidden = self.hidden.to(self._device)
+            if real_step == "qkv_proj":
+                self.qkv = self._layer.qkv_proj(hidden)[0].cpu()
+            return self._layer(positions=self.positions.to(self._device), hidden_states=hidden).cpu()
+
+    @contextlib.contextmanager
+    def _standing_in(self, results: Mapping[str, Any]) -> Iterator[None]:
+        def stand_in(step: str) -> Any:
+            def note(*args: Any, **kwargs: Any) -> Any:
+                self.given[step] += [x.cpu() if isinstance(x, Tensor) else x for x in (*args, *kwargs.values())]
+                return results[step]
+
+            return patch.object(getattr(self._layer, step), "forward", note)
+
+        with contextlib.ExitStack() as undo:
+            for step in results:
+                undo.enter_context(stand_in(step))
+            yield
+
+    def split(self) -> tuple[Tensor, ...]:
+        return self.qkv.split([self._layer.q_size, self._layer.kv_size, self._layer.kv_size], dim=-1)
+
+    def mean_squares(self) -> Tensor:
+        """Of this rank's q and k: [2, token, 1]."""
+        return torch.stack([mean_square(x) for x in self.split()[:2]])
+
+    def rotates_norm_by(self, mean_squares: Tensor) -> bool:
+        layer, rotated = self._layer, self.given["rotary_emb"][1:3]
+        if len(rotated) != 2:
+            raise DeclinedError("its q and k cannot be seen on their way to rotary_emb")
+        epsilons = layer.q_norm.variance_epsilon, layer.k_norm.variance_epsilon
+        weights = own_weights(layer, norm_of(layer))
+        return all(map(is_normalised, rotated, self.split(), mean_squares, weights, epsilons))
+
+
+def mean_square(x: Tensor) -> Tensor:
+    return probing.rows_on_host(x).pow(2).mean(dim=-1, keepdim=True)
+
+
+def is_normalised(result: Tensor, x: Tensor, mean_square: Tensor, weight: Tensor, eps: float) -> bool:
+    """Whether `result` is the plain RMS norm of `x`, but for rounding."""
+    expected = probing.rows_on_host(x) * torch.rsqrt(mean_square + eps) * weight.detach().cpu().float()
+    return probing.is_close(probing.rows_on_host(result), expected, max(1e-4, 2 * torch.finfo(x.dtype).eps))
+
+
+def span_of_norm(layer: Any, real_step: str = "") -> Span:
+    """Over what q and k have been normalised when they reach the rotation."""
+
+    def observe(leading: tuple[int, ...]) -> Probe:
+        probe = Probe(layer, leading)
+        try:
+            probe.run(real_step)
+        except Exception:
+            # Whatever follows the rotation is no concern here, and may need a real batch.
+            if not probe.given["rotary_emb"]:
+                raise
+        return probe
+
+    def judge(probe: Probe, mean_squares: Tensor) -> Span:
+        if probe.rotates_norm_by(mean_squares):
+            return "all ranks"
+        return "own heads" if probe.rotates_norm_by(probe.mean_squares()) else "unknown"
+
+    spans = set(_judged_on_each_rank(lambda: probing.in_its_layout(observe, 1, 32), judge))
+    return spans.pop() if len(spans) == 1 else "unknown"
+
+
+def is_plain(layer: Any, batch: int, length: int) -> bool:
+    """Whether `forward` does the plain maths and nothing else, on values from very small to very large."""
+
+    def observe(leading: tuple[int, ...]) -> Probe:
+        probe = Probe(layer, leading, spread=1000)
+        probe.given["caller"] = [probe.run()]
+        return probe
+
+    return all(_judged_on_each_rank(lambda: probing.in_its_layout(observe, batch, length), _only_hands_on))
+
+
+def _only_hands_on(probe: Probe, mean_squares: Tensor) -> bool:
+    expected = {
+        "qkv_proj": [probe.hidden],
+        "rotary_emb": [probe.positions, *probe.given["rotary_emb"][1:3]],
+        "attn": [*probe.rotated, probe.split()[2]],
+        "o_proj": [probe.attended],
+        "caller": [probe.output],
+    }
+    for step, tensors in expected.items():
+        if len(probe.given[step]) != len(tensors) or not all(map(torch.equal, probe.given[step], tensors)):
+            return False
+    return probe.rotates_norm_by(mean_squares)
+
+
+def _judged_on_each_rank(observe: Callable[[], Probe], judge: Callable[[Probe, Tensor], Verdict]) -> list[Verdict]:
+    """`judge` gets this rank's probe, and the mean squares over all ranks."""
+    group = probing.tensor_parallel_group()
+    probe: Probe
+
+    def own_mean_squares() -> Tensor:
+        nonlocal probe
+        with probing.plain_collectives():
+            probe = observe()
+        return probe.mean_squares()
+
+    mean_squares = torch.stack(probing.on_each_rank(own_mean_squares, group)).mean(dim=0)
+    return probing.on_each_rank(lambda: judge(probe, mean_squares), group)

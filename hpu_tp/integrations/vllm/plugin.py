@@ -4,8 +4,19 @@ import functools
 
 import msgspec
 
-from hpu_tp.integrations.vllm import attention, communicator, plan, progress
-from hpu_tp.integrations.vllm.corrections import moe, penalties, preemption
+from hpu_tp.integrations.vllm import communicator, plan, progress
+from hpu_tp.integrations.vllm.corrections import (
+    attention_sum,
+    dispatch_buffers,
+    expert_mapping,
+    expert_range,
+    k_norm_shards,
+    moe_reduction,
+    moe_routing,
+    penalties,
+    preemption,
+    whole_qk_norm,
+)
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
 from hpu_tp.integrations.vllm.loading import Loading
 from hpu_tp.integrations.vllm.parts import Part
@@ -17,6 +28,7 @@ from hpu_tp.integrations.vllm.speedups import (
     graph_key,
     layer_breaks,
     metadata,
+    qk_norm,
     replay,
     router,
     sampling,
@@ -51,12 +63,17 @@ PARTS: tuple[type[Part], ...] = (
     plan.PlanInForce,
     communicator.Collectives,
     metadata.PackedBroadcast,
-    moe.ExpertMapping,
-    moe.SingleMoeReduction,
-    moe.DispatchBuffers,
+    expert_mapping.ExpertMapping,
+    expert_range.ExpertRange,
+    moe_routing.MoeRouting,
+    moe_reduction.SingleMoeReduction,
+    dispatch_buffers.DispatchBuffers,
+    k_norm_shards.KNormShards,
+    whole_qk_norm.WholeQkNorm,
+    attention_sum.AttentionSum,
     preemption.ResumedRequests,
     penalties.OutputSoFar,
-    attention.WideQkNorm,
+    qk_norm.ChosenQkNorm,
     steps.ModelSteps,
     layer_breaks.LayerBreaks,
     router.OneGroupRouter,

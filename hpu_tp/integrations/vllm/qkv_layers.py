@@ -18,20 +18,17 @@ _SAME_OUTPUT = 0.015  # bf16 changes an output by 0.4% at most, and rounding the
 
 
 def projection(layer: Any, rounding: Rounding) -> Projection:
-    # While Intel Neural Compressor calibrates, it would record our inputs as real ones.
-    if getattr(getattr(layer, "quantization_mode", None), "name", None) in ("MEASURE", "SHAPE"):
-        layer = layer.orig_mod
     return Projection(lambda x: layer(x)[0], functools.partial(rounding, layer))
 
 
 @torch.no_grad()
 def rounding_of(layer: Any, x: Tensor) -> Rounding:
     """The layer's own rounding is the one that, done beforehand, makes no difference to its output."""
-    apply = projection(layer, _unrounded).apply
-    exact, bias = (apply(inputs).cpu().float() for inputs in (x, x * FAINT))
+    exact = layer(x)[0].cpu().float()
+    bias = layer(x * FAINT)[0].cpu().float()
     for rounding in _candidates(layer):
         rounded = on_host(rounding(layer, x)).to(x.dtype).to(x.device)
-        if (apply(rounded).cpu().float() - exact).norm() <= _SAME_OUTPUT * (exact - bias).norm():
+        if (layer(rounded)[0].cpu().float() - exact).norm() <= _SAME_OUTPUT * (exact - bias).norm():
             return rounding
     return _unrounded
 
@@ -55,7 +52,9 @@ def _neural_compressors(layer: Any, x: Tensor) -> Rounded:
     rounded = layer.quant_input(x)
     if isinstance(rounded, tuple):  # A dynamic scale comes with the values.
         return rounded[0], rounded[1]
-    return rounded, None if rounded.dtype == x.dtype else layer.scale_input
+    if rounded.dtype == x.dtype:
+        return rounded, None
+    return rounded, layer.scale_input
 
 
 def _by_fixed_scale(layer: Any, x: Tensor) -> Rounded:

@@ -25,7 +25,7 @@ def with_and_without(worker):
         return COUNTS["blocking_reads"] - before, result.tolist()
 
     ours = run()
-    with mock.patch.object(linear, "hpu_tp_sizes", None):
+    with mock.patch.dict(vars(linear), orig_M=linear._parameters["orig_M"], orig_N=linear._parameters["orig_N"]):
         return ours, run()
 
 

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hpu_tp.errors import InputError
+from tests.integrations.vllm.test_model_checks import assert_checked
 from tests.integrations.vllm.test_replay import generate_with_replay
 from tools.runner.checkpoints import LAYERS, TinyModel
 from tools.runner.engines import EngineSetup
@@ -54,7 +55,7 @@ def test_with_a_bias_and_more_ranks_than_kv_heads(own_engine, rig):
     add_biases(rig.checkpoint(model := TinyModel(seed=71)))
     served = own_engine(tp=4, mode="auto", model=model, env={"HPU_TP_QK_NORM_TOKENS": "8"})
     assert_right(served, WITHOUT_THE_NORMS)
-    assert "corrects the stock model's k norm" in served.status["qk_norm"].why
+    assert "corrects the stock model's k norm" in served.status["k_norm_shards"].why
 
     keys = served.on_workers(
         lambda worker: [cache[0].cpu().numpy().tobytes() for cache in worker.model_runner.kv_caches]
@@ -78,7 +79,6 @@ def note_the_factors_when_memory_is_measured():
 def test_another_family_has_its_factors_before_the_kv_cache_is_sized(own_engine):
     served = own_engine(note_the_factors_when_memory_is_measured, model=OLMO)
     assert_right(served, WITHOUT_THE_NORMS)
-    assert f"where the stock model has {2 * LAYERS} collectives" in served.status["qk_norm"].why
     assert served.on_workers(lambda worker: worker.noted) == [[("hpu", True)] * LAYERS] * 2
 
 
@@ -103,6 +103,40 @@ def test_reloaded_weights_get_new_factors_under_graphs_that_were_captured(own_en
         served.checkpoint = rig.checkpoint(TinyModel(seed=seed))
         served.on_workers(reload, served.checkpoint.path)
         assert_right(served, WITHOUT_THE_NORMS)
+
+
+def scale_first_heads(worker):
+    """Only the first rank's weights change, and through `.data`, which no version counter sees."""
+    if worker.rank == 0:
+        with torch.inference_mode():
+            for layer in attentions(worker.get_model()):
+                layer.qkv_proj.weight.data[:128].mul_(4)
+
+
+def test_weights_written_in_place_get_new_factors_and_steady_steps_do_not_check(own_engine):
+    served = own_engine(count_checks, mode="auto", model=TinyModel(seed=73))
+    served.generate()
+    served.on_workers(scale_first_heads)
+    for linear in projections(served.checkpoint, "q").values():
+        linear.weight[:128] *= 4
+
+    assert served.generate().error < 1e-4
+    assert served.generate().error < 1e-4
+    assert served.on_workers(checks_so_far) == [2, 2], "after start-up and the write"
+
+
+def count_checks():
+    from hpu_tp.integrations.vllm.layer_factors import LayerFactors
+
+    follow = LayerFactors.follow_weights
+    LayerFactors.checks = []
+    LayerFactors.follow_weights = lambda factors: LayerFactors.checks.append(factors) or follow(factors)
+
+
+def checks_so_far(worker):
+    from hpu_tp.integrations.vllm.layer_factors import LayerFactors
+
+    return len(LayerFactors.checks)
 
 
 def test_weights_reloaded_during_sleep(own_engine, rig):
@@ -239,13 +273,44 @@ def save_measurements(worker):
     finalize_calibration(worker.get_model())
 
 
+def mark_host_scalars():
+    """As the bridge does for good to each one that an eager op takes. Compiled code then fails on it."""
+    from hpu_tp.emulator import operators
+
+    accept = operators._accept_host_operands
+
+    def mark_and_accept(signature, call):
+        for position in call.on_host:
+            call.tensors[position].is_marked = True
+            operators.marking.append(signature.operator.name)
+        accept(signature, call)
+
+    operators.marking, operators._accept_host_operands = [], mark_and_accept
+
+
+def marks_on_scales(worker):
+    """Which of a projection's scales start-up has marked, and which ops of its factor take a tensor from the host."""
+    from hpu_tp.emulator import operators
+
+    layer = attentions(worker.get_model())[0]
+    scales = {name: getattr(layer.qkv_proj, name) for name in layer.qkv_proj.scale_members}
+    assert all(scale.is_cpu for scale in scales.values()) and operators.marking
+    marks = {name: hasattr(scale, "is_marked") for name, scale in scales.items()}
+    with torch.inference_mode():
+        rounded = layer.rounding(layer.qkv_proj, inputs_with_large_channels().to("hpu"))
+        operators.marking.clear()
+        layer.qk_factor(*rounded)
+    return marks, operators.marking
+
+
 def test_intel_neural_compressor_calibrates_and_then_quantizes(own_engine, tmp_path):
-    def start(name, fp8="block", **fields):
+    def start(name, fp8="block", prepare=None, lazy=True, **fields):
         linears = {"types": ["QKVParallelLinear", "RowParallelLinear"], "names": []}
         common = {"observer": "maxabs", "allowlist": linears, "dump_stats_path": str(tmp_path / "measured/inc")}
         (tmp_path / name).write_text(json.dumps(common | fields))
         env = {"QUANT_CONFIG": str(tmp_path / name), "VLLM_HPU_FORCE_CHANNEL_FP8": "false"}
-        return own_engine(fp32=False, model=TinyModel(fp8=fp8), env=env)
+        options = {} if lazy else {"enforce_eager": True}
+        return own_engine(prepare, lazy=lazy, fp32=False, model=TinyModel(fp8=fp8), env=env, options=options)
 
     calibrating = start("measure.json", mode="MEASURE")
     calibrating.generate()
@@ -264,6 +329,13 @@ def test_intel_neural_compressor_calibrates_and_then_quantizes(own_engine, tmp_p
         assert served.generate().typical_error < 0.1
         ranks = served.on_workers(lambda worker: both_norms(worker.get_model(), inputs_with_large_channels()))
         assert_errs_as_fused(ranks, served.checkpoint, torch.float8_e4m3fn)
+        assert_checked(served.status)
+
+    # Outside lazy mode the scales stay on the host.
+    served = start("patched.json", prepare=mark_host_scalars, lazy=False, mode="QUANTIZE", scale_method="maxabs_hw")
+    assert served.on_workers(marks_on_scales) == [({"scale_input": False, "scale_weight": False}, [])] * 2
+    assert "The q/k norm is adaptive" in served.status["qk_norm"].why
+    assert served.generate().typical_error < 0.1
 
 
 def outcomes_of_odd_models(vllm_config):
@@ -274,10 +346,10 @@ def outcomes_of_odd_models(vllm_config):
     from vllm.model_executor.model_loader import get_model
     from vllm_gaudi.models.minimax_m2 import HpuMiniMaxM2Attention as Stock
 
-    build = Stock.__init__
+    build, forward = Stock.__init__, Stock.forward
 
     def gated(self, positions, hidden_states):
-        return self.o_proj(self.attn(*self.qkv_proj(hidden_states)[0].split(1)).sigmoid())
+        return forward(self, positions, hidden_states).sigmoid()
 
     def without_head_count_on_one_rank(self, **arguments):
         build(self, **arguments)
@@ -308,7 +380,7 @@ def outcomes_of_odd_models(vllm_config):
 
 def test_where_the_norm_cannot_apply_only_replicated_refuses(rig):
     reasons = [
-        "HpuMiniMaxM2Attention.forward differs from the known versions in rotary_emb, sigmoid",
+        "HpuMiniMaxM2Attention.forward does more than the plain maths",
         "on rank 1, HpuMiniMaxM2Attention has no total_num_heads",
         "its attention layers are not all alike",
         "LoRA changes q_proj and k_proj for each request",
@@ -317,7 +389,7 @@ def test_where_the_norm_cannot_apply_only_replicated_refuses(rig):
     ]
     ranks, log = rig.on_ranks(EngineSetup(), outcomes_of_odd_models)
     assert ranks == [["stock", "stock", "stock", "fused", "adaptive", "fused"]] * 2
-    assert all(f"because {reason}." in log for reason in filter(None, reasons))
+    assert all(reason in log for reason in filter(None, reasons))
 
     refusal = "HPU_TP_QK_NORM=replicated cannot apply, because {}: use adaptive or fused"
     ranks, _ = rig.on_ranks(EngineSetup(qk_norm="replicated"), outcomes_of_odd_models)

@@ -15,7 +15,64 @@ class Fault(NamedTuple):
     """When the correction can go."""
 
 
-_MODEL_FAULTS: tuple[Fault, ...] = ()
+_MODEL_FAULTS = (
+    Fault(
+        "whole_qk_norm",
+        "Above TP 1, MiniMax-M2's q/k norm lacks its all-reduce, and answers are wrong.",
+        "0.24.0 and later",
+        "none known",
+        "Its model stops giving `forward_qk` one rank's heads.",
+    ),
+    Fault(
+        "k_norm_shards",
+        "MiniMax-M2 crashes with more ranks than KV heads.",
+        "all",
+        "none known",
+        "Its model cuts the k norm's weight by KV head, as vLLM's own does.",
+    ),
+    Fault(
+        "attention_sum",
+        "MiniMax-M2's attention output is all-reduced twice, or never.",
+        "edited copies",
+        "none known",
+        "It stays, as a check.",
+    ),
+    Fault(
+        "expert_mapping",
+        "MiniMax-M2 cannot load its experts.",
+        "0.24.0 and 0.26.0",
+        "none known",
+        "Those releases are out of use.",
+    ),
+    Fault(
+        "expert_range",
+        "With expert parallelism, an expert count that the ranks do not divide gives wrong answers.",
+        "0.19.1 and later",
+        "none known",
+        "It takes a rank's first expert from `expert_map`.",
+    ),
+    Fault(
+        "moe_routing",
+        "A MiniMax-M2 that does not group its experts is routed by softmax.",
+        "edited copies",
+        "https://github.com/vllm-project/vllm-gaudi/pull/1922",
+        "It stays, as a check.",
+    ),
+    Fault(
+        "moe_reduction",
+        "MiniMax-M2 all-reduces its experts' output twice, and writes garbage.",
+        "0.21.0",
+        "none known",
+        "It stays, as a check.",
+    ),
+    Fault(
+        "dispatch_buffers",
+        "In lazy mode with tensor, data and expert parallelism together, a buffer is too small.",
+        "main of 2026-08-21",
+        "none known",
+        "It sizes the buffer by whether the model splits its tokens.",
+    ),
+)
 
 _RUNNER_FAULTS: tuple[Fault, ...] = ()
 

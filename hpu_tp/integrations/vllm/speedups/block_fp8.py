@@ -1,38 +1,66 @@
 """Reads the sizes of block-FP8 weights once, where vllm-gaudi reads two from the device in each call of a linear."""
 
-import functools
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from hpu_tp.integrations.vllm.hook_points import find
-from hpu_tp.integrations.vllm.known_source import require_known
+from hpu_tp.integrations.vllm import probing
+from hpu_tp.integrations.vllm.hook_points import DeclinedError
 from hpu_tp.integrations.vllm.parts import Part
+
+_SIZES = ("orig_M", "orig_N")
 
 
 class BlockFp8Sizes(Part):
+    """The runner's code stays. Each size gets a stand-in, which hides the parameter from that code alone."""
+
     name = "block_fp8_sizes"
-    subject = "the .item() calls of block-FP8 linears"
     adapts_drafts = True
-    _linears = 0
 
     def after_loading(self) -> None:
-        # The runner gives a layer these only if it leaves the weight in blocks.
-        linears = [module for module in self.model.modules() if hasattr(module, "orig_M") and hasattr(module, "orig_N")]
-        if linears:
-            _use_known_sizes()
-        for linear in linears:
-            vars(linear)["hpu_tp_sizes"] = _Size(linear.orig_M), _Size(linear.orig_N)
-        self._linears = len(linears)
+        # The runner gives a layer these parameters only if it leaves the weight in blocks.
+        linears = [module for module in self.model.modules() if set(_SIZES) <= module._parameters.keys()]
+        if not linears:
+            raise DeclinedError("no linear keeps its FP8 weight in blocks")
+        self._sizes = {linear: {name: _Size(getattr(linear, name)) for name in _SIZES} for linear in linears}
+        try:
+            expected = self._product(linears[0])
+            self._hide_parameters()
+            if not torch.equal(self._product(linears[0]), expected):
+                raise ValueError("it gives another result")
+        except Exception as error:
+            self._show_parameters()
+            raise DeclinedError(f"a linear does not run with known sizes ({probing.first_line(error)})") from error
+
+    def before_reloading(self) -> None:
+        self._show_parameters()
+
+    def after_reloading(self) -> None:
+        self._hide_parameters()
 
     def describe(self) -> str:
-        return f"{self._linears} block-FP8 linears no longer call .item()." if self._linears else ""
+        return f"{len(self._sizes)} block-FP8 linears no longer call .item()."
+
+    def _hide_parameters(self) -> None:
+        for linear, sizes in self._sizes.items():
+            vars(linear).update(sizes)
+
+    def _show_parameters(self) -> None:
+        for linear in self._sizes:
+            for name in _SIZES:
+                vars(linear).pop(name, None)
+
+    def _product(self, linear: Any) -> Tensor:
+        x = probing.noise(4, self._sizes[linear]["orig_N"].item()).to(self.vllm_config.model_config.dtype)
+        with probing.undisturbed(linear):
+            return linear.quant_method.apply(linear, x.to(linear.weight.device)).cpu()
 
 
 class _Size:
-    """Answers `.data.item()` as the parameter would, which stays as it is."""
+    """Answers `.item()` and `.data.item()` as the parameter would."""
 
-    def __init__(self, parameter: Any) -> None:
+    def __init__(self, parameter: Tensor) -> None:
         self._value = int(parameter.item())
 
     @property
@@ -41,25 +69,3 @@ class _Size:
 
     def item(self) -> int:
         return self._value
-
-
-@functools.cache
-def _use_known_sizes() -> None:
-    ops = find("vllm_gaudi.extension", "ops")
-    stock = require_known(ops, "apply_block_fp8_linear_hpu", "4d183345")
-    multiply = require_known(ops, "apply_block_fp8_linear_hpu_dequant", "af721e64")
-
-    def apply(
-        input: Tensor,
-        layer: nn.Module,
-        block_size: list[int],
-        bias: Tensor | None = None,
-        do_unpad: bool = False,
-        force_channel_fp8: bool = False,
-    ) -> Tensor:
-        sizes = getattr(layer, "hpu_tp_sizes", None)
-        if force_channel_fp8 or sizes is None:
-            return stock(input, layer, block_size, bias, do_unpad, force_channel_fp8)
-        return multiply(input, layer.weight, block_size, layer.weight_scale_inv, None, bias, *sizes, do_unpad)
-
-    ops.apply_block_fp8_linear_hpu = apply

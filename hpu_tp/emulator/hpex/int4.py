@@ -1,0 +1,32 @@
+"""Weights of four bits."""
+
+import torch
+
+from hpu_tp.emulator.hpex import hpu_operator
+
+
+def _unpacked(packed: torch.Tensor) -> torch.Tensor:
+    """Each int32 holds eight neighbours in the last dimension, the first in its lowest bits."""
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=packed.device)
+    return ((packed[..., None] >> shifts) & 15).flatten(-2)
+
+
+@hpu_operator(
+    "convert_from_uint4(Tensor input, Tensor scale, Tensor? zero_point, ScalarType out_dtype, "
+    "Tensor? group_index=None) -> Tensor"
+)
+def _convert_from_uint4(
+    packed: torch.Tensor,
+    scale: torch.Tensor,
+    zero_point: torch.Tensor | None,
+    dtype: torch.dtype,
+    group_index: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """A row of `scale` serves a group of rows: those that `group_index` names, or else equally many neighbours."""
+    values = _unpacked(packed).float()
+    if group_index is None:
+        group_index = torch.arange(len(values), device=values.device) // (len(values) // len(scale))
+    if zero_point is not None:
+        zero_point = zero_point if zero_point.is_floating_point() else _unpacked(zero_point)
+        values = values - zero_point[group_index]
+    return (values * scale[group_index].float()).to(dtype)
