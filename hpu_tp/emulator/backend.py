@@ -40,10 +40,21 @@ def boot(device_module: ModuleType) -> None:
         aten.impl("matmul", HiddenMatmul.apply, "AutogradPrivateUse1")
     autocast.register(aten, every_namespace)
     storages.register(aten)
+    _print_copies_in_dry_runs()
     torch.Generator = rng.Generator  # type: ignore[misc]
     torch.accelerator.synchronize = _refuse_synchronize  # Some releases of torch would return without a step.
     torch.Tensor.record_stream = lambda self, s: None  # type: ignore[method-assign]  # All work runs in one order.
     torch._C._accelerator_emptyHostCache = lambda: None  # It would crash, for lack of an allocator of pinned memory.
+
+
+def _print_copies_in_dry_runs() -> None:
+    """torch's printing needs shapes that depend on values. One read of the tensor is the least that it can cost."""
+    format_values = torch._tensor_str._tensor_str
+
+    def format_copy(tensor: torch.Tensor, indent: int) -> str:
+        return format_values(tensor.cpu() if DEVICE.dry_run else tensor, indent)
+
+    torch._tensor_str._tensor_str = format_copy  # type: ignore[assignment]
 
 
 def _refuse_synchronize(device: object = None, /) -> None:

@@ -249,9 +249,10 @@ def with_the_overload_named(worker):
         return run_part(worker, "expert_overload", "after_loading")
 
 
-def test_experts_that_name_their_overload_are_left_alone(own_engine):
-    served = own_engine(mode="off", tp=1, fp32=False, model=one_layer(fp8="block"))
+def test_the_wait_costs_each_replay_a_launch_unless_the_experts_name_their_overload(own_engine):
+    served, ours = (own_engine(mode=mode, tp=1, fp32=False, model=one_layer(fp8="block")) for mode in ("off", "safe"))
 
+    assert served.decode_step().launches == ours.decode_step().launches + 1
     assert served.on_workers(with_the_overload_named) == ["these experts do not wait for it"]
 
 
