@@ -18,6 +18,7 @@ def prepare() -> None:
     """torch calls this at the end of its import, in each process."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)  # Full collections take a quarter of the time of importing vLLM.
     when_imported("vllm_gaudi.v1.worker.hpu_model_runner", gc.freeze)  # It collects at each reading of memory.
+    when_imported("vllm_gaudi.v1.worker.hpu_model_runner", _pin_new_tensors)
     when_imported("vllm_gaudi.models", _tolerate_broken_pixtral)
     when_imported("torchvision.extension", _declare_missing_vision_ops)
     when_imported("vllm.entrypoints.openai.cli_args", _listen_on_loopback)
@@ -25,6 +26,20 @@ def prepare() -> None:
     when_imported("vllm_gaudi.platform", _allow_fp32)
     when_imported("vllm_gaudi.platform", _name_our_dispatch_key)
     when_imported("vllm.v1.attention.selector", _accept_fp32_cache)
+
+
+def _pin_new_tensors() -> None:
+    """The runner asks `torch.tensor` for pinned memory, which torch gives a device written in Python only as a copy."""
+    torch: Any = sys.modules["torch"]
+    importlib.import_module("torch.utils._device")._device_constructors()  # It must remember the original.
+    new = torch.tensor
+
+    @functools.wraps(new)
+    def tensor(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
+        result = new(*args, **kwargs)
+        return result.pin_memory() if pin_memory else result
+
+    torch.tensor = tensor
 
 
 def _declare_missing_vision_ops() -> None:

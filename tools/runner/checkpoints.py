@@ -15,6 +15,7 @@ from torch import Tensor
 
 LAYERS = 3
 VOCABULARY = 256
+END_OF_SEQUENCE = 255
 NEW_TOKENS = 8
 ROPE_THETA = 5e6
 PROMPTS = [[5, 17, 200, 31, 99, 4, 150, 8, 77, 23, 61], [42, 7, 130, 250, 18, 90, 3, 211, 66, 12, 101]]
@@ -62,7 +63,7 @@ class TinyCheckpoint:
         self.path = str(folder)
         self.reference = _random_model(model)
         self.reference.save_pretrained(folder)
-        _write_tokenizer(folder)
+        _write_tokenizer(folder, self.reference.config.eos_token_id)
         extra: dict[str, Any] = dict(_ONLY_FOR_VLLM) if model.family == "MiniMaxM2" else {}
         if model.fp8:
             extra["quantization_config"] = _quantization_config(model.fp8)
@@ -128,13 +129,15 @@ def _random_model(model: TinyModel) -> Any:
     return network
 
 
-def _write_tokenizer(folder: Path) -> None:
-    """One token for each byte."""
+def _write_tokenizer(folder: Path, end: int | None) -> None:
+    """One token for each byte, of which `end` gives way to the end of the sequence."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT}  # transformers 4 knows it too.
+    if end is not None:
+        alphabet[end] = settings["eos_token"] = "<eos>"
     tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, merges=[]))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT}  # transformers 4 knows it too.
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tools.runner.checkpoints import FAMILIES, LAYERS, TinyCheckpoint, TinyModel
+from tools.runner.checkpoints import END_OF_SEQUENCE, FAMILIES, LAYERS, TinyCheckpoint, TinyModel
 
 
 def layer_count(text: str) -> int:
@@ -31,12 +31,13 @@ def main(argv: list[str] | None = None) -> None:
     folder, family, layers = arguments.folder.expanduser(), arguments.family, arguments.layers
     # vLLM refuses to start unless one whole context fits the emulated device's cache.
     context = ("max_position_embeddings", 1024 if layers <= 16 else 128)
+    config = context, ("eos_token_id", END_OF_SEQUENCE)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
             parser.error(f"{folder} is not empty: name a new folder")
         tempfile.TemporaryFile(dir=folder).close()
-        TinyCheckpoint(TinyModel(family, layers, kv_heads=8, fp8=arguments.fp8, config=(context,)), folder)
+        TinyCheckpoint(TinyModel(family, layers, kv_heads=8, fp8=arguments.fp8, config=config), folder)
     except OSError as error:
         parser.error(f"cannot write into {folder} ({error.strerror}): name another folder")
     print(f"Wrote a random {family} with {layers} layers to {folder}. Its text is noise.")

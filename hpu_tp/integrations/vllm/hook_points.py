@@ -58,3 +58,14 @@ def replace_everywhere(name: str, stock: Callable[..., Any], ours: Callable[...,
     for module in list(sys.modules.values()):
         if getattr(module, "__dict__", {}).get(name) is stock:
             vars(module)[name] = ours
+
+
+def runner_method(runner: Any, name: str) -> Callable[..., Any]:
+    if (method := getattr(runner, name, None)) is None:
+        raise DeclinedError(f"this runner has no {name}")
+    return method
+
+
+def wrap_method(runner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Sends calls of the runner's method to `wrapper`, which gets that method as its first argument."""
+    setattr(runner, name, functools.partial(wrapper, runner_method(runner, name)))

@@ -13,10 +13,13 @@ from hpu_tp.integrations.vllm.corrections import (
     k_norm_shards,
     moe_reduction,
     moe_routing,
-    penalties,
+    ngram_drafts,
     preemption,
+    prompt_logprobs,
+    shared_prefixes,
     whole_qk_norm,
 )
+from hpu_tp.integrations.vllm.corrections.sampling.part import OwnSettings
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
 from hpu_tp.integrations.vllm.loading import Loading
 from hpu_tp.integrations.vllm.parts import Part
@@ -31,9 +34,9 @@ from hpu_tp.integrations.vllm.speedups import (
     qk_norm,
     replay,
     router,
-    sampling,
     stacked_experts,
     steps,
+    top_k,
 )
 from hpu_tp.settings import PREFIX, Settings
 
@@ -72,7 +75,10 @@ PARTS: tuple[type[Part], ...] = (
     whole_qk_norm.WholeQkNorm,
     attention_sum.AttentionSum,
     preemption.ResumedRequests,
-    penalties.OutputSoFar,
+    prompt_logprobs.PromptLogprobs,
+    shared_prefixes.SharedPrefixes,
+    OwnSettings,
+    ngram_drafts.NgramDrafts,
     qk_norm.ChosenQkNorm,
     steps.ModelSteps,
     layer_breaks.LayerBreaks,
@@ -83,7 +89,7 @@ PARTS: tuple[type[Part], ...] = (
     dispatch.GroupedDispatch,
     block_fp8.BlockFp8Sizes,
     graph_key.KvGraphKey,
-    sampling.ResidentSampling,
+    top_k.TopKWithoutSort,
     decode_inputs.ArrayDecodeInputs,
     progress.WatchedSteps,
 )

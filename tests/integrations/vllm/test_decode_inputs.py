@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
-import functools
 import random
+import re
 import types
-from unittest import mock
 
+import pytest
 import torch
+
+from tools.runner.checkpoints import TinyModel
 
 BLOCKS, WIDTH, SLOTS = 60, 4, 6
 
@@ -37,57 +39,73 @@ def random_runner(real, defragmenter, choose):
     runner.input_ids_cpu = torch.tensor(choose.sample(range(99), 3 * SLOTS), dtype=torch.int32)
     runner.input_ids_hpu = (runner.input_ids_cpu + 100).to(runner.device)
     runner.defragmenter = choose.choice([defragmenter] * 5 + [None])
-    defragmenter.enabled = choose.random() < 0.8
     if choose.random() < 0.3:  # In place, as the runner does it.
         defragmenter.fwd_mapping_table[:] = choose.sample(range(known := choose.choice([0, 30, 50])), known)
     return runner
 
 
 @torch.inference_mode()
-def compare_random_steps(worker):
+def first_step_that_differs(worker):
     import numpy as np
 
     from hpu_tp.integrations.vllm.speedups.decode_inputs import DecodeInputs
 
-    real, choose, left_to_stock = worker.model_runner, random.Random(0), []
+    real, choose = worker.model_runner, random.Random(0)
     defragmenter = copy.copy(real.defragmenter)
     defragmenter.fwd_mapping_table = []
-    ours = DecodeInputs(real, None)
+    ours = DecodeInputs(real)
     for step in range(200):
         runner, count = random_runner(real, defragmenter, choose), choose.randint(1, SLOTS)
         size = runner.attn_block_size
         contexts = np.array([choose.choice([size - 1, size, choose.randrange(WIDTH * size - 1)]) for _ in range(count)])
-        tokens = [1] * (count - 1) + [2 if step % 20 == 0 else 1]
-        runner.use_async_scheduling &= max(tokens) == 1  # Some releases fail at that.
-        runner.positions_cpu = torch.tensor([*contexts, contexts[-1] + 1])
+        runner.positions_cpu = torch.tensor(contexts)
         # Requests with a common prefix share blocks.
         table = torch.tensor([choose.sample(range(1, 55), WIDTH) for _ in range(SLOTS)], dtype=torch.int32)
-        arguments = count, tokens, contexts, table, types.SimpleNamespace(scheduled_spec_decode_tokens={})
+        arguments = contexts, table, types.SimpleNamespace(scheduled_spec_decode_tokens={})
 
-        stock = functools.partial(type(runner)._create_decode_input_data, runner)
-        expected = plain(stock(*arguments)), runner.asked.copy()
+        stock = type(runner)._create_decode_input_data(runner, count, [1] * count, *arguments)
+        expected = plain(stock), runner.asked.copy()
         runner.asked.clear()
-        ours._runner, ours._stock = runner, mock.Mock(wraps=stock)
-        if (found := (plain(ours.create(*arguments)), runner.asked)) != expected:
+        ours._runner = runner
+        ours.note_moves()
+        if (found := (plain(ours.create(count, *arguments)), runner.asked)) != expected:
             return step, found, expected
-        left_to_stock += [step] * ours._stock.call_count
-    return left_to_stock
+    return None
 
 
 def test_every_input_is_the_runners_own(engine):
-    assert engine().on_workers(compare_random_steps) == [list(range(0, 200, 20))] * 2
+    assert engine().on_workers(first_step_that_differs) == [None] * 2
 
 
-def steps_left_to_stock(worker):
-    from hpu_tp.integrations.vllm.speedups.decode_inputs import DecodeInputs
+def as_a_later_release(change):
+    from vllm_gaudi.v1.worker.hpu_model_runner import HPUModelRunner as Runner
 
-    left = []
-    for name in ("interleaved_sliding_window", "model_has_chunked_attention", "uses_mrope", "num_mamba_like_layers"):
-        runner = copy.copy(worker.model_runner)
-        setattr(runner, name, 1)
-        left.append(DecodeInputs(runner, lambda *_: "stock").create(1, [1], None, None, object()))
-    return left, type(worker.model_runner._create_decode_input_data.__self__).__name__
+    create = Runner._create_decode_input_data
+    Runner.stock_calls = 0
+
+    def changed(self, *args, **kwargs):
+        Runner.stock_calls += 1
+        inputs = create(self, *args, **kwargs)
+        if change == "another type":
+            inputs.position_ids = inputs.position_ids.long()
+        elif change == "another exchange":
+            self.get_dp_padding(1)
+        return inputs
+
+    Runner._create_decode_input_data = changed
 
 
-def test_it_serves_plain_attention_and_leaves_other_kinds_to_the_runner(engine):
-    assert engine().on_workers(steps_left_to_stock) == [(["stock"] * 4, "DecodeInputs")] * 2
+@pytest.mark.parametrize(
+    ("change", "stock_calls", "reason"),
+    [
+        ("only a wrapper", 2, None),
+        ("another type", 7, "its position_ids is not the runner's"),
+        ("another exchange", 7, "the runner exchanges more with other ranks"),
+    ],
+)
+def test_it_is_proved_twice_and_steps_aside_from_a_runner_that_differs(own_engine, change, stock_calls, reason):
+    served = own_engine(lambda: as_a_later_release(change), tp=1, model=TinyModel(layers=1))
+
+    assert served.generate(new_tokens=8).error < 1e-4
+    assert served.on_workers(lambda worker: worker.model_runner.stock_calls) == [stock_calls]
+    assert re.findall(r"decode_inputs is now off, because (.*)\.", served.log) == ([reason] if reason else [])

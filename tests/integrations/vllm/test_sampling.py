@@ -1,235 +1,171 @@
-"""The sampling metadata that stays on the device, against the runner's own and against each request's settings."""
+"""What the sampler costs, and what random traffic does not show. test_traffic.py judges its answers."""
 
-import collections
-import copy
-import dataclasses
-import random
+import contextlib
+import math
 from unittest import mock
 
 import pytest
 import torch
 
-from tools.runner.checkpoints import PROMPTS
+from hpu_tp.integrations.vllm.corrections.sampling.logits import CANDIDATES, truncated
+from tools.runner.checkpoints import PROMPTS, TinyModel
+from tools.traffic.check import MODEL, OPTIONS
 
-VOCABULARY, SLOTS = 50, 6
-PENALTIES = ("frequency_penalties", "presence_penalties", "repetition_penalties")
-SETTINGS = {
-    "temperature": [0.0, 0.5, 1.25],
-    "top_p": [0.25, 0.75],
-    "top_k": [3, 9],
-    "frequency_penalty": [0.5, -1.0],
-    "presence_penalty": [0.25, 1.5],
-    "repetition_penalty": [0.5, 1.5],
-    "seed": [1, 2],
-    "logprobs": [0, 2],
-    "allowed_token_ids": [[1, 2], [3], [2, 49]],
+AGENT = {"temperature": 1.0, "top_p": 0.95, "top_k": 40}
+EVERYTHING = {
+    **AGENT,
+    "seed": 3,
+    "min_p": 0.05,
+    "logit_bias": {7: 1.0},
+    "frequency_penalty": 0.5,
+    "repetition_penalty": 1.2,
+    "bad_words": ["ab"],
+    "min_tokens": 3,
+    "logprobs": 2,
 }
 
 
-class Traffic:
-    """Changes a real InputBatch as the runner does. Ids and values are few, so that they often come back."""
-
-    def __init__(self, runner, seed):
-        self.random = random.Random(seed)
-        self.runner = copy.copy(runner)
-        self.requests = self.runner.requests = {}
-        self.batch = self.runner.input_batch = type(runner.input_batch)(
-            SLOTS, 64, 64, runner.device, False, VOCABULARY, [16], [16]
-        )
-
-    def join(self, request_id):
-        from vllm import SamplingParams
-        from vllm_gaudi.v1.worker.hpu_input_batch import CachedRequestState
-
-        chosen = {name: self.random.choice(values) for name, values in SETTINGS.items() if self.random.random() < 0.25}
-        settings = SamplingParams(**chosen)
-        settings._bad_words_token_ids = self.random.choice([None, None, [[4]], [[5, 6]]])
-        prompt = self.random.choices(range(VOCABULARY), k=self.random.randint(2, 3))
-        generator = object() if "seed" in chosen else None
-        self.requests[request_id] = CachedRequestState(request_id, prompt, [], settings, generator, [[0]], 0, [])
-        self.batch.add_request(self.requests[request_id])
-
-    def leave(self, request_id):
-        self.batch.condense([self.batch.remove_request(request_id)])
-
-    def change(self):
-        name = self.random.choice("abcdef")
-        slot = self.batch.req_id_to_index.get(name)
-        action = self.random.choice(["leave", "reuse", "swap", "preempt", "grow", "rest", "rest"])
-        if slot is None:
-            self.join(name)
-        elif action == "leave" and self.batch.num_reqs > 1:
-            self.leave(name)
-        elif action == "reuse":
-            self.leave(name)
-            self.join(name)
-        elif action == "swap":
-            self.batch.swap_states(slot, self.random.randrange(self.batch.num_reqs))
-        elif action == "preempt":
-            self.leave(name)
-            self.batch.add_request(self.requests[name])
-        elif action == "grow":
-            self.requests[name].output_token_ids.append(self.random.randrange(VOCABULARY))
+@pytest.fixture
+def served(engine):
+    return lambda **fields: engine(tp=1, model=MODEL, options=OPTIONS, **fields)
 
 
-def plain(metadata):
-    fields = {field.name: getattr(metadata, field.name) for field in dataclasses.fields(metadata)}
-    return {name: (x.dtype, x.device.type, x.tolist()) if torch.is_tensor(x) else x for name, x in fields.items()}
+def generate(llm, settings, tokens, prompts=PROMPTS):
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+    settings = {**settings, "max_tokens": tokens, "ignore_eos": True}
+    if regex := settings.pop("regex", None):
+        settings["structured_outputs"] = StructuredOutputsParams(regex=regex)
+    outputs = llm.generate([{"prompt_token_ids": each} for each in prompts], SamplingParams(**settings), use_tqdm=False)
+    return [list(output.outputs[0].token_ids) for output in outputs]
 
 
-def own_settings(requests, padding, has_mask):
-    """Stock gets these two from another request after a swap, or when it samples only a part of the batch."""
-    settings = [request.sampling_params for request in requests]
-    allowed = [each.allowed_token_ids or range(VOCABULARY) for each in settings + settings[:1] * padding]
-    mask = [[token not in tokens for token in range(VOCABULARY)] for tokens in allowed]
-    bad_words = {row: each.bad_words_token_ids for row, each in enumerate(settings) if each.bad_words_token_ids}
-    return {"allowed_token_ids_mask": (torch.bool, "hpu", mask) if has_mask else None, "bad_words_token_ids": bad_words}
+def truncated_by_vllm(llm, *operands):
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    return apply_top_k_top_p_pytorch(*operands)
 
 
-@torch.inference_mode()
-def compare_under_traffic(worker, seed):
-    from hpu_tp.integrations.vllm.speedups.sampling import SamplingInputs
+@pytest.mark.parametrize("sorts", [False, True])
+def test_top_k_and_top_p_keep_the_tokens_that_vllm_keeps_even_with_ties(served, sorts):
+    torch.manual_seed(0)
+    rows, vocabulary = 300, 2000
+    steps = torch.tensor([0.03, 0.25, 4.0]).repeat(rows // 3)[:, None]  # With the last, ties outnumber the candidates.
+    logits = (2 * torch.randn(rows, vocabulary) / steps).round().clamp(max=3 / steps).round() * steps
+    logits[:20, 30:] = -math.inf
+    top_k, top_p = torch.randint(1, vocabulary if sorts else CANDIDATES + 1, (rows,)), torch.rand(rows)
+    top_p[::5], top_k[::10] = 1, vocabulary
 
-    traffic, seen, kept = Traffic(worker.model_runner, seed), collections.Counter(), {}
-    ours, batch, choose = SamplingInputs(traffic.runner), traffic.batch, traffic.random
-    for step in range(150):
-        traffic.change()
-        ids = batch.req_ids[choose.randrange(batch.num_reqs) if choose.random() < 0.2 else 0 :]
-        padding = choose.choice([0, 0, 0, 2])
-        metadata = ours.prepare_sampling(False, ids, len(ids) + padding)
-        expected = plain(type(traffic.runner)._prepare_sampling(traffic.runner, True, ids, len(ids) + padding))
-        requests = [traffic.requests[name] for name in ids]
-        expected |= own_settings(requests, padding, expected["allowed_token_ids_mask"] is not None)
-        if expected["no_penalties"]:  # Stock passes memory that it never wrote, and the sampler does not read it.
-            expected |= dict.fromkeys(PENALTIES)
-        if wrong := {name: (x, expected[name]) for name, x in plain(metadata).items() if x != expected[name]}:
-            return step, wrong
-        tensors = {name: x for name, x in vars(metadata).items() if torch.is_tensor(x)}
-        seen.update(name for name, x in tensors.items() if x is kept.get(name))
-        kept = tensors
-        if choose.random() < 0.2:  # As a sampler might.
-            choose.choice(list(tensors.values())).unsqueeze(0).zero_()
-    return set(seen)
+    found = truncated(logits, top_k[:, None] - 1, top_p[:, None], sorts=sorts)
+
+    assert torch.equal(found, served().call(truncated_by_vllm, logits, top_k, top_p))
 
 
-@pytest.mark.parametrize("lazy", [True, False])
-def test_every_request_gets_its_own_settings_whatever_the_batch_does(engine, lazy):
-    used_again = engine(lazy=lazy).on_workers(compare_under_traffic, int(lazy))[0]
-    assert used_again == {"temperature", "top_p", "top_k", "prompt_token_ids", "allowed_token_ids_mask", *PENALTIES}
+@pytest.mark.parametrize("settings", [AGENT, {"temperature": 0.7}, {"top_p": 0.5}])
+def test_a_seeded_request_keeps_the_tokens_that_stock_gives_it_alone(served, settings):
+    ours, stock = (served(mode=mode).call(generate, settings | {"seed": 5}, 12, PROMPTS[:1]) for mode in ("safe", None))
+    assert ours == stock
 
 
-def choices_of(number):
-    """Settings that leave a request one token, or a few that no other request may have."""
-    own = list(range(8 * number, 8 * number + 8))
-    return [
-        {"temperature": 0},
-        {"temperature": 2, "allowed_token_ids": own},
-        {"temperature": 2, "top_k": 1},
-        {"temperature": 0, "allowed_token_ids": own},
-        {"temperature": 2, "top_p": 1e-4},
-    ][number % 5]
+def cost_of_a_steady_step(llm, settings):
+    from hpu_tp.emulator import COUNTS
 
-
-def serve_traffic(llm, structured):
-    """Each request's number, prompt and answer. Four ids are used in turn, and the cache is full three times."""
-    import numpy as np
-    from vllm import SamplingParams, envs
-    from vllm.v1.core.sched.output import GrammarOutput
-
-    engine, choose = llm.llm_engine, random.Random(0)
-    scheduler = engine.engine_core.engine_core.scheduler
-    grammar = GrammarOutput([], np.zeros((0, 8), np.int32)) if structured else None
-    waiting, running, served = list(range(15)), {}, []
-    cache, shortages = scheduler.kv_cache_manager, []
-
-    def allocate_slots(*args, allocate=cache.allocate_slots, **kwargs):
-        return shortages.pop() if shortages else allocate(*args, **kwargs)
-
-    with (
-        mock.patch.object(cache, "allocate_slots", allocate_slots),
-        mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request) as preempt,
-        mock.patch.object(envs, "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", True, create=True),
-        mock.patch.object(scheduler, "get_grammar_bitmask", lambda _: grammar),
-    ):
-        for step in range(200):
-            if waiting and (free := sorted(set("abcd") - set(running))):
-                number, prompt = waiting.pop(0), choose.choices(range(256), k=5)
-                sampling = SamplingParams(**choices_of(number), max_tokens=choose.randint(3, 7), detokenize=False)
-                engine.add_request(free[0], {"prompt_token_ids": prompt}, sampling)
-                running[free[0]] = number, prompt
-            if step in (4, 9, 14):
-                shortages.append(None)
-            for output in engine.step():
-                if output.finished:
-                    served.append((*running.pop(output.request_id), list(output.outputs[0].token_ids)))
-            if not (waiting or running or scheduler.has_requests()):
-                break
-    return served, preempt.call_count
-
-
-def allow_every_token(worker, allow):
-    if allow:
-        worker.model_runner.apply_grammar_bitmask = lambda *_: None
-    else:
-        del worker.model_runner.apply_grammar_bitmask
-
-
-@pytest.mark.parametrize("structured", [False, True], ids=["plain", "beside structured output"])
-def test_each_answer_follows_its_own_settings_on_the_whole_engine(engine, structured):
-    """With structured output anywhere in the batch, the runner samples its prompts and decodes together."""
-    served = engine(mode="safe")
-    served.on_workers(allow_every_token, True)
-    try:
-        answers, preemptions = served.call(serve_traffic, structured)
-    finally:
-        served.on_workers(allow_every_token, False)
-
-    assert preemptions == 3
-    assert sorted(number for number, _, _ in answers) == list(range(15))
-    by_chance = []
-    for number, prompt, tokens in answers:
-        allowed = choices_of(number).get("allowed_token_ids", list(range(256)))
-        best = [allowed[at] for at in served.checkpoint.logprobs(prompt, tokens)[:, allowed].argmax(-1)]
-        if number % 5 == 1:
-            assert set(tokens) <= set(allowed)
-            by_chance.append(tokens != best)
-        else:
-            assert tokens == best, choices_of(number)
-    assert any(by_chance)
-
-
-def uploads_of_a_steady_step(llm, settings):
-    from vllm import SamplingParams
-
-    def totals(worker):
-        from hpu_tp.emulator import COUNTS
-
-        return COUNTS["uploads"], COUNTS["blocking_uploads"]
-
-    seen = []
-    for tokens in (3, 3, 5):
-        sampling = [SamplingParams(**each, max_tokens=tokens, detokenize=False) for each in settings]
-        llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], sampling, use_tqdm=False)
-        seen.append(torch.tensor(llm.collective_rpc(totals)))
-    return ((seen[2] - 2 * seen[1] + seen[0]) / 2).tolist()
-
-
-GREEDY = [{"temperature": 0}] * 2
-VARIED = [{"temperature": 0.5, "top_p": 0.5, "allowed_token_ids": [1, 2]}, {"top_k": 5, "repetition_penalty": 1.5}]
+    names, totals = ("uploads", "blocking_uploads", "blocking_reads"), []
+    with mock.patch.object(torch.Tensor, "sort", autospec=True, side_effect=torch.sort) as sort:
+        for tokens in (3, 3, 5):
+            generate(llm, settings, tokens, PROMPTS[:1])
+            totals.append(torch.tensor([*(COUNTS[name] for name in names), sort.call_count]))
+    return dict(zip((*names, "sorts"), ((totals[2] - 2 * totals[1] + totals[0]) / 2).tolist(), strict=True))
 
 
 @pytest.mark.parametrize(
-    ("mode", "lazy", "settings", "uploads", "blocking"),
+    ("mode", "lazy", "settings", "uploads", "sorts"),
     [
-        ("off", True, GREEDY, 11, 4),
-        ("off", False, GREEDY, 11, 4),
-        ("safe", True, GREEDY, 7, 0),
-        ("safe", False, GREEDY, 7, 0),
-        ("auto", True, GREEDY, 7, 0),
-        ("auto", False, GREEDY, 7, 0),
-        ("off", True, VARIED, 18, 8),
-        ("safe", True, VARIED, 8, 0),  # With a penalty, vLLM's sampler uploads the tokens so far.
+        ("off", True, AGENT, 7, 1),
+        ("safe", True, {"temperature": 0}, 7, 0),
+        ("safe", True, AGENT, 7, 0),
+        ("safe", True, AGENT | {"seed": 1, "allowed_token_ids": [1, 2], "logit_bias": {1: 1.0}}, 7, 0),
+        ("safe", True, AGENT | {"repetition_penalty": 1.5}, 8, 0),  # The tokens so far.
+        ("safe", True, AGENT | {"regex": "[a-z]{40}"}, 8, 0),  # The grammar's mask.
+        ("safe", True, {"top_p": 0.5}, 7, 1),
+        ("safe", False, {"temperature": 0}, 7, 0),
     ],
 )
-def test_a_steady_batch_makes_no_blocking_upload(engine, mode, lazy, settings, uploads, blocking):
-    assert engine(mode=mode, lazy=lazy).call(uploads_of_a_steady_step, settings) == [[uploads, blocking]] * 2
+def test_a_steady_step_neither_blocks_nor_sorts(served, mode, lazy, settings, uploads, sorts):
+    cost = served(mode=mode, lazy=lazy).call(cost_of_a_steady_step, settings)
+    assert cost == {"uploads": uploads, "blocking_uploads": 0, "blocking_reads": 0, "sorts": sorts}
+
+
+def order_of_a_penalised_step(llm):
+    order = []
+
+    def noting(owner, name, event):
+        method = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *args, **kwargs: order.append(event) or method(*args, **kwargs))
+
+    runner = llm.collective_rpc(lambda worker: [worker.model_runner])[0][0]
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(noting(runner, "execute_model", "|"))
+        patches.enter_context(noting(runner, "_execute_model_generic", "model"))
+        patches.enter_context(noting(torch.hpu.Event, "synchronize", "wait"))
+        generate(llm, {"frequency_penalty": 1.0}, 8)
+    return " ".join(order).split("|")[5].split()[:2]
+
+
+def test_a_penalised_batch_launches_its_step_before_it_waits(served):
+    assert served().call(order_of_a_penalised_step) == ["model", "wait"]
+
+
+def compilations_in_a_longer_request(llm):
+    from torch._dynamo.utils import counters
+
+    from hpu_tp.emulator import COUNTS
+
+    def total():
+        return counters["frames"]["total"] + COUNTS["new_recipes"]
+
+    for _ in range(2):
+        generate(llm, EVERYTHING, 5)
+    before = total()
+    generate(llm, EVERYTHING | {"seed": 4, "frequency_penalty": 0.25}, 30)
+    return total() - before
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+def test_no_setting_compiles_a_graph_as_the_answer_grows(served, lazy):
+    assert served(lazy=lazy).call(compilations_in_a_longer_request) == 0
+
+
+def with_a_processor_that_counts_up():
+    from vllm.v1.sample import logits_processor
+
+    class CountUp(logits_processor.AdapterLogitsProcessor):
+        def is_argmax_invariant(self):
+            return False
+
+        def new_req_logits_processor(self, params):
+            return lambda prompt, output, logits: logits.index_fill(0, next_token(prompt + output, logits), 1e4)
+
+    def next_token(tokens, logits):
+        return torch.tensor([tokens[-1] + 1]).to(logits.device)
+
+    logits_processor.BUILTIN_LOGITS_PROCESSORS.append(CountUp)
+
+
+def test_a_users_logits_processor_sees_each_requests_own_tokens(own_engine):
+    served = own_engine(with_a_processor_that_counts_up, tp=1, model=TinyModel(layers=1))
+    expected = [list(range(prompt[-1] + 1, prompt[-1] + 6)) for prompt in PROMPTS]
+    assert served.call(generate, {"temperature": 0}, 5) == expected
+
+
+def grammar_beside_a_plain_request(llm):
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+    digits = SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(regex="[0-9]{3}"))
+    outputs = llm.generate(["a", "b"], [digits, SamplingParams(temperature=0)], use_tqdm=False)
+    return outputs[0].outputs[0].text, outputs[0].outputs[0].finish_reason
+
+
+def test_the_emulator_has_the_pinned_memory_and_the_last_token_that_stock_needs_for_a_grammar(served):
+    text, reason = served(mode=None).call(grammar_beside_a_plain_request)
+    assert (len(text), text.isdigit(), reason) == (3, True, "stop")

@@ -11,33 +11,33 @@ from typing import Any
 
 import torch
 
-from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, wrap_method
 from hpu_tp.integrations.vllm.parts import Part
 
 
 class ResumedRequests(Part):
     name = "resumed_requests"
-    subject = "preempted requests"
     corrects_stock = True
-    _corrected = False
 
     def after_wrapping(self) -> None:
-        if (stock := getattr(self.runner, "_update_states", None)) is None:  # The fork's older runner has no slots.
-            return
         if "resumed_req_ids" not in find("vllm.v1.core.sched.output", "CachedRequestData.__annotations__"):
             raise DeclinedError("this vLLM does not list those that it resumes")
-        self.runner._update_states = functools.partial(_update_states, self.runner, stock)
-        self._corrected = True
+        wrap_method(self.runner, "_update_states", functools.partial(_update_states, self.runner))
 
     def describe(self) -> str:
-        return "It corrects the runner, which can resume a preempted request with wrong tokens." * self._corrected
+        return "A request that was preempted, or sat out a step, goes on with the right tokens."
 
 
 def _update_states(runner: Any, stock: Callable[[Any], bool], scheduler_output: Any) -> bool:
     batch, scheduled = runner.input_batch, scheduler_output.scheduled_cached_reqs
-    if stale := [batch.remove_request(name) for name in scheduled.resumed_req_ids if name in batch.req_id_to_index]:
-        batch.condense(sorted(stale, reverse=True))
-    returning = [runner.requests[name] for name in scheduled.req_ids if name not in batch.req_id_to_index]
+    freed = [batch.remove_request(name) for name in scheduled.resumed_req_ids if name in batch.req_id_to_index]
+    if freed:
+        batch.condense(sorted(freed, reverse=True))
+    returning = []
+    for name, output_length in zip(scheduled.req_ids, scheduled.num_output_tokens, strict=True):
+        if name not in batch.req_id_to_index:
+            returning.append(runner.requests[name])
+            del runner.requests[name].output_token_ids[output_length:]  # The scheduler has dropped any later ones.
     batch_changed = stock(scheduler_output)
     for request in returning:
         if not request.output_token_ids:

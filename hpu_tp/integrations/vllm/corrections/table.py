@@ -74,6 +74,43 @@ _MODEL_FAULTS = (
     ),
 )
 
-_RUNNER_FAULTS: tuple[Fault, ...] = ()
+_RUNNER_FAULTS: tuple[Fault, ...] = (
+    Fault(
+        "resumed_requests",
+        "A request that was preempted, or sat out a step, gets wrong tokens.",
+        "0.19.1 and later; in part mended by 0.33",
+        "#1848",
+        "A request that is resumed in the very next step is right too.",
+    ),
+    Fault(
+        "shared_prefixes",
+        "A prompt reads a shared prefix before it is written, and the prefix cache keeps the damage.",
+        "0.19.1 and later; in part mended by 0.33",
+        "#1918",
+        "Prompts wait for the step's decodes too.",
+    ),
+    Fault(
+        "sampling",
+        "`logit_bias`, `min_p`, `min_tokens` and other settings do nothing, or go to another request. "
+        "A seed's tokens depend on the batch.",
+        "0.19.1 and later; penalties are mended in 0.30",
+        "#1761",
+        "The runner passes `scripts/check-traffic` alone.",
+    ),
+    Fault(
+        "prompt_logprobs",
+        "`prompt_logprobs` kill the engine after a preemption, and are wrong after a pause or beside another prompt.",
+        "0.19.1 and later",
+        "none known",
+        "The scheduler and the runner keep them.",
+    ),
+    Fault(
+        "ngram_drafts",
+        "n-gram speculation gives wrong tokens, and a sampled request kills the engine.",
+        "0.19.1 and later",
+        "none known",
+        "The runner neither pads over the cache nor needs greedy requests.",
+    ),
+)
 
 FAULTS = _MODEL_FAULTS + _RUNNER_FAULTS

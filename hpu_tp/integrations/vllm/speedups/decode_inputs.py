@@ -1,70 +1,71 @@
 """Builds the inputs of a plain decode step with array operations.
 
 The runner takes each cache block of each request through a dozen Python lists, so its step slows as contexts grow.
-The tensors and the uploads here are the same as its own. A step that is not plain goes to the runner's code.
+The tensors and the uploads here are the same as its own, which the first steps of each size prove.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_tp.integrations.vllm.hook_points import find
-from hpu_tp.integrations.vllm.known_source import require_known
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, wrap_method
 from hpu_tp.integrations.vllm.parts import Part
+from hpu_tp.integrations.vllm.speedups.proof import Proof
 
 _RUNNER = "vllm_gaudi.v1.worker.hpu_model_runner"
+_OTHER_ATTENTION = ("interleaved_sliding_window", "model_has_chunked_attention", "uses_mrope", "num_mamba_like_layers")
 _UNUSED = {f"{kind}_block_{field}": None for kind in ("window", "chunked") for field in ("list", "usage", "groups")}
 
 
 class ArrayDecodeInputs(Part):
     name = "decode_inputs"
-    subject = "the inputs of decode steps"
 
     def after_wrapping(self) -> None:
-        stock = require_known(self.runner, "_create_decode_input_data", "c9348c09", "e2e30732", "52312e16")
-        require_known(self.runner, "get_habana_paged_attn_buffers", "6c114e2d", "26a259e6", "c49668cd")
-        require_known(self.runner, "_resolve_all_blocks", "6a9b4a0a")
-        require_known(self.runner, "_resolve_block", "00e347cb")
-        defragmenter = find(_RUNNER, "OnlineDefragmenter")
-        require_known(defragmenter, "resolve", "448fdf3f")
-        require_known(defragmenter, "resolve_all", "cbe51b90")
-        self.runner._create_decode_input_data = DecodeInputs(self.runner, stock).create
+        if any(getattr(self.runner, name, False) for name in _OTHER_ATTENTION):
+            raise DeclinedError("the model's attention is not plain")
+        self._inputs = DecodeInputs(self.runner)
+        wrap_method(self.runner, "_create_decode_input_data", self._create)
+        self._proof = Proof(self)
 
     def describe(self) -> str:
-        return "Decode inputs are built from arrays." if _has_plain_attention(self.runner) else ""
+        return "They are built from arrays."
 
+    def _create(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 5 or not self._is_plain(*args):
+            return stock(*args, **kwargs)
+        count, _, context_lens, table, scheduler_output = args
+        # A runner may treat long contexts, padded batches and moved blocks in ways of their own.
+        longest = int(context_lens.max()) // self.runner.block_size
+        kind = count.bit_length(), count.bit_count() == 1, longest.bit_length(), self._inputs.note_moves()
+        ours = functools.partial(self._inputs.create, count, context_lens, table, scheduler_output)
+        return self._proof.run(kind, functools.partial(stock, *args), ours)
 
-def _has_plain_attention(runner: Any) -> bool:
-    windowed = runner.interleaved_sliding_window or runner.model_has_chunked_attention
-    return not (windowed or runner.uses_mrope or runner.num_mamba_like_layers)
+    def _is_plain(self, count: int, scheduled: list[int], _contexts: Any, _table: Any, scheduler_output: Any) -> bool:
+        """One token for each request, which under async scheduling the last step has left on the device."""
+        if scheduler_output is None or scheduled[:count] != [1] * count:
+            return False
+        batch = self.runner.input_batch
+        sampled = batch.prev_req_id_to_index or {}
+        return not self.runner.use_async_scheduling or all(name in sampled for name in batch.req_ids[:count])
 
 
 class DecodeInputs:
-    def __init__(self, runner: Any, stock: Any) -> None:
-        self._runner, self._stock = runner, stock
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
         self._upload = functools.partial(find(_RUNNER, "async_h2d_copy"), device=runner.device)
         self._metadata_class = find(_RUNNER, "HPUAttentionMetadataV1")
         self._result_class = find(_RUNNER, "DecodeInputData")
         self._moves: list[int] = []
         self._moves_array = np.empty(0, np.int64)
+        self._has_moved = False
 
-    def create(
-        self,
-        num_decodes: int,
-        num_scheduled_tokens: list[int],
-        context_lens: np.ndarray,
-        block_table_cpu_tensor: Tensor,
-        scheduler_output: Any = None,
-    ) -> Any:
-        runner, count = self._runner, num_decodes
-        one_token_each = num_scheduled_tokens[:count] == [1] * count
-        if not (one_token_each and scheduler_output is not None and _has_plain_attention(runner)):
-            return self._stock(count, num_scheduled_tokens, context_lens, block_table_cpu_tensor, scheduler_output)
-
-        block_size, table = runner.attn_block_size, block_table_cpu_tensor.numpy()
+    def create(self, count: int, context_lens: np.ndarray, block_table: Tensor, scheduler_output: Any) -> Any:
+        runner = self._runner
+        block_size, table = runner.attn_block_size, block_table.numpy()
         lengths = context_lens // block_size + 1
         batch = runner.bucketing_manager.find_decode_bucket(count, int(lengths.sum()), False)[0]
         batch += runner.get_dp_padding(batch)
@@ -83,23 +84,24 @@ class DecodeInputs:
         width = int(lengths.max())
         blocks = self._moved(table[:count, :width][np.arange(width) < lengths[:, None]])
 
-        positions_on_device = self._upload(torch.from_numpy(positions))
+        # torch.tensor copies, since the bridge would need the GIL to free numpy's memory after an upload.
+        positions_on_device = self._upload(torch.tensor(positions))
         block_list, block_groups, block_usage = self._attention_buffers(blocks, lengths, slots)
         metadata = self._metadata_class.make_decode_metadata(
             block_list=self._upload(block_list),
             block_usage=self._upload(block_usage),
             block_groups=self._upload(block_groups),
-            slot_mapping=self._upload(torch.from_numpy(slots)),
+            slot_mapping=self._upload(torch.tensor(slots)),
             block_size=block_size,
             input_positions=None,
             **_UNUSED,
         )
-        tokens_on_device = self._upload(torch.from_numpy(tokens))
+        tokens_on_device = self._upload(torch.tensor(tokens))
         if runner.use_async_scheduling:  # The last step's tokens have not reached the host.
             runner._prepare_input_ids(scheduler_output)
             tokens_on_device[:count] = runner.input_ids_hpu[:count].view(-1, 1)
         logits_indices, drafts = runner._prepare_spec_decode_inputs(
-            scheduler_output, torch.from_numpy(logit_rows), tokens_on_device, 1
+            scheduler_output, torch.tensor(logit_rows), tokens_on_device, 1
         )
         return self._result_class(
             num_decodes=count,
@@ -110,14 +112,20 @@ class DecodeInputs:
             spec_decode_metadata=drafts,
         )
 
-    def _moved(self, blocks: np.ndarray) -> np.ndarray:
-        """Where the runner's defragmenter has put these blocks."""
-        blocks, defragmenter = blocks.astype(np.int64), getattr(self._runner, "defragmenter", None)
-        if not (defragmenter and defragmenter.enabled and (moves := defragmenter.fwd_mapping_table)):
-            return blocks
+    def note_moves(self) -> bool:
+        """Whether the runner's defragmenter has moved any block. Call it before `create`."""
+        defragmenter = getattr(self._runner, "defragmenter", None)
+        moves = getattr(defragmenter, "fwd_mapping_table", [])
         if moves != self._moves:
             self._moves, self._moves_array = moves.copy(), np.array(moves, np.int64)
-        return np.where(blocks < len(moves), self._moves_array.take(blocks, mode="clip"), blocks)
+            self._has_moved = bool((self._moves_array != np.arange(len(moves))).any())
+        return self._has_moved
+
+    def _moved(self, blocks: np.ndarray) -> np.ndarray:
+        blocks = blocks.astype(np.int64)
+        if not self._has_moved:
+            return blocks
+        return np.where(blocks < len(self._moves), self._moves_array.take(blocks, mode="clip"), blocks)
 
     def _attention_buffers(self, blocks: np.ndarray, lengths: np.ndarray, slots: np.ndarray) -> tuple[Tensor, ...]:
         """For each place in the bucket: the block, the request that owns it, and how many tokens it holds."""
@@ -139,6 +147,6 @@ class DecodeInputs:
         def placed(values: np.ndarray, padding: int) -> Tensor:
             buffer = np.full(size, padding, np.int64)
             buffer[blocks if contiguous else slice(needed)] = values
-            return torch.from_numpy(buffer)
+            return torch.tensor(buffer)
 
         return placed(blocks, runner._PAD_BLOCK_ID), placed(owners, -1), placed(usage, 1).to(runner.model_config.dtype)

@@ -1,0 +1,53 @@
+"""Meetings of requests that are too rare for a short run of random traffic, judged in the same way."""
+
+import random
+
+import pytest
+
+from tools.traffic.check import MODEL, OPTIONS, check
+from tools.traffic.requests import BLOCK, Request
+
+GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": 1, "ignore_eos": True}
+
+
+def words(count, seed):
+    return random.Random(seed).choices(range(250), k=count)
+
+
+@pytest.fixture
+def served(engine):
+    return lambda **options: engine(mode="off", tp=1, model=MODEL, options=OPTIONS | options)
+
+
+def test_a_prompt_does_not_read_a_prefix_that_a_later_slot_is_yet_to_write(served):
+    """Two requests end together and free the first slots. Moving the decodes there then reverses the newcomers."""
+    short = [Request(words(5, seed), GREEDY | {"max_tokens": tokens}) for seed, tokens in enumerate([1, 1, 6, 6])]
+    writer, reader = (Request(words(BLOCK, 4) + words(9, seed), GREEDY) for seed in (5, 6))
+
+    faults, events = check(served(max_num_seqs=4), [*short, writer, reader])
+
+    assert (faults, events["prefix hits"]) == ([], 1)
+
+
+def test_a_prompt_does_not_read_a_token_that_a_decode_of_its_step_is_yet_to_write(served):
+    writer = Request(words(BLOCK - 1, 7), GREEDY | {"allowed_token_ids": [9]})
+    reader = Request([*writer.prompt, 9, *words(4, 8)], GREEDY, joins_after=1)
+
+    faults, events = check(served(async_scheduling=False), [writer, reader])
+
+    assert (faults, events["prefix hits"]) == ([], 1)
+
+
+def test_a_request_that_is_preempted_just_after_its_prompt_keeps_its_logprobs_and_its_seed(served):
+    """There are three usable blocks. The first request fills two, so its first decode takes the other's."""
+    sampled = GREEDY | {"temperature": 1, "seed": 1, "prompt_logprobs": 1}
+    requests = [Request(words(2 * BLOCK, 9), GREEDY), Request(words(4, 10), sampled)]
+
+    faults, events = check(served(num_gpu_blocks_override=4, max_num_batched_tokens=512), requests)
+
+    assert (faults, events["resumed"]) == ([], 1)
+
+
+def test_prompt_logprobs_are_not_those_of_the_next_prompt_in_the_step(served):
+    requests = [Request(words(20, seed), GREEDY | {"prompt_logprobs": 1}) for seed in (11, 12, 13)]
+    assert check(served(max_num_seqs=4), requests).faults == []
