@@ -47,6 +47,8 @@ def make_requests(count: int, seed: int, *, speculating: bool = False) -> list[R
         settings, grammar = _settings(choose, CONTEXT - len(prompt), speculating)
         if "thinking_token_budget" in settings:
             prompt[-3:] = tokens_of(THINK + "a")
+        elif "stop" in settings:  # After a broken character, vLLM would look for the text in the prompt too.
+            prompt[-1:] = tokens_of("x")
         aborts_after = choose.randint(0, 8) if choose.random() < 0.08 else None
         joins_after = choose.choice([0, 0, 0, 1, 2, 9])
         requests.append(Request(prompt, settings, grammar, joins_after, aborts_after, choose.random() < 0.02))

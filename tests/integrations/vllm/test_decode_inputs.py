@@ -52,7 +52,7 @@ def first_step_that_differs(worker):
 
     real, choose = worker.model_runner, random.Random(0)
     defragmenter = copy.copy(real.defragmenter)
-    defragmenter.fwd_mapping_table = []
+    defragmenter.enabled, defragmenter.fwd_mapping_table = True, []
     ours = DecodeInputs(real)
     for step in range(200):
         runner, count = random_runner(real, defragmenter, choose), choose.randint(1, SLOTS)

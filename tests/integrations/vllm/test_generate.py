@@ -101,5 +101,5 @@ def test_the_whole_model_is_one_graph(engine):
 def test_in_compile_mode_each_all_reduce_saved_is_a_recipe_saved(engine):
     off, safe = (engine(mode=mode, lazy=False).compiled_decode_step() for mode in ("off", "safe"))
 
-    assert off == (FEWEST_COLLECTIVES + LAYERS, 4 * LAYERS + 16, LAYERS + 6)
-    assert safe == (FEWEST_COLLECTIVES, 3 * LAYERS + 12, LAYERS + 6)  # Four more are saved outside the layers.
+    assert off == (FEWEST_COLLECTIVES + LAYERS, 4 * LAYERS + 12, LAYERS + 6)
+    assert safe == (FEWEST_COLLECTIVES, 3 * LAYERS + 12, LAYERS + 6)

@@ -70,11 +70,15 @@ def test_a_seeded_request_keeps_the_tokens_that_stock_gives_it_alone(served, set
 def cost_of_a_steady_step(llm, settings):
     from hpu_tp.emulator import COUNTS
 
-    names, totals = ("uploads", "blocking_uploads", "blocking_reads"), []
-    with mock.patch.object(torch.Tensor, "sort", autospec=True, side_effect=torch.sort) as sort:
+    def sort(tensor, **options):
+        sorts.append(tensor.shape)
+        return torch.sort(tensor, **options)
+
+    names, totals, sorts = ("uploads", "blocking_uploads", "blocking_reads"), [], []
+    with mock.patch.object(torch.Tensor, "sort", sort):
         for tokens in (3, 3, 5):
             generate(llm, settings, tokens, PROMPTS[:1])
-            totals.append(torch.tensor([*(COUNTS[name] for name in names), sort.call_count]))
+            totals.append(torch.tensor([*(COUNTS[name] for name in names), len(sorts)]))
     return dict(zip((*names, "sorts"), ((totals[2] - 2 * totals[1] + totals[0]) / 2).tolist(), strict=True))
 
 
