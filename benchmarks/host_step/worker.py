@@ -22,7 +22,6 @@ SAMPLE_SECONDS = 0.0005
 PHASES = {
     "_execute_model_generic": "the model",
     "_prepare_inputs": "the inputs",
-    "_prepare_sampling": "sampling metadata",
     "_run_sampling": "the sampler",
 }
 REST = "the rest of the runner"
