@@ -23,6 +23,7 @@ PHASES = {
     "_execute_model_generic": "the model",
     "_prepare_inputs": "the inputs",
     "_run_sampling": "the sampler",
+    "run_sampling": "the sampler",  # hpu_tp's.
 }
 REST = "the rest of the runner"
 _PLUMBING = {"_wrapped_call_impl", "_call_impl", "decorate_context"}

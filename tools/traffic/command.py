@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import dataclasses
 import sys
+from typing import Any
 
 from hpu_tp.launch.scratch import scratch_folder
 from tools.runner.engines import EngineSetup, Rig
@@ -13,7 +15,7 @@ from tools.traffic.requests import make_requests
 _ROUND = 100  # So that a fault can be played again without all that came before it.
 _SYNC = {"async_scheduling": False}
 _UNCACHED = {"enable_prefix_caching": False}
-_SETUPS = {
+_SETUPS: dict[str, dict[str, Any]] = {
     "lazy-tp1": {"mode": "auto", "tp": 1},
     "lazy-tp2": {"mode": "auto", "tp": 2},
     "lazy-tp1-sync": {"mode": "off", "tp": 1, "options": _SYNC | {"logprobs_mode": "processed_logprobs"}},
@@ -29,12 +31,12 @@ _SETUPS = {
 
 def _play(rig: Rig, name: str, count: int, seed: int) -> int:
     """The number of faults. An engine that dies is one."""
-    fields: dict = _SETUPS[name]
-    options = OPTIONS | fields.get("options", {})
+    setup = EngineSetup(model=MODEL, **_SETUPS[name])
+    options = {**OPTIONS, **setup.options}
     faults, events = 0, collections.Counter[str]()
     engine = None
     try:
-        engine = rig.start(EngineSetup(**fields | {"model": MODEL, "options": options}))
+        engine = rig.start(dataclasses.replace(setup, options=options))
         for number, start in enumerate(range(0, count, _ROUND), start=seed):
             requests = make_requests(min(_ROUND, count - start), number, speculating="speculative_config" in options)
             verdict = check(engine, requests)

@@ -86,7 +86,7 @@ def _params(request: Request, unknown: set[str]) -> Any:
 def _wait_for_grammars(scheduler: Any) -> None:
     """A thread compiles them, and without this wait the steps would differ from run to run."""
     for request in scheduler.requests.values():
-        grammar = getattr(request.structured_output_request, "_grammar", None)
+        grammar: Any = getattr(request.structured_output_request, "_grammar", None)
         if hasattr(grammar, "result"):
             grammar.result(timeout=60)
 

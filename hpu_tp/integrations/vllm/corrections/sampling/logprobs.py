@@ -38,8 +38,8 @@ class Logprobs:
         sampled, own, ranks, best_values, best_tokens, *named = (result.cpu().numpy() for result in self._results)
         entries = []
         for index, row in enumerate(self._rows):
-            if tokens := row.request.logprob_tokens:
-                values = named[0][index, : len(tokens)]
+            if wanted := row.request.logprob_tokens:
+                tokens, values = np.array(wanted), named[0][index, : len(wanted)]
             else:
                 tokens, values = best_tokens[index, : self._count(row)], best_values[index, : self._count(row)]
             entries.append(Entry(np.append(sampled[index], tokens), np.append(own[index], values), ranks[index]))
