@@ -24,7 +24,8 @@ class Breaks:
     """
 
     def __init__(self, settings: Settings, gate: Gate | None) -> None:
-        self._gate, self._isolate_bytes = gate, settings.isolate_bytes
+        self._gate = gate
+        self._isolate_bytes = settings.isolate_bytes
 
     def verdict(self, kind: str, x: Tensor, may_drop: bool) -> Verdict:
         return "keep"

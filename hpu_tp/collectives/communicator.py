@@ -30,8 +30,11 @@ class Communicator(TensorCollectives):
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None, settings: Settings | None = None) -> None:
-        self.group = group = transport.resolve(group)
-        self.settings, self._gate = settings, _ = start_up(group, settings or Settings.from_env())
+        group = transport.resolve(group)
+        settings, gate = start_up(group, settings or Settings.from_env())
+        self.group = group
+        self.settings = settings
+        self._gate = gate
         # The bridge's other two groups break the graph themselves, or have no graph. A gloo group needs no device.
         is_deferred = bridge.state() is bridge.State.LAZY_COLLECTIVES and transport.backend_of(group) != "gloo"
         self.breaks = BREAKS_OF_MODE[settings.mode](settings, self._gate) if is_deferred else None

@@ -81,6 +81,7 @@ def corrupted(x: Tensor, size: float) -> Tensor:
         return x ^ int(size > 0)
     wide = x.float() if x.element_size() < 4 else x
     # A share of its neighbour, since a norm would undo a common factor, and a softmax a common offset.
-    error = wide.reshape(-1).roll(1).reshape(x.shape) * (size and max(size, torch.finfo(x.dtype).eps))
+    share = max(size, torch.finfo(x.dtype).eps) if size else 0.0  # A smaller one would be rounded away.
+    error = wide.reshape(-1).roll(1).reshape(x.shape) * share
     # An infinite neighbour, as in a mask, would make the error anything but small.
     return (wide + torch.where(error.isfinite(), error, 0)).to(x.dtype)

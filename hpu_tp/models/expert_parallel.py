@@ -17,7 +17,8 @@ class GatheringMoe(Moe):
 
     def __init__(self, weights: MoeWeights, shard: Shard, tp: Communicator, replicas: Communicator) -> None:
         super().__init__(weights, shard, tp)
-        self.tp, self.replicas = tp.activations, replicas.activations
+        self.tp = tp.activations
+        self.replicas = replicas.activations
 
     def forward(self, hidden: Tensor) -> Tensor:
         own = hidden.view(-1, hidden.shape[-1])
@@ -34,7 +35,8 @@ class ExchangingMoe(Moe):
 
     def __init__(self, weights: MoeWeights, shard: Shard, tp: Communicator, replicas: Communicator) -> None:
         super().__init__(weights, shard, tp)
-        self.tp, self.replicas = tp, replicas.activations
+        self.tp = tp
+        self.replicas = replicas.activations
         spans = [shard.experts_of_replica(replica) for replica in range(shard.replicas)]
         width = max(span.stop - span.start for span in spans)
         # A replica gets the routing for its own experts. One with fewer than the rest ignores its last column.

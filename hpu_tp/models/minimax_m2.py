@@ -65,7 +65,9 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, weights: AttentionWeights, shard: Shard, comm: Peers, options: ModelOptions) -> None:
         super().__init__()
-        self.weights, self.comm, self.options = weights, comm, options
+        self.weights = weights
+        self.comm = comm
+        self.options = options
         self.norm = shard.qk_norm(options.qk_norm, options.qk_norm_tokens)
         self.head_dim = shard.config.head_dim
         self.kv_heads = len(weights.v) // self.head_dim
@@ -114,8 +116,10 @@ class Moe(nn.Module):
 
     def __init__(self, weights: MoeWeights, shard: Shard, comm: Peers) -> None:
         super().__init__()
-        self.weights, self.comm = weights, comm
-        self.local_experts, self.top_k = shard.experts, shard.config.num_experts_per_tok
+        self.weights = weights
+        self.comm = comm
+        self.local_experts = shard.experts
+        self.top_k = shard.config.num_experts_per_tok
 
     def forward(self, hidden: Tensor) -> Tensor:
         tokens = hidden.view(-1, hidden.shape[-1])
@@ -144,7 +148,8 @@ class Moe(nn.Module):
 class DecoderLayer(nn.Module):
     def __init__(self, weights: LayerWeights, shard: Shard, comm: Peers, options: ModelOptions) -> None:
         super().__init__()
-        self.weights, self.eps = weights, shard.config.rms_norm_eps
+        self.weights = weights
+        self.eps = shard.config.rms_norm_eps
         self.attention = Attention(weights.attention, shard, comm, options)
         self.moe = Moe(weights.moe, shard, comm)
 
@@ -172,7 +177,9 @@ class MiniMaxM2(nn.Module):
                 raise HpuTpError(f"the replicated norm cannot apply, because {misfit}: use adaptive or fused")
             _log.warning("The q/k norm is fused, not adaptive, because %s", misfit)
             options = dataclasses.replace(options, qk_norm="fused")
-        self.shard, self.comm, self.options = shard, comm, options
+        self.shard = shard
+        self.comm = comm
+        self.options = options
         self.layers = nn.ModuleList(DecoderLayer(weights, shard, comm, options) for weights in shard.layers)
 
         channels = shard.config.rotary_channels

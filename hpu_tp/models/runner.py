@@ -36,7 +36,8 @@ class Runner:
     ) -> None:
         if shard.replicas != self._replica_count():
             raise InputError(f"the shard holds one of {shard.replicas} replicas' experts: use a DataParallelRunner")
-        self.shard, self.options = shard, options or options_of(comm)
+        self.shard = shard
+        self.options = options or options_of(comm)
         can_capture = shard.device.type == "hpu" and bridge.state() is bridge.State.LAZY_COLLECTIVES
         if graphs and not can_capture:
             raise InputError(

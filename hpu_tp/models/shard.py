@@ -76,8 +76,13 @@ class Shard:
         config = checkpoint.config
         config.check_layout(size, expert_parallel=expert_parallel, replicas=replicas)
         self.config: ModelConfig = config
-        self.rank, self.size, self.device, self.dtype, self.full_qk = rank, size, torch.device(device), dtype, full_qk
-        self.replica, self.replicas = replica, replicas
+        self.rank = rank
+        self.size = size
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self.full_qk = full_qk
+        self.replica = replica
+        self.replicas = replicas
         experts, channels = self.experts_of_replica(replica), slice(0, config.intermediate_size)
         self.experts = _share(experts, rank, size) if expert_parallel else experts
         self._expert_channels = channels if expert_parallel else _share(channels, rank, size)
