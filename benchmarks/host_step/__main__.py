@@ -46,7 +46,7 @@ def write_config(folder: Path, layers: int, experts: int, length: int) -> None:
         "architectures": ["MiniMaxM2ForCausalLM"],
         "model_type": "minimax_m2",
         "vocab_size": inside.VOCABULARY,
-        "hidden_size": WIDTH,
+        "hidden_size": 4 * WIDTH,  # So that the q/k factor has as many pieces as at the real size.
         "intermediate_size": WIDTH * RANKS,
         "num_hidden_layers": layers,
         "num_attention_heads": 2 * RANKS,

@@ -68,6 +68,24 @@ def test_an_unknown_dispatch_is_left_alone(own_engine):
     assert served.decode_step() == (6 * LAYERS + 5, 4 * LAYERS)
 
 
+def change_the_second_ranks_combine():
+    from vllm_gaudi.distributed.device_communicators.hpu_communicator import HpuCommunicator
+
+    stock = HpuCommunicator.combine
+
+    def combine(self, hidden_states, is_sequence_parallel=False):
+        share = stock(self, hidden_states, is_sequence_parallel)
+        return share if share.shape[1] == 256 else share + dist.get_rank()  # A wrong model would not start at all.
+
+    HpuCommunicator.combine = combine
+
+
+def test_a_combine_that_does_something_else_is_left_alone_on_all_ranks(own_engine):
+    served = own_engine(change_the_second_ranks_combine, mode="auto", **DATA_PARALLEL)
+
+    assert served.status["grouped_dispatch"].why.startswith("on rank 1, vllm-gaudi's dispatch and combine gave other")
+
+
 @pytest.fixture(scope="module")
 def narrow(engine):
     env = {"HPU_TP_WIRE": "bf16", "HPU_TP_BROADCAST": "gloo", "VLLM_PROFILER_ENABLED": "true"}

@@ -5,8 +5,10 @@ the results before the third. So only that one, which is the call after the inte
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -14,7 +16,7 @@ from hpu_tp import bridge, kinds
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.integrations.vllm.communicator import HpuTpCommunicator
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, require_parameters
-from hpu_tp.integrations.vllm.parts import Part
+from hpu_tp.integrations.vllm.parts import Part, on_all_ranks
 
 _UTILITIES = "vllm_gaudi.v1.worker.hpu_dp_utils"
 _CALLERS = "vllm_gaudi.ops."
@@ -54,25 +56,26 @@ class GroupedDispatch(Part):
             raise DeclinedError("only data parallelism dispatches tokens to experts")
         if _UTILITIES not in sys.modules or bridge.state() is not bridge.State.LAZY_COLLECTIVES:
             raise DeclinedError("it saves launches only in vllm-gaudi's lazy mode")
-        if not _take_over():
-            raise DeclinedError("no MoE layer dispatches its tokens through hpu_tp")
+        _take_over()
 
     def describe(self) -> str:
         return "Where vllm-gaudi dispatches tokens to experts, its three gathers share a launch."
 
 
-def _take_over() -> bool:
+def _take_over() -> None:
     stock_dispatch = find(_UTILITIES, "dispatch_tensor")
     callers = [
         module
         for name, module in list(sys.modules.items())
         if name.startswith(_CALLERS) and getattr(module, "dispatch_tensor", None) is stock_dispatch
     ]
-    experts = getattr(find("vllm.distributed.parallel_state", "_EP"), "device_communicator", None)
+    group = find("vllm.distributed.parallel_state", "_EP")
+    experts = getattr(group, "device_communicator", None)
     if not callers or not isinstance(experts, HpuTpCommunicator):
-        return False
+        raise DeclinedError("no MoE layer dispatches its tokens through hpu_tp")
+    stock_combine = experts.combine  # type: ignore[attr-defined]
     require_parameters(stock_dispatch, "input", "output", "is_sequence_parallel")
-    require_parameters(experts.combine, "hidden_states", "is_sequence_parallel")  # type: ignore[attr-defined]
+    require_parameters(stock_combine, "hidden_states", "is_sequence_parallel")
     step_buffers, dispatch = find(_UTILITIES, "get_hpu_dp_metadata"), _Dispatch()
 
     def combine(hidden_states: Tensor, is_sequence_parallel: bool = False) -> Tensor:
@@ -87,11 +90,28 @@ def _take_over() -> bool:
         comm.transport.reduce_scatter(share, comm.operands.readable([hidden_states], kinds.REDUCE_SCATTER)[0])
         return share
 
+    # Every rank makes all of these calls before any rank judges them.
+    expected, found = _round_trips(stock_dispatch, stock_combine), _round_trips(dispatch, combine)
+    with on_all_ranks(group):
+        if found != expected:
+            raise DeclinedError("vllm-gaudi's dispatch and combine gave other results than a gather and a scatter")
     vars(experts)["combine"] = combine
     # Not in the utilities themselves: there the tokens are gathered alone, from inside the experts' kernel.
     for module in callers:
         vars(module)["dispatch_tensor"] = dispatch
-    return True
+
+
+@torch.inference_mode()
+def _round_trips(dispatch: Callable[..., Tensor], combine: Callable[..., Tensor]) -> list[Any]:
+    """A MoE layer's calls in both layouts, on whole numbers, whose sums do not depend on their order."""
+    results = []
+    for is_sequence_parallel in (False, True):
+        ids = (torch.arange(8, device="cpu").view(2, 4) + dist.get_rank()) % 5
+        sent = [ids.bfloat16(), ids, (ids + 1).bfloat16()]
+        gathered = [dispatch(x.to("hpu"), None, is_sequence_parallel) for x in sent]
+        share = combine(gathered[0] * gathered[2], is_sequence_parallel)
+        results += [x.tolist() for x in (*gathered, share)]
+    return results
 
 
 def _communicator(is_sequence_parallel: bool) -> Communicator:
