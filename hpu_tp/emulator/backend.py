@@ -54,7 +54,7 @@ def _print_copies_in_dry_runs() -> None:
     def format_copy(tensor: torch.Tensor, indent: int) -> str:
         return format_values(tensor.cpu() if DEVICE.dry_run else tensor, indent)
 
-    torch._tensor_str._tensor_str = format_copy  # type: ignore[assignment]
+    torch._tensor_str._tensor_str = format_copy
 
 
 def _refuse_synchronize(device: object = None, /) -> None:

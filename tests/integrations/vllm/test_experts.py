@@ -170,7 +170,23 @@ def choose_with_other_lists(worker):
 def test_lists_that_are_not_the_stacked_weights_stay(engine):
     for stacked, reason in engine(mode="safe", lazy=False).on_workers(choose_with_other_lists):
         assert not stacked
-        assert reason.startswith("on rank 1, the experts' lists do not hold")
+        assert reason.startswith("the experts' lists do not hold")
+
+
+def choose_with_a_broken_compiler(worker):
+    def broken_backend(graph, inputs):
+        if "unbind" in graph.code:
+            raise RuntimeError("synStatus 26")
+        return graph
+
+    with mock.patch.object(worker.model_runner.compile_config, "get_compile_args", lambda: {"backend": broken_backend}):
+        return choose(worker, "stacked", "")
+
+
+def test_a_compiler_that_fails_on_the_stacked_form_leaves_the_lists(engine):
+    for stacked, reason in engine(mode="safe", lazy=False).on_workers(choose_with_a_broken_compiler):
+        assert not stacked
+        assert "BackendCompilerFailed" in reason
 
 
 def test_safe_keeps_the_lists_and_auto_tries_both(engine):
@@ -253,7 +269,7 @@ def test_the_wait_costs_each_replay_a_launch_unless_the_experts_name_their_overl
     served, ours = (own_engine(mode=mode, tp=1, fp32=False, model=one_layer(fp8="block")) for mode in ("off", "safe"))
 
     assert served.decode_step().launches == ours.decode_step().launches + 1
-    assert served.on_workers(with_the_overload_named) == ["these experts do not wait for it"]
+    assert served.on_workers(with_the_overload_named) == ["these experts do not wait for the device"]
 
 
 def routed_both_ways(worker, changes):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
+from hpu_tp.integrations.vllm.probing import noise
 
 
 def expert_layers(model: nn.Module) -> list[Any]:
@@ -28,15 +29,10 @@ def sample_call(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
     per_token = min(layer.top_k, op.num_experts)
     tokens = -(-op.num_experts // per_token)
     experts = op.experts_min + torch.arange(tokens * per_token, device="cpu").view(tokens, -1) % op.num_experts
-    hidden = random_values(tokens, config.hidden_dim).to(config.in_dtype)
-    shares = random_values(tokens, per_token).softmax(-1).to(config.in_dtype)
+    hidden = noise(tokens, config.hidden_dim).to(config.in_dtype)
+    shares = noise(tokens, per_token).softmax(-1).to(config.in_dtype)
     device = next(layer.parameters()).device
     return hidden.to(device), experts.to(device), shares.to(device)
-
-
-def random_values(*shape: int) -> Tensor:
-    """On the host. They leave the server's own random numbers as they were."""
-    return torch.randn(shape, dtype=torch.float32, device="cpu", generator=torch.Generator().manual_seed(0))
 
 
 def bits_of(result: Tensor) -> bytes:

@@ -6,6 +6,7 @@ does not fit prints a tensor, and so reads it. Inside a capture that read also c
 
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from hpu_tp import bridge
 from hpu_tp.integrations.vllm.hook_points import DeclinedError
 from hpu_tp.integrations.vllm.parts import Part
+from hpu_tp.integrations.vllm.probing import on_each_rank, tensor_parallel_group
 from hpu_tp.integrations.vllm.speedups.expert_calls import bits_of, expert_layers, sample_call
 
 _SCALE = "d_scale_hidden_states"
@@ -44,24 +46,26 @@ class ExpertOverload(Part):
     def after_loading(self) -> None:
         layers = expert_layers(self.model)
         if bridge.state() is bridge.State.EAGER and not self.vllm_config.model_config.enforce_eager:
-            raise DeclinedError("compiled code makes it only once")
+            raise DeclinedError("compiled code chooses the overload only once")
         layer = next((layer for layer in layers if _has_fp8_weights(layer)), None)
         if layer is None:
-            raise DeclinedError("only FP8 experts wait for it")
-        packet, arguments = torch.ops.hpu.mixture_of_experts, sample_call(layer)
-        expected = bits_of(layer.moe_op(*arguments))
-        ours = packet._op = _ByOverload(packet._op)
-        try:
-            if bits_of(layer.moe_op(*arguments)) != expected:
-                raise DeclinedError("the overload that torch names gave other bits")
-            if not ours.overloads:
-                raise DeclinedError("these experts do not wait for it")
-        except DeclinedError:
-            packet._op = ours.search
-            raise
+            raise DeclinedError("only FP8 experts wait for the device")
+        ours = _ByOverload(torch.ops.hpu.mixture_of_experts._op)
+        on_each_rank(lambda: _prove(ours, layer), tensor_parallel_group())
+        torch.ops.hpu.mixture_of_experts._op = ours
 
     def describe(self) -> str:
         return "The FP8 experts no longer wait for the device."
+
+
+def _prove(ours: _ByOverload, layer: Any) -> None:
+    arguments = sample_call(layer)
+    expected = bits_of(layer.moe_op(*arguments))
+    with patch.object(torch.ops.hpu.mixture_of_experts, "_op", ours):
+        if bits_of(layer.moe_op(*arguments)) != expected:
+            raise DeclinedError("the overload that torch names gave other bits")
+    if not ours.overloads:
+        raise DeclinedError("these experts do not wait for the device")
 
 
 def _has_fp8_weights(layer: Any) -> bool:

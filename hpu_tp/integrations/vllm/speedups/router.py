@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, require_parameters
 from hpu_tp.integrations.vllm.parts import Part
-from hpu_tp.integrations.vllm.speedups.expert_calls import bits_of, random_values
+from hpu_tp.integrations.vllm.probing import noise, on_each_rank, tensor_parallel_group
+from hpu_tp.integrations.vllm.speedups.expert_calls import bits_of
 
 _HOME = "vllm_gaudi.ops.hpu_fused_moe"
 _ROUTE = "select_experts_from_routed"
@@ -26,8 +27,8 @@ class OneGroupRouter(Part):
             raise DeclinedError("none chooses from a single group of experts")
         stock = find(_HOME, _ROUTE)
         require_parameters(stock, "layer", "hidden_states", "router_logits")
-        for layer in layers:
-            _prove(stock, layer)
+        if not all(on_each_rank(lambda: all(_agrees(stock, layer) for layer in layers), tensor_parallel_group())):
+            raise DeclinedError("vllm-gaudi's router gave other results than a plain choice of the best experts")
         skip_group_stage(layers)
         self._routers = len(layers)
 
@@ -61,14 +62,13 @@ def _route(layer: Any, router_logits: Tensor) -> tuple[Tensor, Tensor]:
     return shares, experts.to(torch.int32)
 
 
-def _prove(stock: Any, layer: Any) -> None:
+def _agrees(stock: Any, layer: Any) -> bool:
     config, device = layer.moe_config, next(layer.parameters()).device
-    hidden = random_values(_TOKENS, config.hidden_dim).to(device, config.in_dtype)
-    logits = random_values(_TOKENS, layer.global_num_experts)
+    hidden = noise(_TOKENS, config.hidden_dim).to(device, config.in_dtype)
+    logits = noise(_TOKENS, layer.global_num_experts)
     logits[::2] = logits[::2].round()  # Ties must fall the same way too.
     logits = logits.to(device)
-    if list(map(bits_of, _route(layer, logits))) != list(map(bits_of, stock(layer, hidden, logits))):
-        raise DeclinedError("vllm-gaudi's router gave other results than a plain choice of the best experts")
+    return list(map(bits_of, _route(layer, logits))) == list(map(bits_of, stock(layer, hidden, logits)))
 
 
 @functools.cache

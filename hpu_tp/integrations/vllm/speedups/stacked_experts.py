@@ -14,7 +14,8 @@ from torch import Tensor
 
 from hpu_tp import bridge
 from hpu_tp.integrations.vllm.hook_points import DeclinedError
-from hpu_tp.integrations.vllm.parts import Part, on_all_ranks
+from hpu_tp.integrations.vllm.parts import Part
+from hpu_tp.integrations.vllm.probing import on_each_rank, tensor_parallel_group
 from hpu_tp.integrations.vllm.speedups.expert_calls import bits_of, expert_layers, sample_call
 from hpu_tp.integrations.vllm.status import mode_in_force
 
@@ -58,16 +59,16 @@ class StackedExperts(Part):
             raise DeclinedError("HPU_TP_EXPERTS is listed")
         if (compile_config := getattr(self.runner, "compile_config", None)) is None:
             raise DeclinedError("the runner does not compile the model")
-        compiled = torch.compile(_call, **compile_config.get_compile_args())
+        if not all(_lists_of(layer.moe_op) for layer in self._layers):
+            raise DeclinedError("vllm-gaudi keeps no lists for these experts, as when it dequantizes them in each step")
         try:
-            with on_all_ranks():
-                self._stack_all()
-                listed, stacked = _compare_forms(compiled, self._layers[0])
-                self._times = f"{stacked.seconds * 1e6:.0f} µs stacked, and {listed.seconds * 1e6:.0f} µs listed"
-                if stacked.bits != listed.bits:
-                    raise DeclinedError("a compiled layer's experts gave other bits stacked than listed")
-                if form == "trial" and stacked.seconds >= listed.seconds:
-                    raise DeclinedError(f"one layer's experts took {self._times}")
+            outcomes = on_each_rank(lambda: self._try_both(compile_config), tensor_parallel_group())
+            if any(stacked.bits != listed.bits for listed, stacked in outcomes):
+                raise DeclinedError("a compiled layer's experts gave other bits stacked than listed")
+            listed, stacked = min(outcomes, key=lambda both: both[0].seconds - both[1].seconds)  # The least gain.
+            self._times = f"{stacked.seconds * 1e6:.0f} µs stacked, and {listed.seconds * 1e6:.0f} µs listed"
+            if form == "trial" and stacked.seconds >= listed.seconds:
+                raise DeclinedError(f"one layer's experts took {self._times}")
         except DeclinedError:
             self._unstack_all()
             raise
@@ -83,6 +84,13 @@ class StackedExperts(Part):
 
     def describe(self) -> str:
         return f"{len(self._layers)} layers take their experts stacked; one layer's took {self._times}."
+
+    def _try_both(self, compile_config: Any) -> tuple[_Outcome, _Outcome]:
+        """Times the first layer listed, stacks all, and times it again."""
+        compiled = torch.compile(_call, **compile_config.get_compile_args())
+        listed = _timed(compiled, self._layers[0])
+        self._stack_all()
+        return listed, _timed(compiled, self._layers[0])
 
     @torch.inference_mode()
     def _stack_all(self) -> None:
@@ -102,9 +110,7 @@ class StackedExperts(Part):
 def stack(layer: Any) -> None:
     """From now on `layer.moe_op` cuts its lists from the layer's parameters, as they are at each call."""
     op = layer.moe_op
-    lists = {name: pieces for name in _WEIGHTS | _SCALES if (pieces := vars(op).get(name))}
-    if not lists:
-        raise DeclinedError(f"{type(op).__name__} makes its weights anew in each step")
+    lists = _lists_of(op)
     stacks = tuple(_Stack(name, _source(layer, name, pieces), tuple(pieces[0].shape)) for name, pieces in lists.items())
     for name in lists:
         del vars(op)[name]
@@ -121,6 +127,10 @@ def unstack(layer: Any) -> None:
 
 def is_stacked(layer: Any) -> bool:
     return "hpu_tp_layer" in vars(layer.moe_op)
+
+
+def _lists_of(op: Any) -> dict[str, tuple[Tensor, ...]]:
+    return {name: pieces for name in _WEIGHTS | _SCALES if (pieces := vars(op).get(name))}
 
 
 def _source(layer: Any, name: str, pieces: tuple[Tensor, ...]) -> str:
@@ -160,24 +170,11 @@ def _call(op: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
 
 
 @torch.inference_mode()
-def _compare_forms(compiled: Callable[..., Tensor], layer: Any) -> tuple[_Outcome, _Outcome]:
-    """Listed, then stacked. Each call is timed until its result is back, so that the host and the device both count."""
-    arguments = sample_call(layer)
-
-    def run() -> _Outcome:
-        compiled(layer.moe_op, *arguments)
-        seconds = []
-        for _ in range(_TIMED_CALLS):
-            start = time.perf_counter()
-            bits = bits_of(compiled(layer.moe_op, *arguments))
-            seconds.append(time.perf_counter() - start)
-        return _Outcome(bits, min(seconds))
-
-    try:
-        stacked = run()
-    except RuntimeError as error:
-        raise DeclinedError(f"the stacked form does not compile or run ({str(error).splitlines()[0]})") from error
-    unstack(layer)
-    listed = run()
-    stack(layer)
-    return listed, stacked
+def _timed(compiled: Callable[..., Tensor], layer: Any) -> _Outcome:
+    """Each call lasts until its result is back, so that the host and the device both count. The first compiles."""
+    arguments, seconds = sample_call(layer), []
+    for _ in range(_TIMED_CALLS):
+        start = time.perf_counter()
+        bits = bits_of(compiled(layer.moe_op, *arguments))
+        seconds.append(time.perf_counter() - start)
+    return _Outcome(bits, min(seconds))
