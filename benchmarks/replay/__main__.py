@@ -12,70 +12,25 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 import torch
 
-from benchmarks.replay import backend, model
-from hpu_tp.integrations.vllm.speedups.replay import DecodeReplay
+from benchmarks.replay import backend, model, variants
 from hpu_tp.launch.scratch import scratch_folder
-from hpu_tp.replay import Replayer
 from hpu_tp.settings import Settings
 
 BATCH = 8
 LEARNING_STEPS = 8
-AUDIT_PERIOD = Settings().replay_audit
 TARGETS = {("default", 32): 5, ("default", 256): 6, ("VLLM_FULL_WARMUP", 32): 3, ("VLLM_FULL_WARMUP", 256): 3}
-Step = Callable[[], Any]
-
-
-def start_replay(runner: Any) -> Replayer:
-    part = DecodeReplay(Settings(mode="auto"), runner.model.model, runner.vllm_config, runner)
-    part.after_wrapping()
-    return part.replayer
-
-
-def default(runner: Any, step: Step) -> Step:
-    return step
-
-
-def full_warmup(runner: Any, step: Step) -> Step:
-    torch.compiler.set_stance(skip_guard_eval_unsafe=True)
-    return step
-
-
-def replay(runner: Any, step: Step) -> Step:
-    start_replay(runner)
-    return step
-
-
-def floor(runner: Any, step: Step) -> Step:
-    """The step's recipes and collectives, with their arguments, in a flat list."""
-    calls = []
-
-    def noting(function: Callable[..., Any]) -> Callable[..., Any]:
-        def note_and_call(*args: Any) -> Any:
-            calls.append((function, args))
-            return function(*args)
-
-        return note_and_call
-
-    recipe = sys.modules[f"{backend.BACKEND}.recipe_compiler"].HabanaGraphModule
-    collectives = torch.ops._c10d_functional
-    with mock.patch.object(recipe, "__call__", noting(recipe.__call__)):
-        for packet in [getattr(collectives, name) for name in collectives]:
-            packet.default = noting(packet.default)
-        step()
-    return lambda: [function(*args) for function, args in calls]
-
-
-# With the steps of one turn. Replay's are a whole period, so that each turn has one audit.
+# With the steps of one turn. Replay's are a whole period, so that each layer is audited once.
 VARIANTS = {
-    "default": (default, 16),
-    "VLLM_FULL_WARMUP": (full_warmup, 8),
-    "replay": (replay, AUDIT_PERIOD),
-    "floor": (floor, 64),
+    "default": (variants.guarded, 8),
+    "VLLM_FULL_WARMUP": (variants.full_warmup, 4),
+    "rewritten code": (variants.rewritten, 31),
+    "bound arguments": (variants.bound, 31),
+    "replay": (variants.replay, Settings().replay_audit),
+    "floor": (variants.floor, 62),
 }
 
 
@@ -138,7 +93,7 @@ def compare_results(connection: Connection, runner: Any) -> None:
     backend.RECIPES.computing = True
     steps = [model.decode_inputs(BATCH, position) for position in range(LEARNING_STEPS)]
     expected = [model.step(runner, inputs) for inputs in steps]
-    replayer = start_replay(runner)
+    replayer = variants.start_replay(runner)
     equal = all(torch.equal(model.step(runner, inputs), logits) for inputs, logits in zip(steps, expected, strict=True))
     connection.send(equal and replayer.replayed_steps)
 
@@ -161,7 +116,7 @@ def record_buckets(connection: Connection, runner: Any, buckets: int) -> None:
         backend.RECIPES.forget_results()
         model.step(runner, model.decode_inputs(batch, 1))
     before = memory()
-    replayer = start_replay(runner)
+    replayer = variants.start_replay(runner)
     for batch in range(2, 2 + buckets):
         learn(batch)
     goal = replayer.replayed_steps + 1

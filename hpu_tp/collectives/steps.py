@@ -64,16 +64,17 @@ def step() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if is_compiling() else _StepBlock()
 
 
-def optimize(model: Model, settings: Settings | None = None) -> Model:
+def optimize(model: Model, settings: Settings | None = None, *, frozen: bool = False) -> Model:
     """Makes each call of `model.forward` a step, and returns the same module.
 
-    In `auto`, those steps replay the compiled modules inside it. The settings default to the environment's.
+    `frozen` is the promise that its layers no longer change, apart from the values in their tensors. In `auto`, its
+    compiled layers are then replayed. The settings default to the environment's.
     """
     settings = settings or Settings.from_env()
     if settings.mode == "auto":
         from hpu_tp import replay
 
-        replay.attach(model, settings)
+        replay.attach(model, settings).frozen = frozen
     return mark_steps(model)
 
 

@@ -1,10 +1,11 @@
-"""Calls the compiled graphs of a model's layers without Dynamo's guards, for as long as those would pass.
+"""Calls a model's compiled layers without Dynamo's guards, behind a layer of the same kind that has just passed them.
 
-Guards read two things: the layer's state, which `watch` keeps an eye on, and the call's inputs, which `inputs` turns
-into a key. `observe` sees what a guarded call does, `recording` repeats it, and `replayer` decides between the two.
+Guards read three things. What all layers share is judged in every step, by the guards of the first layer of each kind.
+A call's arguments are compared by `signature`. A layer's own state is judged by its own guards, when its turn comes.
+`replayer` decides which calls run guarded, `observe` sees what Dynamo ran, and `direct` runs the same without Dynamo.
 """
 
 from hpu_tp.replay.layers import LayerVerdict
-from hpu_tp.replay.replayer import Hints, Replayer, attach, replayer_of
+from hpu_tp.replay.replayer import Replayer, attach, replayer_of
 
-__all__ = ["Hints", "LayerVerdict", "Replayer", "attach", "replayer_of"]
+__all__ = ["LayerVerdict", "Replayer", "attach", "replayer_of"]

@@ -1,14 +1,16 @@
-"""Finds the compiled modules of a model, and gets between them and their callers."""
+"""Finds the compiled layers of a model, and gets between them and their callers."""
 
 import functools
 from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.compiler import is_compiling
 
-from hpu_tp.replay.observe import Rewritten
-from hpu_tp.replay.recording import Constants
+from hpu_tp.replay import internals
+
+_STACKS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
 class LayerVerdict(NamedTuple):
@@ -16,42 +18,56 @@ class LayerVerdict(NamedTuple):
     reason: str
 
 
+UNSEEN = LayerVerdict(False, "it has not yet been called three times with the same kind of inputs")
+
+
+class NotReplayableError(Exception):
+    """The message completes "It keeps its guards, because"."""
+
+
 class Layer:
     """A compiled module. While it is installed, its calls go to `handler(layer, args, kwargs)`."""
 
     def __init__(self, name: str, module: nn.Module, attribute: str, handler: Callable[..., Any]) -> None:
-        self.name, self.module, self._attribute = name, module, attribute
-        self.guarded = guarded = vars(module)[attribute]
-        self.verdict = LayerVerdict(False, "it has not yet been called twice with the same kind of inputs")
-        self.index: int | None = None
-        self.audited = self.new_keys = 0
-        self.ran_a_graph = False
-        """In its last observed call. If so, a new bucket most likely runs a known one."""
-        self.keys_met: dict[int, None] = {}
-        self.forget()
+        self.name = name
+        self.module = module
+        self.guarded = vars(module)[attribute]
+        self.verdict = UNSEEN
+        self._attribute = attribute
+        self._compiled = self.guarded.__wrapped__
+        self.hooked = internals.module_called_by(self._compiled)
+        """The module whose hooks Dynamo leaves outside the compiled code, if there is one."""
 
-        @functools.wraps(guarded, updated=())
+        @functools.wraps(self.guarded, updated=())
         def entry(*args: Any, **kwargs: Any) -> Any:
-            return guarded(*args, **kwargs) if is_compiling() else handler(self, args, kwargs)
+            if is_compiling():
+                return self.guarded(*args, **kwargs)
+            return handler(self, args, kwargs)
 
-        self._entry = vars(module)[attribute] = entry
-
-    def forget(self) -> None:
-        self.constants: list[Constants] = []
-        self.rewritten: dict[str, Rewritten] = {}
-        """The forms of its `forward` that its recordings come from."""
+        self._entry = entry
+        vars(module)[attribute] = entry
 
     def is_installed(self) -> bool:
         return vars(self.module).get(self._attribute) is self._entry
 
-    def uninstall(self) -> None:
-        if self.is_installed():
-            vars(self.module)[self._attribute] = self.guarded
-        self.index = None
+    def resolve(self, args: tuple[Any, ...]) -> tuple[FunctionType, tuple[Any, ...], tuple[Callable[..., Any], ...]]:
+        """The function that Dynamo rewrites, the arguments that it gets, and the hooks that follow it."""
+        function, hooks = self._compiled, ()
+        if self.hooked is not None:
+            function = self.hooked.forward
+            hooks = internals.forward_hooks(self.hooked)  # type: ignore[assignment]
+            if hooks is None:
+                raise NotReplayableError("it has a hook that runs before it, or one that takes keywords")
+        if type(function) is MethodType:
+            args = (function.__self__, *args)
+            function = function.__func__
+        if type(function) is not FunctionType:
+            raise NotReplayableError(f"its forward is a {type(function).__name__}, and not a function")
+        return function, args, hooks
 
 
 def find_layers(model: nn.Module, earlier: list[Layer], handler: Callable[..., Any]) -> list[Layer]:
-    """The outermost compiled modules. Those of `earlier` that are still there stay the same objects."""
+    """The outermost compiled modules that stand in a stack. Those of `earlier` that are still there stay the same."""
     known = {id(layer.module): layer for layer in earlier if layer.is_installed()}
     met: set[int] = set()
 
@@ -60,24 +76,20 @@ def find_layers(model: nn.Module, earlier: list[Layer], handler: Callable[..., A
             if id(module) in met:
                 continue
             met.add(id(module))
+            attribute = _compiled_attribute(module)
             if id(module) in known:
                 yield known[id(module)]
-            elif attribute := _compiled_attribute(module):
-                yield Layer(prefix + name, module, attribute, handler)
-            else:
+            elif attribute is None:
                 yield from search(module, f"{prefix}{name}.")
+            elif isinstance(parent, _STACKS):
+                yield Layer(prefix + name, module, attribute, handler)
 
-    layers = list(search(model, ""))
-    for layer in set(earlier).difference(layers):
-        layer.uninstall()
-    for index, layer in enumerate(layers):
-        layer.index = index
-    return layers
+    return list(search(model, ""))
 
 
 def _compiled_attribute(module: nn.Module) -> str | None:
     """However a module was compiled, one of its attributes is then a function that `torch.compile` made."""
     for name, value in vars(module).items():
-        if callable(value) and "get_compiler_config" in getattr(value, "__dict__", ()):
+        if internals.is_compiled_function(value):
             return name
     return None

@@ -1,64 +1,24 @@
-"""Sees what one guarded call does, through Python's profiling hook.
+"""Sees whether a guarded call runs the code that is expected of it, and what else it does.
 
 Dynamo replaces a layer's `forward` with code that fetches some tensors, calls a compiled graph, and stores or returns
-the results. Nothing tells a program which graph that is, but a profiler is shown the code as it starts.
+the results. It finds the graph among its globals, so a stand-in there shows that the guards of this code have passed.
 """
 
+import dis
 import functools
+import operator
 import sys
 import threading
-import types
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
+from torch import fx
 
-from hpu_tp.replay.flatten import call_and_inspect
-from hpu_tp.replay.watch import GRAPH_PREFIX, is_library
+from hpu_tp.replay import internals
 
-# Guards and the rewritten code call these.
-_FETCHES = ("__getattr__", "__getattribute__", "__len__", "__torch_function__")
-_one_at_a_time = threading.Lock()
-
-
-class Rewritten(NamedTuple):
-    """The code that Dynamo runs in place of a `forward`. It calls `namespace[name]`, which is the graph."""
-
-    code: types.CodeType
-    namespace: dict[str, Any]
-    name: str
-
-
-@dataclass(slots=True)
-class Observation:
-    """With neither a graph nor an obstacle, Dynamo was compiling, or chose none of the expected graphs."""
-
-    output: Any = None
-    obstacle: str | None = None
-    rewritten: Rewritten | None = None
-    graph: Any = None
-    arguments: Sequence[Any] = ()
-    results: Sequence[Any] = ()
-
-
-def can_observe() -> bool:
-    return sys.getprofile() is None and not _one_at_a_time.locked()
-
-
-def observe(call: Callable[[], Any], inert: Callable[[Any], bool], expected: Iterable[Rewritten] = ()) -> Observation:
-    """With `expected` code it looks for nothing else, which needs no profiling and costs next to nothing."""
-    observer = _Observer(inert)
-    with _one_at_a_time:
-        try:
-            for rewritten in expected:
-                observer.intercept(rewritten)
-            if not observer.replaced:
-                observer.profile(functools.partial(_hidden(_Observer.on_event), observer))
-            observer.seen.output = call()
-        finally:
-            observer.restore()
-    return observer.seen
+_one_at_a_time = threading.Lock()  # All threads share those globals.
 
 
 @functools.cache
@@ -67,71 +27,105 @@ def _hidden(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function)
 
 
-class _Observer:
-    def __init__(self, inert: Callable[[Any], bool]) -> None:
-        self.seen = Observation()
-        self.replaced: list[tuple[Rewritten, Any]] = []
-        self._inert = inert
-        self._thread: int | None = threading.get_ident()
-        self._hook: Any = None
-        self._skipping: types.FrameType | None = None
+class Observer:
+    """Of one call. If it `examines`, it follows the call with Python's profiling hook, which is slow."""
 
-    def profile(self, hook: Any) -> None:
-        self._hook = hook
-        sys.setprofile(hook)
+    def __init__(self, examines: bool = False) -> None:
+        self.ran: bool | None = None
+        """Whether the expected graph ran. None if it could not look."""
+        self.has_break = False
+        """Whether Dynamo had more to run after the graph, in the layer or in a hook."""
+        self.inner = InnerGraph()
+        self._examines = examines
+        self._thread = threading.get_ident()
 
-    def intercept(self, rewritten: Rewritten) -> None:
-        if (graph := rewritten.namespace.get(rewritten.name)) is not None:
-            self.replaced.append((rewritten, graph))
-            rewritten.namespace[rewritten.name] = functools.partial(_hidden(_Observer.stand_in), self, rewritten, graph)
+    def call(self, guarded: Callable[[], Any], namespace: dict[str, Any], graph_name: str) -> Any:
+        hook_is_taken = self._examines and sys.getprofile() is not None
+        if hook_is_taken or not _one_at_a_time.acquire(blocking=False):  # Ranks that are threads must not wait.
+            return guarded()
+        self.ran = False
+        graph = namespace.get(graph_name)
+        try:
+            if graph is not None:
+                namespace[graph_name] = functools.partial(_hidden(Observer._stand_in), self, graph)
+            return guarded()
+        finally:
+            if self._examines:
+                sys.setprofile(None)
+            if graph_name in namespace:
+                namespace[graph_name] = graph
+            _one_at_a_time.release()
 
-    def restore(self) -> None:
-        self.profile(None)
-        self._skipping = None  # No cycle may keep this call's tensors alive.
-        for rewritten, graph in self.replaced:
-            if rewritten.name in rewritten.namespace:
-                rewritten.namespace[rewritten.name] = graph
-
-    def on_event(self, frame: types.FrameType, event: str, _: Any) -> None:
-        if self._skipping is not None:
-            if event == "return" and frame is self._skipping:
-                self._skipping = None
-        elif event == "call":
-            self._on_call(frame, frame.f_code, frame.f_globals.get("__name__") or "")
-
-    def _on_call(self, frame: types.FrameType, code: types.CodeType, module: str) -> None:
-        graphs = [name for name in code.co_names if name.startswith(GRAPH_PREFIX)]
-        if any(name.startswith("__resume_at") for name in code.co_names) or (graphs and self.replaced):
-            self._stop("it has a graph break")
-        elif graphs:
-            self.intercept(Rewritten(code, frame.f_globals, graphs[0]))
-        elif module.endswith(".convert_frame") and is_library(module):
-            self._stop(None)
-        elif code.co_name in _FETCHES or self._inert(code):
-            self._skipping = frame
-        elif not _is_plumbing(module, code):
-            self._stop(f"it runs {module}.{code.co_name} outside a compiled graph")
-
-    def _stop(self, obstacle: str | None) -> None:
-        self.profile(None)
-        self._thread = self.seen.graph = None
-        self.seen.obstacle = obstacle
-
-    def stand_in(self, rewritten: Rewritten, graph: Any, *arguments: Any) -> Any:
+    def _stand_in(self, graph: Callable[..., Any], *arguments: Any) -> Any:
         if threading.get_ident() != self._thread:
             return graph(*arguments)
+        self.ran = True
+        if not self._examines:
+            return graph(*arguments)
+        results = self.inner.search(graph, arguments)
+        sys.setprofile(functools.partial(_hidden(Observer._after_graph), self))
+        return results
+
+    def _after_graph(self, frame: FrameType, event: str, value: Any) -> None:
+        if event == "call" and internals.follows_a_break(frame.f_code):
+            self.has_break = True
+            sys.setprofile(None)
+
+
+class InnerGraph:
+    """`module` is the FX graph within a compiled graph, if the wrappers around it only pass things on."""
+
+    def __init__(self) -> None:
+        self.module: fx.GraphModule | None = None
+        self.subclasses_see_operators = True
+        self._arguments: Sequence[Any] = ()
+        self._results: Sequence[Any] = ()
+        self._frame: FrameType | None = None
+
+    def search(self, graph: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        """Calls the graph, and returns its results."""
+        self._arguments = arguments
+        # Otherwise torch's wrappers are needed, to switch autocast off and to count writes for autograd.
+        if torch.is_inference_mode_enabled() and not internals.is_autocast_on():
+            sys.setprofile(self._on_event)
+        results = graph(*arguments)
         sys.setprofile(None)
-        seen = self.seen
-        seen.rewritten, seen.graph, seen.arguments = rewritten, graph, arguments
-        seen.results = call_and_inspect(graph, arguments)
-        sys.setprofile(self._hook)
-        return seen.results
+        # Where the wrappers write to an input or remake a view, the results are not the FX graph's own.
+        if self.module and not identical(results, self._results):
+            self.module = None
+        self._arguments = self._results = ()
+        return results
+
+    def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
+        if event == "return" and frame is self._frame:
+            self._frame = None
+            self._results = list(value) if isinstance(value, list | tuple) else [value]
+        elif event == "call" and self._frame is None and not self._accepts(frame):
+            sys.setprofile(None)
+            self.module = None
+
+    def _accepts(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        given = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
+        if code.co_name == "forward" and given and isinstance(given[0], fx.GraphModule):
+            is_first = self.module is None
+            self.module, *inputs = given
+            self._frame = frame
+            self.subclasses_see_operators = internals.subclasses_see_operators()
+            is_boxed = len(inputs) == 1 and type(inputs[0]) is list
+            return is_first and identical(inputs[0] if is_boxed else inputs, self._arguments)  # type: ignore[arg-type]
+        if frame.f_globals.get("__name__", "torch").partition(".")[0] in ("torch", "contextlib", "importlib"):
+            return True
+        return self.module is None and _only_passes_on(code)
 
 
-def _is_plumbing(module: str, code: types.CodeType) -> bool:
-    if not module:
-        return code.co_name in ("guard", "<lambda>")
-    computes = (
-        module.startswith(("torch.nn.", "torch.ao.", "torch.distributed.")) and module != "torch.nn.modules.module"
-    )
-    return is_library(module) and not computes
+def identical(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
+def _only_passes_on(code: CodeType) -> bool:
+    """Whether it makes one call, and stores and decides nothing."""
+    operations = [each.opname for each in dis.get_instructions(code) if "INTRINSIC" not in each.opname]
+    if any(word in operation for operation in operations for word in ("STORE", "DELETE", "JUMP")):
+        return False
+    return sum(operation.startswith("CALL") for operation in operations) == 1

@@ -5,11 +5,10 @@ import copy
 import torch
 from torch import nn
 
-from hpu_tp.replay import Hints, attach
+from hpu_tp.replay import attach
 from hpu_tp.settings import Settings
 
 WIDTH = 4
-LEARNING_STEPS = 6
 
 
 class Layer(nn.Module):
@@ -57,26 +56,15 @@ def original(layer):
 class Twins:
     """Two equal models. One is replayed, and the other always runs under its guards."""
 
-    def __init__(self, make_layer=Layer, *, depth=2, model=Model, how=wrap, plain=False, audit=10**6, **options):
-        hints = Hints(**options.pop("hints", {}))
-        torch.manual_seed(0)
-        self.model = model([make_layer() for _ in range(depth)]).eval()
-        self.twin = copy.deepcopy(self.model)
-        for each in (self.model, self.twin):
-            for index, layer in enumerate(each.layers):
-                each.layers[index] = how(layer, **{"backend": "eager", **options})
-        hints = hints._replace(plain_loop=(self.model, "layers") if plain else None)
-        self.replayer = attach(self.model, Settings(mode="auto", replay_audit=audit), hints)
+    def __init__(self, make_layer=Layer, *, depth=3, model=Model, how=wrap, audit=10**6, **options):
+        self.model, self.twin = (build(make_layer, depth, model, how, options) for _ in range(2))
+        self.replayer = attach(self.model, Settings(mode="auto", replay_audit=audit))
 
-    def compile(self):
-        """Otherwise the first layer is a step behind the others, since its first call compiles."""
-        self.twin(torch.randn(3, WIDTH))
-        return self
-
-    def change(self, change, index=-1):
+    def change(self, change, indices=None):
         for each in (self.model, self.twin):
             torch.manual_seed(self.replayer.steps)
-            change(original(each.layers[index]))
+            for index in range(len(each.layers)) if indices is None else indices:
+                change(original(each.layers[index]))
 
     def step(self, *args, **kwargs):
         """Returns how many calls were replayed. The twin gets a copy of the arguments, with the same aliases."""
@@ -86,22 +74,25 @@ class Twins:
 
     def step_apart(self, run_model, run_twin):
         before = self.replayer.replayed_calls
-        # The twin runs last: a graph that it compiled would tell replay of the change.
-        actual, expected = run_model(), run_twin()
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        torch.testing.assert_close(run_model(), run_twin(), rtol=0, atol=0)
         return self.replayer.replayed_calls - before
 
     def learn(self, arguments=tuple):
-        """Steps until every layer is replayed."""
-        replayed = [self.step(*arguments()) for _ in range(LEARNING_STEPS)]
-        assert replayed[-1] == len(self.model.layers), (replayed, self.replayer.verdicts)
+        """Steps until every layer but the first is replayed, and each has had its first audit."""
+        depth = len(self.model.layers)
+        replayed = [self.step(*arguments()) for _ in range(depth + 3)]
+        assert replayed[-1] == depth - 1, (replayed, self.replayer.verdicts)
         return self
 
-    def refusal(self, arguments=tuple, steps=LEARNING_STEPS):
-        assert [self.step(*arguments()) for _ in range(steps)] == [0] * steps
-        verdict = self.replayer.verdicts["layers.0"]
-        assert not verdict.replayed
-        return verdict.reason
+    def refusal(self, arguments=tuple):
+        assert [self.step(*arguments()) for _ in range(6)] == [0] * 6
+        assert self.replayer.replayed_steps == 0
+        return self.replayer.why_not
+
+
+def build(make_layer, depth, model, how, options):
+    torch.manual_seed(0)
+    return model([how(make_layer().eval(), **{"backend": "eager", **options}) for _ in range(depth)])
 
 
 def guard_checks(action):

@@ -181,7 +181,7 @@ def _switch(worker: Any, folder: str) -> None:
     bridge.synchronize()
     resident.switch_trial(folder, worker.model_runner.model)
     if replayer := replayer_of(worker.model_runner.get_model()):
-        replayer.restart()
+        replayer.forget()
 
 
 def _skew_steps(worker: Any) -> None:

@@ -1,4 +1,4 @@
-"""Replay with other models and features. Each needs an engine, so they run only when this file is named."""
+"""Replay with other models and features, bit for bit. They are slow, and run only when this file is named."""
 
 import json
 
@@ -7,22 +7,127 @@ import torch
 from safetensors.torch import save_file
 
 from tests.integrations.vllm.test_replay import generate_with_replay
-from tools.runner.checkpoints import LAYERS, PROMPTS, TinyModel
+from tools.runner.checkpoints import PROMPTS, TinyModel
+from tools.traffic import check
+from tools.traffic.player import play
+from tools.traffic.requests import make_requests
 
-AUTO = {"mode": "auto", "lazy": False}
 LLAMA = TinyModel("Llama")
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+MLA = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "full_attention_interval": 2}
 
 
-def declined(feature):
-    return (False, f"replay has not been tested with {feature}")
+def tiny(family, layers=3, kv_heads=2, **config):
+    return TinyModel(family, layers, kv_heads, config=tuple(config.items()))
 
 
-@pytest.mark.parametrize("family", ["Llama", "Mixtral", "Qwen3Moe"])
-def test_other_families_are_replayed(own_engine, family):
-    served = own_engine(**AUTO, tp=1, model=TinyModel(family))
+FAMILIES = {
+    "Llama": LLAMA,
+    "Mistral": tiny("Mistral", sliding_window=None),
+    "Mixtral": tiny("Mixtral"),
+    "Qwen2": tiny("Qwen2"),
+    "Qwen3": tiny("Qwen3"),
+    "Qwen3Moe": tiny("Qwen3Moe"),
+    "Granite": tiny("Granite"),
+    "HunYuanDenseV1": tiny("HunYuanDenseV1"),
+    "MiniMaxM2-FP8": TinyModel(fp8="block"),
+    "DeepseekV3": tiny(
+        "DeepseekV3", 4, 8, n_routed_experts=4, n_group=1, topk_group=1, first_k_dense_replace=1, **EXPERTS, **MLA
+    ),
+    "Qwen3Next": tiny("Qwen3Next", 6, num_experts=4, shared_expert_intermediate_size=64, **EXPERTS, **DELTA_NET),
+}
 
-    assert generate_with_replay(served).error < 1e-4
-    assert "keeps the guards" not in served.log
+
+def counts(worker):
+    from hpu_tp.replay import replayer_of
+
+    replayer = replayer_of(worker.model_runner.get_model())
+    return replayer.steps, replayer.replayed_steps, replayer.fallbacks, replayer.failed_audits, replayer.why_not
+
+
+def in_both_modes(own_engine, work, **fields):
+    """What `work(engine)` returns in `auto`, once that has equalled `safe` with a third of its steps replayed."""
+    results = []
+    for mode in ("auto", "safe"):
+        served = own_engine(**{"mode": mode, "lazy": False, "tp": 1} | fields)
+        results.append(work(served))
+        if mode == "auto":
+            for steps, replayed, fallbacks, failed_audits, why_not in served.on_workers(counts):
+                print(f"{replayed} of {steps} steps were replayed, with {fallbacks} fallbacks")
+                assert replayed > steps / 3, why_not
+                assert failed_audits == 0
+        served.close()
+    assert results[0] == results[1]
+    return results[0]
+
+
+def answers(served):
+    def generate(llm):
+        from tools.runner import inside
+
+        return [inside.generate(llm, PROMPTS, tokens)[1].tolist() for tokens in (4, 4, 12)]
+
+    return served.call(generate)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family(own_engine, family):
+    in_both_modes(own_engine, answers, model=FAMILIES[family], fp32=False)
+
+
+@pytest.mark.parametrize("ngram", [False, True], ids=["plain", "speculating"])
+def test_random_traffic(own_engine, ngram):
+    requests = make_requests(60, seed=0, speculating=ngram)
+    model = TinyModel(layers=4, config=check.MODEL.config)
+    options = check.OPTIONS | (check.NGRAM if ngram else {})
+    in_both_modes(own_engine, lambda served: served.call(play, requests).answers, model=model, options=options)
+
+
+def test_stacked_experts_and_the_factor_of_the_qk_norm(own_engine):
+    env = {"HPU_TP_EXPERTS": "stacked", "HPU_TP_QK_NORM_TOKENS": "8"}
+    in_both_modes(own_engine, answers, tp=2, fp32=False, model=TinyModel(fp8="block"), env=env)
+
+
+def test_data_parallelism(own_engine):
+    in_both_modes(own_engine, answers, dp=2, options={"enable_expert_parallel": True})
+
+
+def test_a_kv_connector(own_engine):
+    connector = {
+        "kv_connector": "OffloadingConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"cpu_bytes_to_use": 1 << 26},
+    }
+    options = {"kv_transfer_config": connector, "enable_prefix_caching": True}
+    in_both_modes(own_engine, answers, model=LLAMA, options=options)
+
+
+def test_lora(own_engine, tmp_path):
+    def generate(llm, path):
+        from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
+
+        sampling = SamplingParams(temperature=0, max_tokens=8, detokenize=False, ignore_eos=True, logprobs=4)
+        requests = [LoRARequest("one", 1, path), None] * 2
+        outputs = [llm.generate({"prompt_token_ids": PROMPTS[0]}, sampling, lora_request=each) for each in requests]
+        return [
+            [{token: it.logprob for token, it in row.items()} for row in out[0].outputs[0].logprobs] for out in outputs
+        ]
+
+    weights = {}
+    for index in range(LLAMA.layers):
+        name = f"base_model.model.model.layers.{index}.self_attn.o_proj"
+        weights |= {f"{name}.lora_A.weight": torch.randn(8, 1024) / 8, f"{name}.lora_B.weight": torch.randn(256, 8) / 8}
+    save_file(weights, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}))
+    options = {"enable_lora": True, "max_lora_rank": 8}
+    adapted, plain, *again = in_both_modes(
+        own_engine, lambda served: served.call(generate, str(tmp_path)), model=LLAMA, options=options
+    )
+
+    assert adapted != plain
+    assert again == [adapted, plain]
 
 
 def test_new_weights_are_used_at_once(own_engine, rig):
@@ -39,7 +144,7 @@ def test_new_weights_are_used_at_once(own_engine, rig):
         for owner, name, child in compiled:
             setattr(owner, name, child)
 
-    served = own_engine(**AUTO, tp=1, model=LLAMA)
+    served = own_engine(mode="auto", lazy=False, tp=1, model=LLAMA)
     before = generate_with_replay(served)
     served.checkpoint = rig.checkpoint(TinyModel("Llama", seed=1))
     served.on_workers(reload, served.checkpoint.path)
@@ -47,65 +152,3 @@ def test_new_weights_are_used_at_once(own_engine, rig):
 
     assert after.error < 1e-4
     assert after.tokens != before.tokens
-
-
-def test_lora(own_engine, tmp_path):
-    def generate(llm, path):
-        from vllm import SamplingParams
-        from vllm.lora.request import LoRARequest
-
-        sampling = SamplingParams(temperature=0, max_tokens=8, detokenize=False, ignore_eos=True)
-        requests = [LoRARequest("one", 1, path), None]
-        outputs = [llm.generate({"prompt_token_ids": PROMPTS[0]}, sampling, lora_request=each) for each in requests]
-        return [list(output[0].outputs[0].token_ids) for output in outputs]
-
-    served = own_engine(**AUTO, tp=1, model=LLAMA, options={"enable_lora": True, "max_lora_rank": 8})
-    reference, weights = served.checkpoint.reference, {}
-    projections = [reference.model.layers[index].self_attn.o_proj.weight for index in range(LAYERS)]
-    kept = [weight.clone() for weight in projections]
-    for index, weight in enumerate(projections):
-        first, second = torch.randn(8, weight.shape[1]) / 8, torch.randn(weight.shape[0], 8) / 8
-        name = f"base_model.model.model.layers.{index}.self_attn.o_proj"
-        weights |= {f"{name}.lora_A.weight": first, f"{name}.lora_B.weight": second}
-        weight += second @ first
-    try:
-        save_file(weights, tmp_path / "adapter_model.safetensors")
-        (tmp_path / "adapter_config.json").write_text(
-            json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]})
-        )
-        adapted, plain = served.call(generate, str(tmp_path))
-        assert adapted == served.checkpoint.logprobs(PROMPTS[0], adapted).argmax(-1).tolist()
-    finally:
-        for weight, old in zip(projections, kept, strict=True):
-            weight.copy_(old)
-
-    assert plain == served.checkpoint.tokens[0] != adapted
-    assert declined("LoRA") == served.status["replay"]
-
-
-def test_speculative_decoding(own_engine):
-    def generate(llm):
-        from vllm import SamplingParams
-
-        sampling = SamplingParams(temperature=0, max_tokens=8, detokenize=False, ignore_eos=True)
-        return list(llm.generate({"prompt_token_ids": PROMPTS[0] * 2}, sampling)[0].outputs[0].token_ids)
-
-    speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
-    served = own_engine(**AUTO, tp=1, model=LLAMA, options={"speculative_config": speculation})
-    tokens = served.call(generate)
-
-    assert tokens == served.checkpoint.logprobs(PROMPTS[0] * 2, tokens).argmax(-1).tolist()
-    assert declined("speculative decoding") == served.status["replay"]
-
-
-def test_data_parallelism(own_engine):
-    served = own_engine(**AUTO, tp=1, dp=2, options={"enable_expert_parallel": True})
-
-    assert served.generate().error < 1e-4
-    assert declined("data parallelism") == served.status["replay"]
-
-
-def test_pipeline_parallelism(own_engine):
-    """vllm-gaudi's runner passes nothing from one stage to the next, so such an engine starts but cannot generate."""
-    served = own_engine(**AUTO, tp=1, model=LLAMA, options={"pipeline_parallel_size": 2})
-    assert declined("pipeline parallelism") == served.status["replay"]

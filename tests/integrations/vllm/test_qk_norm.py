@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 from hpu_tp.errors import InputError
 from tests.integrations.vllm.test_model_checks import assert_checked
-from tests.integrations.vllm.test_replay import generate_with_replay
 from tools.runner.checkpoints import LAYERS, TinyModel
 from tools.runner.engines import EngineSetup
 
@@ -259,11 +258,11 @@ def test_in_bf16_and_fp8_it_errs_as_little_as_the_fused_norm(rig, fp8, env, dtyp
     assert_errs_as_fused(rig.on_ranks(setup, load_and_normalise)[0], rig.checkpoint(setup.model), dtype)
 
 
-def test_an_fp8_factor_compiles_and_replays_with_its_layer(own_engine):
+def test_an_fp8_factor_compiles_with_its_layer(own_engine):
     """The prompts lie above the threshold."""
     model, env = TinyModel(layers=1, fp8="block"), {"HPU_TP_QK_NORM_TOKENS": "8"}
     served = own_engine(mode="auto", lazy=False, fp32=False, model=model, env=env)
-    assert generate_with_replay(served, layers=1).typical_error < 0.1
+    assert served.generate(new_tokens=12).typical_error < 0.1
     assert served.decode_step().collectives == 4
 
 

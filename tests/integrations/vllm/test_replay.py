@@ -14,25 +14,24 @@ ARRIVALS = [(0, 12), (0, 60), (16, 10), (16, 30), (17, 14), (28, 8), (40, 6)]
 
 
 def replay_state(served):
-    """For each worker: its replayed steps, its audits, and the layers that it replays."""
+    """For each worker: its replayed steps, and the layers that it replays."""
 
     def read(worker):
         from hpu_tp.replay import replayer_of
 
         replayer = replayer_of(worker.model_runner.model.model)
-        assert replayer.stopped is None
-        layers = [name for name, verdict in replayer.verdicts.items() if verdict.replayed and ".layers." in name]
-        return replayer.replayed_steps, replayer.audits, len(layers)
+        return replayer.replayed_steps, sum(verdict.replayed for verdict in replayer.verdicts.values())
 
     return served.on_workers(read)
 
 
 def generate_with_replay(served, layers=LAYERS):
+    """The first layer has no residual, and the second leads the others."""
     before = replay_state(served)
     answers = served.generate(new_tokens=12)
-    for (earlier, _, _), (steps, _, replayed_layers) in zip(before, replay_state(served), strict=True):
+    for (earlier, _), (steps, replayed_layers) in zip(before, replay_state(served), strict=True):
         assert steps >= earlier + 4
-        assert replayed_layers == layers
+        assert replayed_layers == layers - 2
     return answers
 
 
@@ -62,51 +61,40 @@ def test_auto_equals_safe_while_requests_come_and_go(engine):
     assert {1, 2, 3, 4} <= set(sizes)
     assert len(actual) == sum(tokens for _, tokens in ARRIVALS)
     assert torch.equal(actual, expected)
-    for (earlier, _, _), (steps, _, layers) in zip(before, replay_state(auto), strict=True):
+    for (earlier, _), (steps, _) in zip(before, replay_state(auto), strict=True):
         assert steps - earlier >= 25
-        assert layers == LAYERS
-    assert "It replays the compiled layers of decode steps" in auto.status["replay"].why
-    assert "keeps the guards" not in auto.log
+    assert auto.status["replay"].on
 
 
-def test_a_replayed_step_checks_no_guard_of_a_layer(engine):
+def test_a_replayed_step_checks_no_guard_of_the_layers_that_follow(engine):
     safe, auto = (engine(mode=mode, lazy=False).compiled_decode_step() for mode in ("safe", "auto"))
 
     assert (auto.recipes, auto.collectives) == (safe.recipes, safe.collectives)
-    # The embedding and the last norm are replayed too. One check is replay's own, of torch's global state.
-    assert auto.guard_checks == safe.guard_checks - (LAYERS + 2) + 1
+    assert auto.guard_checks == safe.guard_checks - (LAYERS - 2)
 
 
-def test_one_rank_that_fails_an_audit_stays_in_step_with_the_other(engine):
-    def spoil_a_recording(worker):
+def test_a_warm_prompt_is_replayed(engine):
+    safe, auto = (engine(mode=mode, lazy=False) for mode in ("safe", "auto"))
+    for _ in range(3):
+        auto.generate(PROMPTS[:1], new_tokens=1)
+    before = replay_state(auto)
+    other = [PROMPTS[1]]
+
+    assert torch.equal(auto.generate(other, new_tokens=1).logprobs, safe.generate(other, new_tokens=1).logprobs)
+    assert [steps for steps, _ in replay_state(auto)] == [steps + 1 for steps, _ in before]
+
+
+def test_one_rank_that_forgets_stays_in_step_with_the_other(engine):
+    def forget(worker):
         from hpu_tp.replay import replayer_of
 
-        replayer = replayer_of(worker.model_runner.model.model)
         if worker.rank == 1:
-            for bucket in replayer._buckets.values():
-                for recording in bucket.values():
-                    recording.numbers += ((0, 0),)
-        replayer._epoch += 1
-
-    def restart(worker):
-        from hpu_tp.replay import replayer_of
-
-        replayer = replayer_of(worker.model_runner.model.model)
-        stopped = replayer.stopped
-        replayer.restart()
-        return stopped
+            replayer_of(worker.model_runner.model.model).forget()
 
     served = engine(mode="auto", lazy=False)
     expected = generate_with_replay(served)
-    served.on_workers(spoil_a_recording)
-    answers = served.generate(new_tokens=12)
-
-    assert served.on_workers(restart) == [
-        None,
-        "an audit found that model.embed_tokens no longer does what was recorded",
-    ]
-    assert torch.equal(answers.logprobs, expected.logprobs)
-    assert served.log.count("replay is now off") == 1
+    served.on_workers(forget)
+    assert torch.equal(generate_with_replay(served).logprobs, expected.logprobs)
 
 
 def test_sleep_frees_the_caches_and_waking_replays_again(engine):
@@ -130,7 +118,7 @@ def test_sleep_frees_the_caches_and_waking_replays_again(engine):
 
 def test_a_weight_that_is_replaced_behind_vllms_back(engine):
     def scale_a_norm(worker, factor):
-        norm = worker.model_runner.model.model.model.layers[1].post_attention_layernorm
+        norm = worker.model_runner.model.model.model.layers[-1].post_attention_layernorm
         norm.weight = torch.nn.Parameter(norm.weight.data * factor, requires_grad=False)
 
     safe, auto = (engine(mode=mode, lazy=False) for mode in ("safe", "auto"))
@@ -147,10 +135,10 @@ def test_a_weight_that_is_replaced_behind_vllms_back(engine):
 
 
 def test_replay_under_intels_own_backend(rig):
-    options = ["--layers=3", "--experts=20", "--rounds=1", "--buckets=2", "--compare"]
+    options = ["--layers=4", "--experts=20", "--rounds=1", "--buckets=2", "--compare"]
     done = subprocess.run([ROOT / "benchmarks/replay/run", *options], env=rig.env, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr[-3000:]
-    assert "| default | 8 |" in done.stdout
-    assert "| replay | 4 |" in done.stdout
+    assert "| default | 9 |" in done.stdout
+    assert "| replay | 7 |" in done.stdout
     assert "replayed steps equal the guarded ones bit for bit" in done.stdout
