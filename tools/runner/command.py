@@ -26,13 +26,18 @@ _FORK = {
 }
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="scripts/check-runner", description=__doc__)
+def add_release_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("checkout", type=Path, nargs="?", help="of vllm-gaudi or HabanaAI/vllm-fork; by default the pinned vllm-gaudi")
     add("extension", type=Path, nargs="?", help="of vllm-hpu-extension, which the fork needs")
     add("--vllm", metavar="VERSION", help="the release of vLLM on PyPI that the checkout is for")
     add("--with", dest="wheels", action="append", default=[], metavar="PACKAGE==VERSION", help="another that it needs")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="scripts/check-runner", description=__doc__)
+    add_release_arguments(parser)
+    add = parser.add_argument
     add("--only", type=_case_names, metavar="CASE,...", help=f"from {', '.join(CASES)}")
     add("--mode", choices=_MODES, help="both by default")
     add("--layers", type=layer_count, default=LAYERS, metavar="N")
@@ -48,7 +53,7 @@ def _case_names(text: str) -> list[str]:
     return names
 
 
-def _environment(arguments: argparse.Namespace) -> dict[str, str]:
+def release_environment(arguments: argparse.Namespace) -> dict[str, str]:
     checkout, extension = arguments.checkout, arguments.extension
     env: dict[str, str] = {}
     folders: list[Path] = []
@@ -75,7 +80,7 @@ def main(argv: list[str] | None = None) -> int:
     if arguments.model_only and not set(arguments.only or ()) <= set(MODEL_ONLY_CASES):
         parser.error(f"--model-only has only these cases: {', '.join(MODEL_ONLY_CASES)}")
     try:
-        env = _environment(arguments)
+        env = release_environment(arguments)
     except InputError as error:
         parser.error(str(error))
     names, modes = arguments.only or list(CASES), [arguments.mode] if arguments.mode else _MODES

@@ -6,7 +6,9 @@ import dataclasses
 import sys
 from typing import Any
 
+from hpu_tp.errors import InputError
 from hpu_tp.launch.scratch import scratch_folder
+from tools.runner.command import add_release_arguments, release_environment
 from tools.runner.engines import EngineSetup, Rig
 from tools.runner.forks import ForkFailedError
 from tools.traffic.check import MODEL, NGRAM, OPTIONS, check
@@ -57,6 +59,7 @@ def _play(rig: Rig, name: str, count: int, seed: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/check-traffic", description=__doc__)
+    add_release_arguments(parser)
     parser.add_argument("--requests", type=int, default=10_000, help="in all, shared evenly; 10,000 by default")
     parser.add_argument("--seed", type=int, default=0, help=f"of the first {_ROUND} requests; the next take the next")
     parser.add_argument(
@@ -66,9 +69,13 @@ def main() -> None:
     share = arguments.requests // len(arguments.only)
     if share < 1:
         parser.error(f"--requests {arguments.requests} is too few: give each of {len(arguments.only)} set-ups one")
+    try:
+        env = release_environment(arguments)
+    except InputError as error:
+        parser.error(str(error))
     rounds = -(-share // _ROUND)
     with scratch_folder("traffic") as folder:
-        rig = Rig(folder, {})
+        rig = Rig(folder, env)
         try:
             faults = [_play(rig, name, share, arguments.seed + at * rounds) for at, name in enumerate(arguments.only)]
         finally:
