@@ -47,12 +47,14 @@ def play(llm: Any, requests: Sequence[Request]) -> Played:
     outputs: dict[tuple[int, int], Any] = {}
     events: collections.Counter[str] = collections.Counter()
     step = last_join = last_output = 0
+    # Up to 0.26, vLLM's own scheduler dies if a reset meets a step in flight.
+    can_reset = "drop_stale_output" in inspect.signature(scheduler._preempt_request).parameters
     llm.reset_prefix_cache()
     with mock.patch.object(scheduler, "schedule", _noting(scheduler, events)):
         while waiting or engine.has_unfinished_requests() or scheduler.has_requests():
             while waiting and step >= last_join + waiting[0][1].joins_after and len(scheduler.waiting) < 4:
                 number, request = waiting.popleft()
-                if request.resets_cache:
+                if request.resets_cache and can_reset:
                     llm.reset_prefix_cache(reset_running_requests=True)
                 engine.add_request(str(number), {"prompt_token_ids": request.prompt}, _params(request, unknown))
                 _wait_for_grammars(scheduler)
