@@ -1,11 +1,10 @@
-"""`hpu-tp doctor`: the effective mode and versions, and what is wrong with the flags, the plan and the installed vLLM.
+"""`hpu-tp doctor`: the effective mode and versions, and what is wrong with the flags, the host, the plan and vLLM.
 
 It imports neither the bridge nor vLLM. Run as a process, this module loads the bridge, which a bad flag may abort.
 """
 
 import ast
 import importlib.metadata
-import importlib.util
 import os
 import platform
 import re
@@ -20,15 +19,18 @@ import msgspec
 
 from hpu_tp import bridge, emulator
 from hpu_tp.bridge import State
+from hpu_tp.checks import host
+from hpu_tp.checks.vllm_engine import EngineChoice
+from hpu_tp.checks.vllm_setup import VllmSetup, ask_vllm
 from hpu_tp.errors import InputError
-from hpu_tp.plans.fit import plan_misfit, plan_stack
-from hpu_tp.plans.plan_file import load_plan
+from hpu_tp.integrations.vllm.corrections.table import FAULTS, Fault
+from hpu_tp.plans.fit import engine_misfit, plan_misfit, plan_stack
+from hpu_tp.plans.plan_file import Plan, load_plan
 from hpu_tp.settings import Settings, given_values
 from hpu_tp.version import VERSION, installed_version, is_emulated
 
 _PACKAGES = ("torch", "vllm", "vllm-gaudi", "vllm-hpu-extension")
 _LOAD_SECONDS = 180
-_FIRST_WITHOUT_THE_ALL_REDUCE = (0, 24)
 _MODE = "PT_HPU_LAZY_MODE"
 _COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
 _SFG = "PT_HPU_ENABLE_SFG"
@@ -75,6 +77,17 @@ class _Costly(NamedTuple):
 _LAZY, _COMPILE, _ANY = (State.LAZY, State.LAZY_COLLECTIVES), (State.EAGER,), tuple(State)
 _ON, _NOT_ON = "1|true", "(?!(1|true)\\Z).*"
 _BREAKS = "makes the bridge break the graph by itself, which adds launches"
+_PROFILERS = {
+    "HABANA_PROFILE": r"(?!(0|profile_api_light)\Z).+",  # The bridge itself sets the second.
+    "VLLM_PROFILER_ENABLED": f"{_ON}|full",
+    "VLLM_HPU_LOG_STEP_GRAPH_COMPILATION": _ON,
+    "VLLM_TORCH_PROFILER_DIR": ".+",
+    "VLLM_PT_PROFILE": ".+",
+    "VLLM_PROFILE_PROMPT": ".+",
+    "VLLM_PROFILE_DECODE": ".+",
+    "VLLM_PROFILE_STEPS": ".+",
+    "HPU_TP_TRACE": ".+",
+}
 _COSTLY = (
     *(
         _Costly(name, ".+", _LAZY, "extra-breaks", _BREAKS, ", unless it is there to save memory")
@@ -121,6 +134,10 @@ _COSTLY = (
         "full-warmup",
         "stops the server at any shape that warm-up missed, and can slow a model with many experts on a rank",
     ),
+    *(
+        _Costly(name, values, _ANY, "profiler-on", "has left a profiler on, which slows the host and skews timings")
+        for name, values in _PROFILERS.items()
+    ),
 )
 
 
@@ -148,21 +165,34 @@ class Checkup(msgspec.Struct, frozen=True):
     versions: dict[str, str | None]
     flags: dict[str, str]
     findings: list[Remark]
+    plugin: str | None = None
+    """What it does under vLLM, if that is installed."""
+    corrections: tuple[Fault, ...] = ()
+    """The faults of vllm-gaudi that it corrects, if that is installed."""
 
 
-def examine(*, emulate: bool, script: Path | None = None, environ: Mapping[str, str] = os.environ) -> Checkup:
+def examine(
+    *,
+    emulate: bool,
+    script: Path | None = None,
+    engine: EngineChoice | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Checkup:
     settings = Settings.from_env(environ)
     env = emulator.environment(environ) if emulate else dict(environ)
     loaded = load_bridge(env)
+    setup = ask_vllm(engine, env) if engine and not loaded.error else None
     findings = [
         *unreadable_flags(env),
         *_bridge_findings(loaded),
         *conflicting_flags(env, loaded.state, settings, under_vllm_gaudi=bool(_gaudi_plugins())),
+        *fatal_flags(env),
         *slow_flags(env, loaded.state),
+        *host_findings(Path("/")),
         # The emulator's defaults would hide a flag that comes too late on a Gaudi.
         *(late_flags(script, environ, loaded) if script else ()),
-        *plan_findings(env, loaded, settings),
-        *vllm_findings(env, settings),
+        *plan_findings(env, loaded, settings, setup),
+        *vllm_findings(env, setup),
     ]
     versions = {
         "hpu-tp": VERSION,
@@ -176,7 +206,11 @@ def examine(*, emulate: bool, script: Path | None = None, environ: Mapping[str, 
         if name.startswith(("PT_HPU_", "PT_ENABLE_", "VLLM_PLUGINS"))
     }
     findings.sort(key=lambda finding: finding.severity != "problem")
-    return Checkup(all(finding.severity == "note" for finding in findings), settings, loaded, versions, flags, findings)
+    ok = all(finding.severity == "note" for finding in findings)
+    plugin = None
+    if versions["vllm"]:
+        plugin = "inert" if _why_inert(env) else f"mode {settings.mode}"
+    return Checkup(ok, settings, loaded, versions, flags, findings, plugin, FAULTS if _gaudi_plugins() else ())
 
 
 def load_bridge(env: Mapping[str, str]) -> LoadedBridge:
@@ -257,6 +291,27 @@ def conflicting_flags(
         yield Remark("problem", "plan-ignored", reason, "Unset HPU_TP_MODE to use the plan, or unset HPU_TP_PLAN.")
 
 
+def fatal_flags(env: Mapping[str, str]) -> Iterator[Remark]:
+    if env.get("HCCL_PRIM_COLLECTIVE_MASK", "").strip() in ("2", "0x2"):
+        reason = "HCCL_PRIM_COLLECTIVE_MASK=2 has killed every rank of a Gaudi 2 user's server."
+        yield Remark("problem", "kills-ranks", reason, "unset HCCL_PRIM_COLLECTIVE_MASK")
+    chunks, boundaries = (env.get(name, "") for name in ("VLLM_MOE_CHUNK", "VLLM_MOE_TOKEN_BOUNDARY"))
+    if chunks and (not boundaries or chunks.count(",") != boundaries.count(",")):
+        reason = "VLLM_MOE_CHUNK needs a VLLM_MOE_TOKEN_BOUNDARY with as many values."
+        yield Remark("problem", "kills-ranks", reason, "Set both, or unset VLLM_MOE_CHUNK.")
+
+
+def host_findings(root: Path) -> Iterator[Remark]:
+    if slow := sorted(host.governors(root) - {"performance"}):
+        reason = f"The CPU governor is {' and '.join(slow)}. With performance, a Gaudi 2 user decoded 69% faster."
+        yield Remark("note", "cpu-governor", reason, "On the host, as root: cpupower frequency-set -g performance")
+    if quota := host.cpu_quota(root):
+        reason = (
+            f"A quota limits this container to {quota:g} CPUs. Once it is used up, every rank is stopped for a time."
+        )
+        yield Remark("note", "cpu-quota", reason, "Remove the CPU limit, and keep the request.")
+
+
 def slow_flags(env: Mapping[str, str], state: State) -> Iterator[Remark]:
     for flag in _COSTLY:
         value = env.get(flag.name)
@@ -334,8 +389,14 @@ def _is_environ(node: ast.expr) -> bool:
     return getattr(node, "attr", getattr(node, "id", None)) == "environ"
 
 
-def plan_findings(env: Mapping[str, str], loaded: LoadedBridge, settings: Settings) -> Iterator[Remark]:
-    if not settings.plan or settings.mode != "auto":
+def plan_findings(
+    env: Mapping[str, str], loaded: LoadedBridge, settings: Settings, setup: VllmSetup | None
+) -> Iterator[Remark]:
+    if settings.mode != "auto":
+        return
+    if not settings.plan:
+        reason = "Mode auto has no plan, so it removes safeguards that nobody has tested on this machine."
+        yield Remark("note", "no-plan", reason, "Run hpu-tp tune, and set HPU_TP_PLAN.")
         return
     try:
         plan = load_plan(settings.plan)
@@ -344,39 +405,80 @@ def plan_findings(env: Mapping[str, str], loaded: LoadedBridge, settings: Settin
         return
     if loaded.error:
         return
-    actual = plan_stack(settings, env, loaded.version, loaded.state.value, plan.stack.world_size)
-    if misfit := plan_misfit(plan, actual):
-        reason = f"All ranks will fall back to mode safe, because the plan does not fit: {misfit}."
-        remedy = "Run hpu-tp tune on this machine, with the variables that you serve with."
-        yield Remark("problem", "plan-misfit", reason, remedy)
+    misfit = _misfit(plan, settings, env, loaded, setup)
+    if misfit and _gaudi_plugins():  # Its workers start with more variables than the user has set.
+        workers_env = {**env, **(setup or ask_vllm(None, env)).flags}
+        misfit = _misfit(plan, settings, workers_env, load_bridge(workers_env), setup)
+    if misfit:
+        outcome = "No rank will start" if settings.strict else "All ranks will fall back to mode safe"
+        remedy = "Run hpu-tp tune on this machine, with the variables and options that you serve with."
+        yield Remark("problem", "plan-misfit", f"{outcome}, because the plan does not fit: {misfit}.", remedy)
     else:
-        removed = sum(site.verdict != "keep" for site in plan.sites.values())
-        reason = f"The plan fits this bridge and these flags, and removes {removed} of {len(plan.sites)} breaks."
-        model = " and ".join(plan.models) or "a program without hpu_tp.optimize"
-        yield Remark("note", "plan-fits", reason, f"Use it with {model}, on {plan.stack.world_size} ranks.")
+        reason = f"The plan fits this bridge and these flags, and {_effect(plan)}."
+        yield Remark("note", "plan-fits", reason, f"Use it with {_conditions(plan)}.")
 
 
-def vllm_findings(env: Mapping[str, str], settings: Settings) -> Iterator[Remark]:
-    requested = bool({"mode", "plan"} & given_values(env).keys())
-    needed = [*_gaudi_plugins(), *(["hpu_tp"] if requested else [])]
-    # vLLM splits at commas and strips nothing. An empty value loads no plugin.
-    allowed = env["VLLM_PLUGINS"].split(",") if "VLLM_PLUGINS" in env else needed
-    if dropped := [name for name in needed if name not in allowed]:
-        complete = dict.fromkeys(filter(None, [*map(str.strip, allowed), *dropped]))
+def _misfit(
+    plan: Plan, settings: Settings, env: Mapping[str, str], loaded: LoadedBridge, setup: VllmSetup | None
+) -> str | None:
+    """What only a rank can tell is taken to fit."""
+    setup = setup or VllmSetup({})
+    world_size = setup.world_size or plan.stack.world_size
+    actual = plan_stack(settings, env, loaded.version, loaded.state.value, world_size, plan.stack.device)
+    return plan_misfit(plan, actual) or engine_misfit(plan, setup.engine)
+
+
+def _effect(plan: Plan) -> str:
+    if plan.replays:
+        return "approves replay in compile mode"
+    if plan.replay:
+        return f"keeps replay off in compile mode ({plan.replay.evidence})"
+    return f"removes {len(plan.relaxed)} of {len(plan.sites)} breaks"
+
+
+def _conditions(plan: Plan) -> str:
+    model = " and ".join(plan.models) or "a program without hpu_tp.optimize"
+    conditions = [model, f"world size {plan.stack.world_size}", plan.stack.device]
+    conditions += [f"{name}={value}" for name, value in plan.engine.items() if value != "None"]
+    return ", ".join(filter(None, conditions))
+
+
+def vllm_findings(env: Mapping[str, str], setup: VllmSetup | None = None) -> Iterator[Remark]:
+    needed = [*_gaudi_plugins(), *(["hpu_tp"] if _is_requested(env) else [])]
+    if dropped := [name for name in needed if not _is_allowed(env, name)]:
+        complete = dict.fromkeys(filter(None, [*map(str.strip, env["VLLM_PLUGINS"].split(",")), *dropped]))
         reason = f"VLLM_PLUGINS={env['VLLM_PLUGINS']!r} is an allow-list, and leaves out {', '.join(dropped)}."
         yield Remark("problem", "plugin-dropped", reason, f"unset VLLM_PLUGINS, or set it to {','.join(complete)}")
-    if (version := installed_version("vllm")) is None:
-        return
-    faults = dict(_minimax_faults(version))
-    for rule, fault in faults.items():
-        reason = f"With vLLM {version}, vllm-gaudi's MiniMax-M2 {fault}."
-        if requested and "hpu_tp" in allowed:
-            yield Remark("note", rule, reason, f"None: HPU_TP_MODE={settings.mode} corrects it.")
+    if installed_version("vllm") and (why := _why_inert(env)):
+        reason = f"hpu_tp's plugin is inert, because {why}."
+        remedy = "Install hpu_tp with pip, export HPU_TP_MODE=safe, and let vLLM load the plugin."
+        if _gaudi_plugins():
+            yield Remark("problem", "plugin-inactive", f"{reason} The faults in the table go uncorrected.", remedy)
         else:
-            yield Remark("problem", rule, reason, "Set HPU_TP_MODE to any mode, and let vLLM load hpu_tp's plugin.")
-    if not faults and not requested:
-        reason = "vLLM is installed, but hpu_tp's plugin does nothing until HPU_TP_MODE or HPU_TP_PLAN is set."
-        yield Remark("note", "plugin-inactive", reason, "export HPU_TP_MODE=safe")
+            yield Remark("note", "plugin-inactive", reason, remedy)
+    if setup and setup.slices_experts:
+        reason = (
+            "Without expert parallelism, each rank's launches take a slice of every expert. "
+            "With it, a Gaudi 2 user decoded 23% faster."
+        )
+        yield Remark("note", "no-expert-parallelism", reason, "Try --enable-expert-parallel, with hpu-tp bench --vllm.")
+
+
+def _why_inert(env: Mapping[str, str]) -> str | None:
+    if not importlib.metadata.entry_points(group="vllm.general_plugins", name="hpu_tp"):
+        return "hpu_tp is on Python's path but not installed"
+    if not _is_requested(env):
+        return "neither HPU_TP_MODE nor HPU_TP_PLAN is set"
+    return None if _is_allowed(env, "hpu_tp") else "VLLM_PLUGINS leaves it out"
+
+
+def _is_requested(env: Mapping[str, str]) -> bool:
+    return bool({"mode", "plan"} & given_values(env).keys())
+
+
+def _is_allowed(env: Mapping[str, str], plugin: str) -> bool:
+    """vLLM splits at commas and strips nothing. An empty value loads no plugin."""
+    return "VLLM_PLUGINS" not in env or plugin in env["VLLM_PLUGINS"].split(",")
 
 
 def _gaudi_plugins() -> list[str]:
@@ -386,25 +488,6 @@ def _gaudi_plugins() -> list[str]:
         for plugin in sorted(importlib.metadata.entry_points(group=group), key=lambda plugin: plugin.name)
         if plugin.module.partition(".")[0] == "vllm_gaudi"
     ]
-
-
-def _minimax_faults(vllm_version: str) -> Iterator[tuple[str, str]]:
-    model = _source("vllm_gaudi", "models/minimax_m2.py")
-    experts = _source("vllm", "model_executor/layers/fused_moe/layer.py")
-    release = tuple(map(int, re.findall(r"\d+", vllm_version)[:2]))
-    wrong = "gives wrong results at TP>1"
-    if b"FusedMoE.make_expert_params_mapping(" in model and b"\ndef FusedMoE(" in experts:
-        yield "minimax-cannot-load", "cannot load its experts: it calls a method that vLLM has removed"
-    if b"RMSNormTP.forward_qk(" in model and release >= _FIRST_WITHOUT_THE_ALL_REDUCE:
-        yield "minimax-qk-norm", f"{wrong}: its q/k norm lacks an all-reduce, so each rank normalises by its own shard"
-    if b"all_reduce(final_hidden_states)" in model and b"reduce_results=False" not in model:
-        yield "minimax-moe-twice", f"{wrong}: it all-reduces the experts' output, which they have already reduced"
-
-
-def _source(package: str, path: str) -> bytes:
-    spec = importlib.util.find_spec(package)
-    files = [Path(folder, path) for folder in (spec and spec.submodule_search_locations) or ()]
-    return b"".join(file.read_bytes() for file in files if file.is_file())
 
 
 if __name__ == "__main__":

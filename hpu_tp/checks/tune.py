@@ -88,7 +88,9 @@ def _record(verifier: Verifier, probe: Probe | None) -> Plan:
     if others:
         raise InputError(f"the ranks do not share one stack, so no plan fits all: {stack_misfit(stack, others[0])}")
     may_replay = not stack.bridge_mode.startswith("lazy")
-    if not (sightings.sites or (may_replay and _replays(verifier))):
+    replays = may_replay and not sightings.sites and _replays(verifier)
+    # A single rank may have nothing to remove. It gets an empty plan, so that it is rolled out like any other.
+    if not (sightings.sites or replays) and verifier.workload.has_collectives:
         raise InputError(
             f"the workload has no breaks to remove and replays no step ({stack.bridge_mode}, "
             f"world size {stack.world_size}). {NOTHING_TO_REMOVE}"
@@ -101,7 +103,7 @@ def _record(verifier: Verifier, probe: Probe | None) -> Plan:
         groups=sorted(sightings.groups),
         models=sorted(sightings.models),
         sources=sorted(sightings.sources),
-        replay=None if sightings.sites else ReplayApproval(True, "replayed steps gave the results of guarded ones"),
+        replay=ReplayApproval(True, "replayed steps gave the results of guarded ones") if replays else None,
         sites={name: _judge(calls, probe) for name, calls in sightings.sites.items()},
     )
 

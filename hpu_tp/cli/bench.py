@@ -8,6 +8,7 @@ import typer
 from rich.console import Console
 
 from hpu_tp import bridge
+from hpu_tp.checks.vllm_engine import EngineChoice, Launcher
 from hpu_tp.cli import workloads as shared
 from hpu_tp.cli.outputs import check_outputs, checkpoint_files, write_json
 from hpu_tp.cli.progress import progress_bar
@@ -34,7 +35,15 @@ def bench(
         list[str] | None, typer.Argument(metavar="[-- ENGINE OPTIONS...]", help="For --vllm, as for vllm serve.")
     ] = None,
     vllm: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Time each mode on your own vLLM, and write bench.json.")
+        str | None,
+        typer.Option(metavar="MODEL", help="Time stock and each mode on your own vLLM, and write bench.json."),
+    ] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="With --vllm, the length of each prompt: by default 100.")
+    ] = None,
+    tries: Annotated[
+        list[str] | None,
+        typer.Option("--try", metavar="NAME=VALUE", help="With --vllm, also time your mode with this variable."),
     ] = None,
     only: Annotated[
         list[str] | None,
@@ -70,8 +79,11 @@ def bench(
         if unused := [option for option, value in others.items() if value]:
             raise InputError(f"{unused[0]} does not go with --vllm: give the engine's own options after --")
         rounds = _VLLM_ROUNDS if rounds is None else rounds
-        _bench_vllm(vllm, engine_options or [], batch or _VLLM_BATCHES, rounds, json or _VLLM_FILE)
+        engine = EngineChoice(vllm, tuple(engine_options or ()))
+        _bench_vllm(engine, batch or _VLLM_BATCHES, rounds, prompt_tokens, tries or [], json or _VLLM_FILE)
         return
+    if tries or prompt_tokens is not None:
+        raise InputError("--try and --prompt-tokens need --vllm MODEL")
     if engine_options:
         raise InputError(f"{engine_options[0]!r} is not an option of bench: engine options need --vllm MODEL")
     size = batch[-1] if batch else 2
@@ -90,18 +102,23 @@ def bench(
     conclude(report, json)
 
 
-def _bench_vllm(model: str, options: list[str], batches: list[int], rounds: int, json: Path) -> None:
-    from hpu_tp.checks.bench.vllm import MODES, TimingRequest, bench_vllm
-    from hpu_tp.checks.vllm_engine import EngineChoice, require_vllm
+def _bench_vllm(
+    engine: EngineChoice, batches: list[int], rounds: int, prompt_tokens: int | None, tries: list[str], json: Path
+) -> None:
+    from hpu_tp.checks.bench.engine_timing import TimingRequest
+    from hpu_tp.checks.bench.vllm import bench_vllm, variants
 
     for batch in batches:
         shared.check_count("--batch", batch, _MAX_BATCH)
     shared.check_count("--rounds", rounds, _MAX_ROUNDS)
-    check_outputs({"--json": json}, [Settings.from_env().plan, *checkpoint_files(Path(model))])
-    require_vllm()
-    print(f"This starts vLLM {len(MODES)} times, and writes {json}.", file=sys.stderr, flush=True)
-    with progress_bar() as show:
-        report = bench_vllm(TimingRequest(EngineChoice(model, tuple(options)), tuple(batches), rounds), show)
+    shared.check_count("--prompt-tokens", prompt_tokens)
+    check_outputs({"--json": json}, [Settings.from_env().plan, *checkpoint_files(Path(engine.model))])
+    chosen = variants(tries)
+    request = TimingRequest(engine, tuple(batches), rounds, prompt_tokens)
+    with Launcher(engine) as launcher:
+        print(f"This starts vLLM {len(chosen)} times, and writes {json}.", file=sys.stderr, flush=True)
+        with progress_bar() as show:
+            report = bench_vllm(launcher, request, chosen, show)
     conclude(report, json)
 
 

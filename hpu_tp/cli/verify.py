@@ -86,7 +86,7 @@ def _check(choice: shared.Choice, chosen: Mode | None, plan: Path | None, repeat
 
 
 def _note_unfinished(junit: Path | None, reason: str) -> None:
-    from hpu_tp.checks.verify.verifier import Check
+    from hpu_tp.checks.verify.workload import Check
     from hpu_tp.reports.verify import junit_xml
 
     if junit:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hpu_tp import bridge
+from hpu_tp.checks.vllm_engine import EngineChoice, Launcher
 from hpu_tp.cli.outputs import checkpoint_files
 from hpu_tp.cli.progress import progress_bar
 from hpu_tp.errors import InputError
@@ -55,7 +56,9 @@ ExpertParallel = Annotated[bool, typer.Option("--expert-parallel", help="Give ea
 NoReference = Annotated[
     bool, typer.Option("--no-reference", help="Skip unsharded maths, for a model too large for it.")
 ]
-NoStock = Annotated[bool, typer.Option("--no-stock", help="Skip mode off, where rounding changes the generated text.")]
+NoOff = Annotated[
+    bool, typer.Option("--no-off", "--no-stock", help="Skip mode off, where rounding changes the generated text.")
+]
 Timeout = Annotated[
     float | None,
     typer.Option(metavar="S", help="A hang is S seconds without progress. For vLLM or a command, a run over S."),
@@ -77,7 +80,7 @@ class Choice:
     dtype: DtypeOption = None
     expert_parallel: ExpertParallel = False
     no_reference: NoReference = False
-    no_stock: NoStock = False
+    no_off: NoOff = False
     timeout: Timeout = None
     tolerance: Tolerance = None
 
@@ -118,20 +121,25 @@ class Choice:
         from hpu_tp.launch.scratch import unwinding_on_signals
 
         qk_norm = given_values().get("qk_norm", usual_norm or Settings().qk_norm)
-        with unwinding_on_signals(), contextlib.closing(self._workload(boldest, qk_norm)) as workload:
+        with unwinding_on_signals(), contextlib.ExitStack() as stack:
+            launcher = None
             if self.vllm:
-                starts = "once" if self.no_stock else "twice, in mode off and with hpu_tp at work"
+                launcher = stack.enter_context(Launcher(EngineChoice(self.vllm, tuple(self.command or ()))))
+                starts = "once" if self.no_off else "twice, in mode off and with hpu_tp at work"
                 print(f"This starts vLLM {starts}, and again after any hang, crash or lasting fault.", file=sys.stderr)
-            with progress_bar() as show:
-                yield Verifier(workload, qk_norm, use_stock=not self.no_stock, on_progress=show)
+            workload = stack.enter_context(contextlib.closing(self._workload(launcher, boldest, qk_norm)))
+            show = stack.enter_context(progress_bar())
+            verifier = Verifier(workload, qk_norm, use_off=not self.no_off, on_progress=show)
+            yield verifier
+            if launcher:
+                launcher.has_failed = not verifier.ok
 
-    def _workload(self, boldest: Mode, qk_norm: QkNorm) -> "Workload":
+    def _workload(self, launcher: Launcher | None, boldest: Mode, qk_norm: QkNorm) -> "Workload":
         limits: dict[str, Any] = {"timeout": self.timeout, "tolerance": self.tolerance}
-        if self.vllm:
+        if launcher:
             from hpu_tp.checks.verify.vllm import VllmWorkload
-            from hpu_tp.checks.vllm_engine import EngineChoice
 
-            return VllmWorkload(EngineChoice(self.vllm, tuple(self.command or ())), boldest, qk_norm, **limits)
+            return VllmWorkload(launcher, boldest, qk_norm, **limits)
         if self.command:
             from hpu_tp.checks.verify.command import CommandWorkload
 

@@ -22,7 +22,6 @@ class CorruptingTransport(Transport):
     def __init__(self, group: dist.ProcessGroup, gate: TrialGate) -> None:
         super().__init__(group)
         self._gate = gate
-        gate.corrupt = _corrupted_floats
 
     def all_reduce(self, x: Tensor) -> None:
         super().all_reduce(self._operand(x, in_place=True) if is_compiling() else x)
@@ -69,7 +68,7 @@ class CorruptingTransport(Transport):
         return wrong
 
 
-def _corrupted_floats(value: Any, size: float) -> Any:
+def corrupted_floats(value: Any, size: float) -> Any:
     return tree_map_only(Tensor, lambda x: corrupted(x, size) if x.is_floating_point() else x, value)
 
 

@@ -67,7 +67,9 @@ def _gate_for(plan: Plan | None, settings: Settings, rank: int) -> Gate | None:
     key = digest(plan)
     folder = os.environ.get(FOLDER_VARIABLE, "")
     if read_trial(folder):
-        return gates.setdefault(key, TrialGate(plan, settings.plan, rank, folder))
+        from hpu_tp.collectives.corruption import corrupted_floats
+
+        return gates.setdefault(key, TrialGate(plan, settings.plan, rank, folder, corrupted_floats))
     if plan:
         return gates.setdefault(key, Gate(plan, settings.plan, rank, strict=settings.strict))
     return None

@@ -13,11 +13,14 @@ from hpu_tp.plans.trial import REPLAY, Judged, Replayed, Sighting, Unverified, r
 
 
 class TrialGate(Gate):
-    def __init__(self, plan: Plan | None, path: str | None, rank: int, folder: str) -> None:
+    """`corrupt(value, size)` gives all tensors in a value an error. It is handed in, since it needs torch."""
+
+    def __init__(
+        self, plan: Plan | None, path: str | None, rank: int, folder: str, corrupt: Callable[[Any, float], Any]
+    ) -> None:
         super().__init__(plan, path, rank)
         self._groups: dict[str, fit.Joined] = {}
-        self.corrupt: Callable[[Any, float], Any] | None = None
-        """Gives all tensors in a value an error. Whoever starts a trial's collectives sets it, since it needs torch."""
+        self.corrupt = corrupt
         self._begin(folder)
 
     def _begin(self, folder: str) -> None:
@@ -108,6 +111,6 @@ def note_replay_failure(reason: str) -> None:
 def replayed_output(output: Any) -> Any:
     """What a replayed step returns: `output`, unless a trial tests whether an error there would be noticed."""
     for gate in _trial_gates():
-        if gate.is_corrupted(REPLAY) and gate.corrupt:
+        if gate.is_corrupted(REPLAY):
             return gate.corrupt(output, gate.corruption_size)
     return output

@@ -16,6 +16,7 @@ def render(checkup: Checkup) -> Group:
     rows = [
         ("Bridge", state),
         *((name, version or "not installed") for name, version in checkup.versions.items()),
+        *([("vLLM plugin", checkup.plugin)] if checkup.plugin else []),
         *((PREFIX + name.upper(), str(value)) for name, value in settings.items() if value is not None),
         *checkup.flags.items(),
     ]
@@ -32,4 +33,21 @@ def render(checkup: Checkup) -> Group:
         for finding in checkup.findings
     ]
     problems = sum(finding.severity == "problem" for finding in checkup.findings)
-    return Group(table, *findings, Text(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'} found."))
+    return Group(
+        table,
+        *_corrections(checkup),
+        *findings,
+        Text(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'} found."),
+    )
+
+
+def _corrections(checkup: Checkup) -> list[Table]:
+    if not checkup.corrections:
+        return []
+    title = "\nFaults of vllm-gaudi that the plugin corrects, in every mode"
+    table = Table(title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
+    for heading in ("Part", "Fault", "Releases"):
+        table.add_column(heading, overflow="fold")
+    for fault in checkup.corrections:
+        table.add_row(Text(fault.part), Text(fault.symptom), Text(fault.releases))
+    return [table]

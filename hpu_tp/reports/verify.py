@@ -11,7 +11,8 @@ from rich.console import Group
 from rich.text import Text
 
 from hpu_tp.checks.tune import Tuned
-from hpu_tp.checks.verify.verifier import Check, Verifier, describe_runs
+from hpu_tp.checks.verify.verifier import Verifier, describe_runs
+from hpu_tp.checks.verify.workload import Check
 
 _STATUS = {True: ("ok      ", "green"), False: ("FAILED  ", "bold red"), None: ("skipped ", "yellow")}
 _NOT_PRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")

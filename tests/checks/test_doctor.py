@@ -12,6 +12,8 @@ from hpu_tp.checks.doctor import (
     LoadedBridge,
     conflicting_flags,
     examine,
+    fatal_flags,
+    host_findings,
     late_flags,
     slow_flags,
     unreadable_flags,
@@ -33,14 +35,15 @@ def doctor(*args, **env):
 
 
 def summary(findings):
-    return [(finding.severity, finding.rule) for finding in findings]
+    return [(finding.severity, finding.rule) for finding in findings if not finding.rule.startswith("cpu-")]
 
 
 def test_a_healthy_emulator(tmp_path):
     env = {"HPU_TP_MODE": " Auto\r", "PT_HPU_OTHER": "[red]x[/]", "PT_HPU_NOT_UTF8": os.fsdecode(b"1\xa0")}
     result = doctor("--emulate", "--json", tmp_path / "report.json", **env)
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (result.returncode, report["ok"], report["findings"]) == (0, True, [])
+    assert (result.returncode, report["ok"]) == (0, True)
+    assert {finding["rule"] for finding in report["findings"]} - {"cpu-governor", "cpu-quota"} == {"no-plan"}
     assert (report["settings"]["mode"], report["bridge"]["state"]) == ("auto", "lazy with lazy collectives")
     assert report["versions"]["torch"].startswith("2.")
     assert "lazy with lazy collectives (the emulator)" in result.stdout
@@ -144,7 +147,7 @@ def test_vllm_gaudi_turns_lazy_collectives_on_itself():
 )
 def test_the_variables_of_intels_docker_server_pass(lazy, tensor_parallel, notes):
     """As vllm-gaudi's .cd/server and .cd/templates export them."""
-    env = {MODE: lazy, COLLECTIVES: tensor_parallel, "VLLM_SKIP_WARMUP": "False", "HPU_TP_MODE": "auto"}
+    env = {MODE: lazy, COLLECTIVES: tensor_parallel, "VLLM_SKIP_WARMUP": "False", "HPU_TP_MODE": "safe"}
     eager_only = {"PT_ENABLE_INT64_SUPPORT": "0", "PT_HPU_ENABLE_EAGER_CACHE": "true"} if lazy == "0" else {}
     checkup = examine(emulate=True, environ=env | eager_only)
     assert (checkup.ok, summary(checkup.findings)) == (True, notes)
@@ -155,6 +158,8 @@ def test_the_variables_of_intels_docker_server_pass(lazy, tensor_parallel, notes
     [
         ("PT_HPU_ENABLE_ALLREDUCE_GRAPH_SPLIT", ["0", "False", "off", "n"], ["1", "on"], False),
         ("VLLM_HPU_FORCE_CHANNEL_FP8", ["false", "0", "yes", "", "true\n"], ["1", "True"], True),
+        ("VLLM_PROFILER_ENABLED", ["true", "full"], ["false", ""], True),
+        ("HABANA_PROFILE", ["1", "profile_api"], ["0", ""], True),
         ("HPU_FUSED_MOE", ["0", "true", "1\r"], ["1"], False),
         ("VLLM_ROW_PARALLEL_CHUNKS", ["2", "16"], ["0", "1"], False),
         ("VLLM_FULL_WARMUP", ["1", " True\r"], ["false", "yes"], False),
@@ -191,65 +196,77 @@ def test_an_unreadable_script_is_refused(tmp_path, source):
         list(late_flags(tmp_path / "s.py", {}, LoadedBridge()))
 
 
-@pytest.fixture
-def findings_with_vllm(tmp_path, monkeypatch):
-    def find(
-        version, env, norm_call="MiniMaxText01RMSNormTP.forward_qk(self.q_norm, self.k_norm, q, k)", fused_moe="def"
-    ):
-        files = {
-            "vllm-0.dist-info/METADATA": f"Name: vllm\nVersion: {version}\n",
-            "vllm_gaudi-0.dist-info/METADATA": "Name: vllm-gaudi\nVersion: 0.26.0\n",
-            "vllm_gaudi-0.dist-info/entry_points.txt": "[vllm.platform_plugins]\nhpu = vllm_gaudi:register\n"
-            "[vllm.general_plugins]\n02.hpu_custom_ops = vllm_gaudi:register_ops\n",
-            "vllm_gaudi/__init__.py": "raise SystemExit('the doctor imported vllm_gaudi')",
-            "vllm_gaudi/models/minimax_m2.py": norm_call,
-            "vllm/__init__.py": "raise SystemExit('the doctor imported vllm')",
-            "vllm/model_executor/layers/fused_moe/layer.py": f"\n{fused_moe} FusedMoE(",
-        }
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        monkeypatch.syspath_prepend(tmp_path)
-        return list(vllm_findings(env, Settings.from_env(env)))
-
-    return find
-
-
 @pytest.mark.parametrize(
-    ("version", "env", "severity"),
+    ("env", "is_fatal"),
     [
-        ("0.24.0", {}, "problem"),
-        ("0.100.1rc2+empty", {"HPU_TP_MODE": "off"}, "note"),
-        ("0.26.0", {"HPU_TP_MODE": "safe", "VLLM_PLUGINS": "hpu,02.hpu_custom_ops"}, "problem"),
-        ("0.26.0", {"HPU_TP_MODE": "safe"}, "note"),
-        ("0.26.0", {"HPU_TP_PLAN": "plan.json"}, "note"),
+        ({"HCCL_PRIM_COLLECTIVE_MASK": "2"}, True),
+        ({"HCCL_PRIM_COLLECTIVE_MASK": "0"}, False),
+        ({"VLLM_MOE_CHUNK": "256"}, True),
+        ({"VLLM_MOE_CHUNK": "64,256", "VLLM_MOE_TOKEN_BOUNDARY": "8"}, True),
+        ({"VLLM_MOE_CHUNK": "64,256", "VLLM_MOE_TOKEN_BOUNDARY": "8,64"}, False),
     ],
 )
-def test_finds_the_minimax_fault(findings_with_vllm, version, env, severity):
-    finding = findings_with_vllm(version, env)[-1]
-    assert (finding.rule, finding.severity) == ("minimax-qk-norm", severity)
+def test_flags_that_have_killed_servers(env, is_fatal):
+    assert summary(fatal_flags(env)) == [("problem", "kills-ranks")] * is_fatal
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+GOVERNOR = f"sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cpufreq/scaling_governor"
+VERSION_1 = {
+    "proc/self/cgroup": "3:memory:/x\n2:cpu,cpuacct:/x\n",
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100",
+}
+VERSION_2 = {"proc/self/cgroup": "0::/pod/server\n", "sys/fs/cgroup/pod/server/cpu.max": "max 100000\n"}
 
 
 @pytest.mark.parametrize(
-    ("partial_sums", "rule"), [("", "minimax-moe-twice"), ("reduce_results=False", "plugin-inactive")]
+    ("files", "told"),
+    [
+        ({}, None),
+        ({GOVERNOR: "performance\n"} | VERSION_2, None),
+        ({GOVERNOR: "schedutil\n"}, "The CPU governor is schedutil"),
+        (VERSION_2 | {"sys/fs/cgroup/pod/cpu.max": "850000 100000\n"}, "to 8.5 CPUs"),
+        (VERSION_1 | {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "400"}, "to 4 CPUs"),
+        (VERSION_1 | {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "-1"}, None),
+    ],
 )
-def test_finds_the_moe_output_that_is_reduced_twice(findings_with_vllm, partial_sums, rule):
-    source = f"FusedMoE({partial_sums})\ntensor_model_parallel_all_reduce(final_hidden_states)"
-    assert [finding.rule for finding in findings_with_vllm("0.21.0", {}, source)] == [rule]
+def test_a_slow_governor_and_a_quota_are_named(tmp_path, files, told):
+    write_files(tmp_path, files)
+    assert [told in finding.reason for finding in host_findings(tmp_path)] == ([True] if told else [])
 
 
-@pytest.mark.parametrize(("fused_moe", "rule"), [("def", "minimax-cannot-load"), ("class", "plugin-inactive")])
-def test_finds_the_experts_that_cannot_load(findings_with_vllm, fused_moe, rule):
-    findings = findings_with_vllm("0.26.0", {}, "FusedMoE.make_expert_params_mapping(self)", fused_moe)
-    assert [finding.rule for finding in findings] == [rule]
+@pytest.fixture
+def findings_with_vllm(tmp_path, monkeypatch):
+    files = {
+        "vllm-0.dist-info/METADATA": "Name: vllm\nVersion: 0.26.0\n",
+        "vllm_gaudi-0.dist-info/METADATA": "Name: vllm-gaudi\nVersion: 0.26.0\n",
+        "vllm_gaudi-0.dist-info/entry_points.txt": "[vllm.platform_plugins]\nhpu = vllm_gaudi:register\n"
+        "[vllm.general_plugins]\n02.hpu_custom_ops = vllm_gaudi:register_ops\n",
+        "vllm_gaudi/__init__.py": "raise SystemExit('the doctor imported vllm_gaudi')",
+        "vllm/__init__.py": "raise SystemExit('the doctor imported vllm')",
+    }
+    write_files(tmp_path, files)
+    monkeypatch.syspath_prepend(tmp_path)
+    return lambda env: list(vllm_findings(env))
 
 
-def test_no_minimax_fault_on_an_older_vllm(findings_with_vllm):
-    assert summary(findings_with_vllm("0.9.2", {})) == [("note", "plugin-inactive")]
-
-
-def test_no_minimax_fault_once_the_model_makes_another_call(findings_with_vllm):
-    assert findings_with_vllm("0.26.0", {"HPU_TP_MODE": "off"}, "MiniMaxText01RMSNormTP.forward_qkv(qkv)") == []
+@pytest.mark.parametrize(
+    ("env", "why"),
+    [
+        ({"HPU_TP_QK_NORM": "fused"}, "neither HPU_TP_MODE nor HPU_TP_PLAN is set"),
+        ({"HPU_TP_MODE": "safe", "VLLM_PLUGINS": "hpu,02.hpu_custom_ops"}, "VLLM_PLUGINS leaves it out"),
+        ({"HPU_TP_MODE": "off"}, None),
+        ({"HPU_TP_PLAN": "plan.json"}, None),
+    ],
+)
+def test_an_inert_plugin_is_a_problem_beside_vllm_gaudi(findings_with_vllm, env, why):
+    inert = [finding for finding in findings_with_vllm(env) if finding.rule == "plugin-inactive"]
+    assert [(finding.severity, why in finding.reason) for finding in inert] == ([("problem", True)] if why else [])
 
 
 @pytest.mark.parametrize(
@@ -261,6 +278,6 @@ def test_no_minimax_fault_once_the_model_makes_another_call(findings_with_vllm):
     ],
 )
 def test_finds_plugins_that_the_allow_list_drops(findings_with_vllm, allowed, dropped):
-    (finding,) = findings_with_vllm("0.23.0", {"HPU_TP_MODE": "safe", "VLLM_PLUGINS": allowed})
+    finding, *_ = findings_with_vllm({"HPU_TP_MODE": "safe", "VLLM_PLUGINS": allowed})
     assert finding.reason.endswith(f"leaves out {dropped}.")
-    assert findings_with_vllm("0.23.0", {"HPU_TP_MODE": "safe", "VLLM_PLUGINS": finding.remedy.split()[-1]}) == []
+    assert findings_with_vllm({"HPU_TP_MODE": "safe", "VLLM_PLUGINS": finding.remedy.split()[-1]}) == []

@@ -1,10 +1,12 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from hpu_tp.bridge import State
 from hpu_tp.checks import doctor
 from hpu_tp.checks.doctor import LoadedBridge
+from hpu_tp.plans.plan_file import ReplayApproval, load_plan, save_plan
 
 PLAN = Path(__file__).parents[1] / "plans" / "stored" / "plan-2.json"
 
@@ -25,3 +27,16 @@ def test_the_doctor_holds_the_plan_against_the_machine(monkeypatch, version, env
     checkup = doctor.examine(emulate=True, environ={"HPU_TP_PLAN": str(PLAN), "HPU_TP_QK_NORM": "adaptive", **env})
     (finding,) = [finding for finding in checkup.findings if finding.rule.startswith("plan-")]
     assert (finding.rule, told in finding.reason, checkup.ok) == (rule, True, rule == "plan-fits")
+
+
+@pytest.mark.parametrize(("passed", "told"), [(True, "approves replay"), (False, "keeps replay off")])
+def test_a_plan_of_compile_mode_is_described(monkeypatch, tmp_path, passed, told):
+    lazy = load_plan(PLAN)
+    stack = replace(lazy.stack, bridge_mode="compile", device="GAUDI2")
+    plan = replace(lazy, stack=stack, sites={}, replay=ReplayApproval(passed, "why"), engine={"max_num_seqs": "4"})
+    save_plan(plan, tmp_path / "plan.json")
+    monkeypatch.setattr(doctor, "load_bridge", lambda env: LoadedBridge(State.EAGER, version=stack.bridge))
+    checkup = doctor.examine(emulate=True, environ={"HPU_TP_PLAN": str(tmp_path / "plan.json")})
+    (finding,) = [finding for finding in checkup.findings if finding.rule == "plan-fits"]
+    assert told in finding.reason
+    assert finding.remedy.endswith("world size 2, GAUDI2, max_num_seqs=4.")

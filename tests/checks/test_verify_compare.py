@@ -5,9 +5,7 @@ from safetensors.torch import save_file
 
 from hpu_tp.checks.verify.compare import Baseline, closeness
 from hpu_tp.checks.verify.outputs import Piece, parse_text, read_file
-from hpu_tp.checks.verify.resident import named
 from hpu_tp.checks.verify.verifier import judge_memory
-from hpu_tp.checks.verify.vllm import VllmWorkload
 from hpu_tp.errors import HpuTpError
 
 LOGITS = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32)
@@ -117,22 +115,6 @@ def test_every_value_of_every_array_in_a_file_counts(tmp_path, last):
     changed = last.copy()
     changed[1000] = changed[0]
     assert Baseline(saved(last), saved(last)).difference(saved(changed))
-
-
-def test_log_probabilities_are_compared_with_stocks_up_to_the_first_other_token():
-    def answer(tokens, logprobs, ranking=(1, 2)):
-        arrays = {"tokens": tokens, "log-probabilities": logprobs, "likeliest tokens": [ranking] * 3}
-        return named([{f"the {name} of a": np.array(values) for name, values in arrays.items()}])
-
-    workload = VllmWorkload.__new__(VllmWorkload)
-    workload.tolerance = 0.1
-    ours = answer([5, 6, 7], [[-1.0, -2.0]] * 3)
-    ok, figures = workload.closeness(ours, answer([5, 9, 7], [[-1.0, -2.0], [-1.04, -2.0], [-9.0, -9.0]]))
-    assert (ok, "1.0e-02 on average" in figures, "2 of 3 steps" in figures) == (True, True, True)
-    assert not workload.closeness(ours, answer([5, 6, 7], [[-1.0, -2.3]] * 3))[0]
-    for ranking, error in [((2, 1), "1.0e+00"), ((8, 9), "5.0e-01")]:  # As after a gather in the wrong order.
-        ok, figures = workload.closeness(ours, answer([8, 6, 7], [[-1.0, -2.0]] * 3, ranking))
-        assert (ok, f"{error} on average" in figures) == (False, True)
 
 
 def test_changed_arithmetic_is_given_torchs_figures():

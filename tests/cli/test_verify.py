@@ -55,7 +55,7 @@ def test_from_tune_to_a_nightly_soak_where_the_bridge_is_installed(run, tmp_path
     status, out, _ = run(*documented("hpu-tp tune --plan", "--emulate", "--layers", "1", "--repeats", "2"))
     assert status == 0
     assert "ok      the output can show a fault" in out
-    assert "ok      stock agrees with unsharded maths" in out
+    assert "ok      mode off agrees with unsharded maths" in out
     plan = load_plan("plan.json")
     # The embedding was written in place, o_proj is fresh, the MoE's result is a view, and no graph holds the logits.
     assert [site.verdict for site in plan.sites.values()] == ["isolate", "drop", "isolate", "isolate"]
@@ -65,7 +65,7 @@ def test_from_tune_to_a_nightly_soak_where_the_bridge_is_installed(run, tmp_path
     shutil.copytree(emulator.FACE, tmp_path / "site-packages")
     exported = dict(word.split("=", 1) for word in shlex.split(out.rpartition("export ")[2]))
     env = {**os.environ, **exported, "PYTHON": sys.executable, "PYTHONPATH": str(tmp_path / "site-packages")}
-    options = ["--layers", "1", "--soak", "60", "--no-stock", "--no-reference"]
+    options = ["--layers", "1", "--soak", "60", "--no-off", "--no-reference"]
     soak = subprocess.run([ROOT / "scripts/hang", *options], env=env, capture_output=True, text=True, timeout=240)
     assert soak.returncode == 0, soak.stdout + soak.stderr
     assert "4 of the 4 breaks that it removes were exercised" in soak.stdout
@@ -76,7 +76,7 @@ def test_from_tune_to_a_nightly_soak_where_the_bridge_is_installed(run, tmp_path
 def test_a_faulty_site_in_the_users_script_fails_verify(run, monkeypatch):
     shutil.copy(ROOT / "tests/checks/small_program.py", "program.py")
     monkeypatch.setenv("HPU_EMULATOR_FAULTS", "wrong=1")
-    status, out, _ = run(*documented("hpu-tp verify --mode", "--emulate", "--no-stock"))
+    status, out, _ = run(*documented("hpu-tp verify --mode", "--emulate", "--no-off"))
     assert status == 1
     assert "FAILED  mode auto matches mode safe: run 1 of 3: result.npy: 1 of 8 values differ" in out
 
@@ -114,9 +114,7 @@ def test_any_command_is_judged_by_how_it_ends_and_what_it_gives(run, monkeypatch
 
 def test_auto_is_skipped_where_it_changes_nothing_and_was_not_asked_for(run):
     program = STAND_IN + "join(mode, [None]); print(1 + error)"
-    status, out, _ = run(
-        "verify", "--no-stock", "--repeats", 1, "--junit", "j.xml", "--", sys.executable, "-c", program
-    )
+    status, out, _ = run("verify", "--no-off", "--repeats", 1, "--junit", "j.xml", "--", sys.executable, "-c", program)
     assert (status, "ok      mode safe matches its" in out, "skipped mode auto matches" in out) == (0, True, True)
     assert len(list(ElementTree.parse("j.xml").iter("skipped"))) == 1
 
@@ -136,7 +134,7 @@ def test_tune_approves_only_what_it_saw_at_work(run, monkeypatch, tmp_path, body
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     Path("torchrun").write_text(f"#!{sys.executable}\n{STAND_IN}{body}")
     Path("torchrun").chmod(0o755)
-    actual, out, err = run(*documented("hpu-tp tune -- ", "--no-stock", "--repeats", "1"))
+    actual, out, err = run(*documented("hpu-tp tune -- ", "--no-off", "--repeats", "1"))
     assert (actual, told in out + err) == (status, True), out + err
     assert [load_plan(path).replays for path in tmp_path.glob("plan.json")] == [replays] * (replays is not None)
 
@@ -221,7 +219,7 @@ def test_without_the_bridge_a_script_uses_the_emulator_and_passes_on_the_status(
 @pytest.mark.parametrize(
     ("wire", "error", "status", "told"),
     [
-        ("bf16", 2**-8, 0, "with bf16 on the wire, agrees with stock: relative error 3.9e-03 (limit 0.03)"),
+        ("bf16", 2**-8, 0, "with bf16 on the wire, agrees with mode off: relative error 3.9e-03 (limit 0.03)"),
         ("bf16", 2**-4, 1, "beyond the tolerance of 0.03"),
         ("native", 2**-8, 1, "FAILED  mode auto matches mode off"),
     ],

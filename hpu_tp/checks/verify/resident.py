@@ -10,7 +10,7 @@ import itertools
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ import psutil
 from msgspec import Struct
 
 from hpu_tp.checks.verify.outputs import Output, Piece
-from hpu_tp.checks.verify.workload import FIRST_RUN_SECONDS, Workload, describe_ending
+from hpu_tp.checks.verify.workload import FIRST_RUN_SECONDS, Check, Workload, describe_ending
 from hpu_tp.launch.job import Job
 from hpu_tp.launch.ranks import Deadline, Outcome
 from hpu_tp.launch.scratch import scratch_folder
@@ -47,11 +47,20 @@ class Results(Struct, frozen=True):
     arrays: bytes = b""
     steps: int = 0
     memory: list[tuple[int, int]] = []
+    checks: list[Check] = []
+    # These come with the first results, from ranks that know better than the workload.
+    tolerance: float | None = None
+    has_collectives: bool = True
 
     @classmethod
-    def of(cls, arrays: Mapping[str, Any], steps: int, memory: list[tuple[int, int]]) -> "Results":
+    def of(
+        cls, arrays: Mapping[str, Any], steps: int, memory: list[tuple[int, int]], checks: Sequence[Check] = ()
+    ) -> "Results":
         np.savez(packed := io.BytesIO(), **arrays)
-        return cls(packed.getvalue(), steps, memory)
+        return cls(packed.getvalue(), steps, memory, list(checks))
+
+    def unpacked(self) -> Mapping[str, np.ndarray]:
+        return np.load(io.BytesIO(self.arrays), allow_pickle=False)
 
 
 def orders() -> Iterator[Order]:
@@ -104,8 +113,8 @@ class ResidentWorkload(Workload):
         try:
             if (start := self.starting_trial(trial)) != self._start:
                 self._start_ranks(start, tell)
-                if self.starts_slowly and (trial.mode == "auto" or trial.corruption):
-                    # Such a trial may hang, so it must not be the first run, which has hours.
+                if self.starts_slowly:
+                    # The first run is discarded. It has hours to compile, and may round otherwise than later ones.
                     self._order_run(self._home, tell, brief=False)
             return self._order_run(folder, tell, trial.brief)
         except _EndedError as ended:
@@ -132,7 +141,9 @@ class ResidentWorkload(Workload):
         job = self.job(start.begin(self._home))
         self._events = self._cleanup.enter_context(contextlib.closing(job.events(self._deadline)))
         self._answering_ranks, self._orders = job.nproc, 0
-        self._receive(FIRST_RUN_SECONDS, tell)
+        ready = self._receive(FIRST_RUN_SECONDS, tell)[0]
+        self.tolerance = ready.tolerance or self.tolerance
+        self.has_collectives = ready.has_collectives
         self._start = start
         tell("the ranks are up")
 
@@ -146,8 +157,11 @@ class ResidentWorkload(Workload):
         if not brief:
             self.slowest = max(self.slowest or 0, time.monotonic() - began)
             self.steps_per_run = by_rank[0].steps
+            # Of each check, the first failure among the ranks, if there is one.
+            alike = zip(*(results.checks for results in by_rank), strict=True)
+            self.own_checks = [max(checks, key=lambda check: check.ok is False) for checks in alike]
             self.memory.append(np.array([sample for results in by_rank for sample in results.memory]))
-        return named([np.load(io.BytesIO(results.arrays), allow_pickle=False) for results in by_rank])
+        return named([results.unpacked() for results in by_rank])
 
     def _receive(self, seconds: float, tell: Callable[[str], None]) -> list[Results]:
         self._deadline.restart(seconds)

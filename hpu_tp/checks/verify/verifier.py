@@ -1,4 +1,4 @@
-"""Runs a workload as stock does and with hpu_tp, compares the outputs, and proves that they can show a fault."""
+"""Runs a workload in mode off and with hpu_tp at work, compares the outputs, and proves that they can show a fault."""
 
 import math
 import time
@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 
 from hpu_tp.checks.verify.compare import Baseline
 from hpu_tp.checks.verify.outputs import Output
 from hpu_tp.checks.verify.resident import ResidentWorkload
-from hpu_tp.checks.verify.workload import Workload
+from hpu_tp.checks.verify.workload import Check, Workload
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.plans.plan_file import Plan, PlanStack, load_plan
@@ -26,21 +25,12 @@ NOTHING_TO_REMOVE = (
     "In lazy mode it needs PT_HPU_LAZY_MODE=1, PT_HPU_ENABLE_LAZY_COLLECTIVES=true and collectives on the hpu device. "
     "In compile mode it needs compiled layers that hpu_tp replays, as with --vllm; the log says why any is not"
 )
-_OPENING_RUNS = 4  # Stock, the baseline twice, and one that is corrupted.
+_OPENING_RUNS = 4  # Mode off, the baseline twice, and one that is corrupted.
 _MOST_SITES_SAMPLED = 8
 _WARM_UP_SHARE = 0.1
 
 OnProgress = Callable[[str, int, int, str], None]
 """Gets what is under way, the runs of it that are done, their number, and how far the current run has come."""
-
-
-class Check(Struct, frozen=True):
-    """`ok` is None for one that was skipped."""
-
-    name: str
-    ok: bool | None
-    detail: str
-    seconds: float = 0
 
 
 class Attempt(NamedTuple):
@@ -55,11 +45,11 @@ class Verifier:
     """Making one runs the baselines. `checks` grows with each comparison.
 
     Safeguards and arithmetic are judged apart. The baseline has every safeguard and the candidate's arithmetic, so
-    candidates must equal it, and it must be close to stock, which is mode off.
+    candidates must equal it, and it must be close to mode off.
     """
 
     def __init__(
-        self, workload: Workload, qk_norm: QkNorm, *, use_stock: bool = True, on_progress: OnProgress = lambda *_: None
+        self, workload: Workload, qk_norm: QkNorm, *, use_off: bool = True, on_progress: OnProgress = lambda *_: None
     ) -> None:
         self.workload, self.qk_norm, self.on_progress = workload, qk_norm, on_progress
         self.checks: list[Check] = []
@@ -67,14 +57,14 @@ class Verifier:
         self._clock = time.monotonic()
         self._stage = "", 0, 1
 
-        stock = self._output_of(Trial("off", "split"), "Running stock (mode off)", 0) if use_stock else None
+        off = self._output_of(Trial("off", "split"), "Running mode off", 0) if use_off else None
         wire = Settings.from_env().wire
         self._arithmetic = f"the {qk_norm} norm" + ("" if wire == "native" else f" with {wire} on the wire")
         # Mode off compresses nothing, and under vLLM it keeps to one norm.
         off_will_do = self.stack is not None and wire == "native" and not workload.starts_slowly
         self._baseline_trial = trial = Trial("off" if off_will_do else "safe", qk_norm)
-        reuses_stock = trial == Trial("off", "split")
-        first = stock if reuses_stock else self._output_of(trial, "Running the baseline", 1)
+        reuses_off = trial == Trial("off", "split")
+        first = off if reuses_off else self._output_of(trial, "Running the baseline", 1)
         if not first:
             raise InputError(
                 "the workload gave no output to compare: print its results, or name their file in --output"
@@ -83,10 +73,11 @@ class Verifier:
         told = "; ".join(filter(None, [*baseline.describe(), workload.scope, baseline.flaw]))
         self._add(f"mode {trial.mode} repeats itself", not baseline.flaw, told)
         if not baseline.flaw:
-            if stock is not None and not reuses_stock:
-                self._compare_arithmetic(stock)
-            self._compare_with_reference({self._arithmetic: first, **({} if stock is None else {"stock": stock})})
-        self.can_judge = not baseline.flaw and self._check_sight()
+            if off is not None and not reuses_off:
+                self._compare_arithmetic(off)
+            self._compare_with_reference({self._arithmetic: first, **({} if off is None else {"mode off": off})})
+        is_sound = not baseline.flaw and all(check.ok is not False for check in workload.own_checks)
+        self.can_judge = is_sound and self._check_sight()
 
     @property
     def ok(self) -> bool:
@@ -110,8 +101,7 @@ class Verifier:
         with scratch_folder("trial") as folder:
             for runs in range(1, times + 1):
                 result = self._run(trial, folder, sightings)
-                stopped = sightings.replay_failure and f"replay turned itself off: {sightings.replay_failure}"
-                failure = result if isinstance(result, str) else self._baseline.difference(result) or stopped
+                failure = self._failure_of(result, sightings)
                 after_run(attempt := Attempt(runs, failure, sightings))
                 self.show(doing, runs, times)
                 if failure:
@@ -136,7 +126,7 @@ class Verifier:
             self._add(name, False, f"run {runs} of {repeats}: {failure}")
         elif mode == "auto" and not (plan or sightings.relaxed or sightings.replayed_steps):
             told = f"it removed no break and replayed no step, so these runs say nothing about it. {NOTHING_TO_REMOVE}"
-            self._add(name, False if demanded else None, told)
+            self._add(name, False if demanded and self.workload.has_collectives else None, told)
         else:
             exactness = "within the baseline's noise" if self._baseline.noise else "bit for bit"
             replayed = f", with {sightings.replayed_steps} steps replayed," if sightings.replayed_steps else ""
@@ -171,6 +161,15 @@ class Verifier:
             )
         return result
 
+    def _failure_of(self, result: Output | str, sightings: Sightings) -> str | None:
+        if isinstance(result, str):
+            return result
+        if difference := self._baseline.difference(result):
+            return difference
+        if sightings.replay_failure:
+            return f"replay turned itself off: {sightings.replay_failure}"
+        return next((check.detail for check in self.workload.own_checks if check.ok is False), None)
+
     def _run_once(self, trial: Trial) -> Output | str:
         """The output, or what ended the run."""
         with scratch_folder("trial") as folder:
@@ -181,6 +180,11 @@ class Verifier:
         result = self._run_once(trial)
         if isinstance(result, str):
             raise HpuTpError(f"the workload fails in mode {trial.mode}, before any break is removed: {result}")
+        for check in self.workload.own_checks:
+            name = f"in mode {trial.mode}, {check.name}"
+            earlier = [each.ok for each in self.checks if each.name == name]
+            if not earlier or (check.ok is False and False not in earlier):
+                self._add(name, check.ok, check.detail)
         return result
 
     def _differences(self, trial: Trial) -> tuple[str | None, str | None]:
@@ -203,6 +207,9 @@ class Verifier:
         return None
 
     def _check_sight(self) -> bool:
+        if not self.workload.has_collectives:
+            self._add("the output can show a fault", None, "there is no tensor-parallel collective to corrupt")
+            return True
         self.show("Corrupting every collective on purpose", 3, _OPENING_RUNS)
         corruptions = (Corruption(self._baseline.corruption_size, integers=integers) for integers in (False, True))
         noticed = any(self._notice(Trial("safe", self.qk_norm, corruption=each)) for each in corruptions)
@@ -234,13 +241,13 @@ class Verifier:
         told = f"it {'changed' if noticed else 'did not change'} when each replayed step was given {self.corruption}"
         self._add("the output can show a fault in replay", noticed, told)
 
-    def _compare_arithmetic(self, stock: Output) -> None:
-        name = f"mode {self._baseline_trial.mode}, with {self._arithmetic}, agrees with stock"
-        if self._baseline.difference(stock) is None:
+    def _compare_arithmetic(self, off: Output) -> None:
+        name = f"mode {self._baseline_trial.mode}, with {self._arithmetic}, agrees with mode off"
+        if self._baseline.difference(off) is None:
             self._add(name, True, "within the baseline's noise" if self._baseline.noise else "bit for bit")
         else:
-            ok, figures = self.workload.closeness(self._baseline.compared, self._baseline.without_timings(stock))
-            self._add(name, ok, figures + ("" if ok else ". If that is expected, raise --tolerance or pass --no-stock"))
+            ok, figures = self.workload.closeness(self._baseline.compared, self._baseline.without_timings(off))
+            self._add(name, ok, figures + ("" if ok else ". If that is expected, raise --tolerance or pass --no-off"))
 
     def _compare_with_reference(self, outputs: dict[str, Output]) -> None:
         self.show("Comparing the baselines", 3, _OPENING_RUNS)

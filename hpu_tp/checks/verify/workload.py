@@ -1,8 +1,10 @@
 """What `verify` and `tune` need of a workload."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+from msgspec import Struct
 
 from hpu_tp.checks.verify.compare import closeness
 from hpu_tp.checks.verify.outputs import Output
@@ -17,6 +19,15 @@ _SLOWDOWN_ALLOWED = 3
 _SECONDS_TO_SPARE = 60.0
 
 
+class Check(Struct, frozen=True):
+    """`ok` is None for one that was skipped."""
+
+    name: str
+    ok: bool | None
+    detail: str
+    seconds: float = 0
+
+
 class Workload(ABC):
     name: str
     fingerprint: str
@@ -26,7 +37,10 @@ class Workload(ABC):
     scope = ""
     """Which of the program's outputs are compared, if not all."""
     starts_slowly = False
-    """Whether to avoid a start in mode off for the baseline."""
+    """Whether to avoid a start in mode off for the baseline, and to discard the first run after a start."""
+    has_collectives = True
+    own_checks: Sequence[Check] = ()
+    """What the last whole run found out about itself, with no other run to compare with."""
     slowest: float | None = None
     """The seconds that the slowest whole run so far has taken."""
 

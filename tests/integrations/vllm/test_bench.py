@@ -1,6 +1,7 @@
 """What `hpu-tp bench --vllm` does inside an engine. tests/cli/test_bench_vllm.py has the rest."""
 
-from hpu_tp.checks.bench.vllm import facts_of, time_batch
+from hpu_tp.checks.bench.engine_timing import facts_of, time_batch
+from hpu_tp.checks.bench.vllm import wrong_answers
 from hpu_tp.checks.vllm_engine import Engine
 
 
@@ -8,11 +9,22 @@ def test_a_batch_is_timed_on_the_emulator_and_says_so(engine):
     def measure(llm):
         stepped = Engine(llm.llm_engine)
         stepped.max_length = 16  # So that each request takes 8 tokens.
-        return facts_of(stepped), time_batch(stepped, batch=3, rounds=2)
+        return facts_of(stepped, 8), time_batch(stepped, batch=3, prompt_tokens=8, rounds=2)
 
     facts, times = engine(mode="auto").call(measure)
-    assert facts.workload == "MiniMaxM2ForCausalLM, 3 layers, float32, TP 2, lazy mode"
+    assert (
+        facts.workload == "MiniMaxM2ForCausalLM, 3 layers, float32, TP 2, lazy mode, prompts of 8 tokens, temperature 1"
+    )
     assert facts.source == "timed-on-CPU"
-    assert (times.batch, times.mode, len(times.milliseconds)) == (3, "auto", 2)
-    assert [len(tokens) for tokens in times.tokens] == [8, 8, 8]
-    assert min(times.milliseconds) > 0
+    assert (times.batch, times.mode, len(times.first_tokens)) == (3, "auto", 2)
+    # The first token follows the prompt, and the second starts the clock.
+    assert [len(steps) for steps in times.steps] == [6, 6]
+    assert min(times.host, times.wait, *times.first_tokens) > 0
+
+
+def test_stocks_answers_are_wrong_on_two_ranks_and_ours_are_not(engine):
+    def sample(llm):
+        return facts_of(Engine(llm.llm_engine), 100)
+
+    modes = {"stock": None, "off": "off", "auto": "auto"}
+    assert list(wrong_answers({name: engine(mode=mode).call(sample) for name, mode in modes.items()})) == ["stock"]

@@ -14,6 +14,7 @@ import torch
 from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
+from hpu_tp.integrations.vllm.corrections.table import FAULTS
 from tests.integrations.vllm.manual import vllm_commands
 from tools.runner import sample
 from tools.runner.engines import EMULATE_VLLM, OPTIONS, free_port, status_in
@@ -99,14 +100,14 @@ def test_the_readmes_vllm_serve_answers_as_transformers_does(rig, sample_model, 
         assert second["hpu_tp_fallbacks_total", rank] == 0
 
 
-def test_the_doctor_names_the_fault_of_the_stock_model(rig, tmp_path):
-    command = [EMULATE_VLLM, "hpu-tp", "doctor", "--json", tmp_path / "report.json"]
-    done = subprocess.run(command, env=rig.env, capture_output=True, text=True, timeout=600)
+def test_the_doctor_names_an_inert_plugin_its_corrections_and_sliced_experts(rig, sample_model, tmp_path):
+    command = ["hpu-tp", "doctor", "--json", tmp_path / "report.json", "--vllm", sample_model[0], "--", "-tp", "2"]
+    done = subprocess.run([EMULATE_VLLM, *command], env=rig.env, capture_output=True, text=True, timeout=600)
 
     assert done.returncode == 1, done.stderr
-    assert [each["rule"] for each in json.loads((tmp_path / "report.json").read_text())["findings"]] == [
-        "minimax-qk-norm"
-    ]
+    rules = {each["rule"] for each in json.loads((tmp_path / "report.json").read_text())["findings"]}
+    assert rules - {"cpu-governor", "cpu-quota"} == {"plugin-inactive", "no-expert-parallelism"}
+    assert [fault.part for fault in FAULTS if fault.part not in done.stdout] == []
 
 
 def test_a_pretrained_model_makes_sense_on_three_ranks(rig):

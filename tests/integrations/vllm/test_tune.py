@@ -8,12 +8,13 @@ from hpu_tp.plans.plan_file import load_plan
 from tools.runner.checkpoints import TinyModel
 from tools.runner.engines import EMULATE_VLLM
 
-FEW_BUCKETS = "--max-model-len 192 --max-num-batched-tokens 128 --max-num-seqs 2"
-FEWEST_BUCKETS = "--max-model-len 128 --max-num-batched-tokens 128 --max-num-seqs 1"
+FEW_BUCKETS = {"max_model_len": 192, "max_num_batched_tokens": 128, "max_num_seqs": 4, "enable_prefix_caching": True}
+FEWEST_BUCKETS = FEW_BUCKETS | {"max_model_len": 128, "max_num_seqs": 1}
 
 
-def tune(rig, folder, model, *options, buckets=FEW_BUCKETS, **variables):
-    engine_options = f"-tp 2 --dtype float32 {buckets}".split()
+def tune(rig, folder, model, *options, tp=2, buckets=FEW_BUCKETS, **variables):
+    limits = [f"--{name}={value}" for name, value in buckets.items() if name.startswith("max")]
+    engine_options = ["-tp", str(tp), "--dtype", "float32", *limits]
     command = ["hpu-tp", "tune", "--repeats", "1", *options, "--vllm", model, "--", *engine_options]
     env = rig.env | {"HPU_EMULATOR_FP32": "1", "HF_HUB_OFFLINE": "1", **variables}
     return subprocess.run([EMULATE_VLLM, *command], cwd=folder, env=env, capture_output=True, text=True, timeout=1100)
@@ -34,10 +35,10 @@ def test_a_fault_that_moves_no_token_is_pinned_and_the_plan_then_serves(rig, own
     assert (pinned, len(plan.sites)) == (list(plan.sites)[2], 8)
     assert pinned.startswith("linear.py:")
     # Tokens are compared first.
-    assert plan.sites[pinned].evidence.startswith("without this break, the log-probabilities of request")
+    assert plan.sites[pinned].evidence.startswith("without this break, the log-probabilities of greedy")
 
     unplanned, planned = (
-        own_engine(mode="auto", qk_norm="fused", model=model, env=fault | variables)
+        own_engine(mode="auto", qk_norm="fused", model=model, options=FEW_BUCKETS, env=fault | variables)
         for variables in ({}, {"HPU_TP_PLAN": str(tmp_path / "plan.json")})
     )
     wrong, right = unplanned.generate(), planned.generate()
@@ -46,25 +47,40 @@ def test_a_fault_that_moves_no_token_is_pinned_and_the_plan_then_serves(rig, own
     assert planned.decode_step().launches == unplanned.decode_step().launches + 1
     assert "falls back" not in planned.log
     assert "does not cover" not in planned.log
+    assert planned.status["plan"].on and planned.status["graph_breaks"].on
+
+    env = rig.env | {"PT_HPU_LAZY_MODE": "1", "HPU_TP_QK_NORM": "fused", "HPU_TP_PLAN": str(tmp_path / "plan.json")}
+    doctor = subprocess.run([EMULATE_VLLM, "hpu-tp", "doctor"], env=env, capture_output=True, text=True, timeout=600)
+    assert (doctor.returncode, "removes 7 of 8 breaks" in doctor.stdout) == (0, True), doctor.stdout
 
 
-def test_in_compile_mode_the_plan_approves_replay(rig, own_engine, tmp_path):
+def test_in_compile_mode_the_plan_of_one_rank_approves_replay_for_its_options_only(rig, own_engine, tmp_path):
     def replayed_steps(worker):
         from hpu_tp.replay import replayer_of
 
         return replayer_of(worker.model_runner.get_model()).replayed_steps
 
     model = TinyModel(layers=1)
-    done = tune(rig, tmp_path, rig.checkpoint(model).path, "--no-stock", buckets=FEWEST_BUCKETS, PT_HPU_LAZY_MODE="0")
+    path = rig.checkpoint(model).path
+    done = tune(rig, tmp_path, path, "--no-off", tp=1, buckets=FEWEST_BUCKETS, PT_HPU_LAZY_MODE="0")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stderr.count("Starting vLLM") == 1
     plan = load_plan(tmp_path / "plan.json")
     assert (plan.replays, plan.sites) == (True, {})
 
-    variables = {"HPU_TP_PLAN": str(tmp_path / "plan.json")}
-    planned = own_engine(mode="auto", qk_norm="fused", lazy=False, model=model, env=variables)
+    setup = {
+        "mode": "auto",
+        "tp": 1,
+        "lazy": False,
+        "model": model,
+        "env": {"HPU_TP_PLAN": str(tmp_path / "plan.json")},
+    }
+    planned = own_engine(options=FEWEST_BUCKETS, **setup)
     assert planned.generate().error < 1e-4
-    assert min(planned.on_workers(replayed_steps)) > 0
+    assert (planned.status["replay"].on, planned.on_workers(replayed_steps)[0] > 0) == (True, True)
+
+    other = own_engine(options=FEWEST_BUCKETS | {"max_num_seqs": 2}, **setup)
+    assert other.status["plan"].why.endswith("verified with max_num_seqs=1, and this run has max_num_seqs=2")
 
 
 @pytest.mark.parametrize(
@@ -72,7 +88,7 @@ def test_in_compile_mode_the_plan_approves_replay(rig, own_engine, tmp_path):
     [
         ("./gone", "-tp 2", "vLLM refuses the model ./gone"),
         (None, "-tp 2 --max-model-length 9", "unrecognized arguments: --max-model-length"),
-        (None, "", "give a --tensor-parallel-size of 2 or more"),
+        (None, '--speculative-config {"method":"mtp","num_speculative_tokens":1}', "vLLM refuses the model"),
     ],
 )
 def test_a_bad_model_or_option_is_refused_in_one_line_before_any_engine_starts(rig, model, options, told):
