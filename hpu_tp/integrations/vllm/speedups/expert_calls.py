@@ -19,7 +19,7 @@ def expert_layers(model: nn.Module) -> list[Any]:
         raise DeclinedError("the model has no experts that vllm-gaudi runs")
     own_operator = find("vllm_gaudi.extension.ops", "VllmMixtureOfExpertsOpBase")
     if not all(isinstance(layer.moe_op, own_operator) for layer in layers):
-        raise DeclinedError("another library has replaced vllm-gaudi's operator for the experts")
+        raise DeclinedError("the experts have an operator of another kind, as with 4-bit weights or Neural Compressor")
     return layers
 
 

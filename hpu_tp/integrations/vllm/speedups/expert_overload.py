@@ -55,7 +55,7 @@ class ExpertOverload(Part):
         torch.ops.hpu.mixture_of_experts._op = ours
 
     def describe(self) -> str:
-        return "The FP8 experts no longer wait for the device."
+        return "The FP8 experts are called by their overload, with no wait for the device."
 
 
 def _prove(ours: _ByOverload, layer: Any) -> None:
