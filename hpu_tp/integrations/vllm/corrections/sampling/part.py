@@ -17,7 +17,8 @@ from hpu_tp.integrations.vllm.corrections.sampling.sampler import Sampler
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, runner_method
 from hpu_tp.integrations.vllm.parts import Part
 
-_BUILT_IN = ("MinPLogitsProcessor", "LogitBiasLogitsProcessor", "MinTokensLogitsProcessor")
+# vLLM's own logits processors, whose work the sampler does itself.
+_BUILT_IN = {f"{setting}LogitsProcessor" for setting in ("MinP", "LogitBias", "MinTokens", "ThinkingTokenBudget")}
 
 
 class OwnSettings(Part):
