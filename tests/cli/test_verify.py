@@ -96,7 +96,7 @@ def test_a_faulty_site_in_the_users_script_fails_verify(run, monkeypatch):
         ("join(mode); print('right'); assert not error", [], 0, "ok      the output can show a fault"),
         ("join(mode); print('right'); assert not trial.corruption", [], 1, "FAILED  the output can show a fault"),
         ("join(mode, [t.Replayed(), None]); print(1 + error)", [], 1, "removed no break and replayed no step"),
-        ("join(mode, [t.Replayed('a weight moved')]); print(1 + error)", [], 1, "turned itself off: a weight moved"),
+        ("join(mode, [t.Replayed('a weight moved')]); print(1 + error)", [], 1, "replay failed: a weight moved"),
         ("sys.exit('boom')", [], 1, "fails in mode off, before any break is removed"),
         ("print(1)", [], 2, "made no hpu_tp.Communicator"),
         ("join('safe'); print(1)", [], 2, "sets mode safe itself"),

@@ -167,7 +167,7 @@ class Verifier:
         if difference := self._baseline.difference(result):
             return difference
         if sightings.replay_failure:
-            return f"replay turned itself off: {sightings.replay_failure}"
+            return f"replay failed: {sightings.replay_failure}"
         return next((check.detail for check in self.workload.own_checks if check.ok is False), None)
 
     def _run_once(self, trial: Trial) -> Output | str:

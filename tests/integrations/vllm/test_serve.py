@@ -37,12 +37,18 @@ def sample_model(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def serving(model, env, log):
-    """The README's lines after the install, on two ranks and a free port."""
+def serving(model, mode, env, log):
+    """The README's lines after the install, in that mode, on two ranks and a free port."""
     port = free_port()
     *exports, serve = (line.partition(" #")[0] for line in vllm_commands()[1:])
     serve = re.sub(r"(?<=--tensor-parallel-size )\d+", "2", serve).replace("MODEL", '"$0"')
-    command = [EMULATE_VLLM, "bash", "-c", "\n".join([*exports, f"exec {serve} --port {port}"]), model]
+    command = [
+        EMULATE_VLLM,
+        "bash",
+        "-c",
+        "\n".join([*exports, f"HPU_TP_MODE={mode}", f"exec {serve} --port {port}"]),
+        model,
+    ]
     with log.open("w") as output:
         server = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
     try:
@@ -71,12 +77,14 @@ def scrape(session, address):
 
 
 # On a Gaudi the workers are spawned, and so inherit nothing that the first process has patched.
-@pytest.mark.parametrize(("lazy", "workers"), [("1", "spawn"), ("0", "fork")], ids=["lazy", "compile"])
-def test_the_readmes_vllm_serve_answers_as_transformers_does(rig, sample_model, tmp_path, lazy, workers):
+@pytest.mark.parametrize(
+    ("lazy", "mode", "workers"), [("1", "safe", "spawn"), ("0", "auto", "fork")], ids=["lazy", "compile"]
+)
+def test_the_readmes_vllm_serve_answers_as_transformers_does(rig, sample_model, tmp_path, lazy, mode, workers):
     (model, expected), log = sample_model, tmp_path / "server.log"
     env = rig.env | {"PT_HPU_LAZY_MODE": lazy, "VLLM_WORKER_MULTIPROC_METHOD": workers, "HPU_EMULATOR_FP32": "1"}
     request = {"messages": QUESTION, "max_tokens": 8, "temperature": 0, "return_token_ids": True}
-    with serving(model, env, log) as address, requests.Session() as session:
+    with serving(model, mode, env, log) as address, requests.Session() as session:
         session.trust_env = False  # No proxy.
         response = session.post(f"{address}/v1/chat/completions", json=request, timeout=600)
         first = scrape(session, address)
@@ -89,7 +97,7 @@ def test_the_readmes_vllm_serve_answers_as_transformers_does(rig, sample_model, 
     status = status_in(log.read_text())
     assert status["collectives"].on
     for rank in "01":
-        assert second["hpu_tp_mode", "safe", rank] == 1
+        assert second["hpu_tp_mode", mode, rank] == 1
         assert {part: second["hpu_tp_part_on", part, rank] for part in status} == {p: s.on for p, s in status.items()}
         # A prompt gives the first token, and each decode step one more.
         assert (first["hpu_tp_steps_total", rank], second["hpu_tp_steps_total", rank]) == (8, 16)
@@ -97,7 +105,10 @@ def test_the_readmes_vllm_serve_answers_as_transformers_does(rig, sample_model, 
         captures, compilations = (f"hpu_tp_{name}_after_warmup_total" for name in ("captures", "compilations"))
         assert second[captures, rank] == (2 if lazy == "1" else 0)
         assert (first[compilations, rank] > 0) == (lazy == "0")
-        assert second["hpu_tp_fallbacks_total", rank] == 0
+        assert second["hpu_tp_fallbacks_total", rank] == second["hpu_tp_failed_audits_total", rank] == 0
+        # Both prompts are guarded, and so are three decode steps: two to learn from, and the third layer's audit.
+        replay = second["hpu_tp_replayed_steps_total", rank], second["hpu_tp_guarded_steps_total", rank]
+        assert replay == ((11, 5) if mode == "auto" else (0, 0))
 
 
 def test_the_doctor_names_an_inert_plugin_its_corrections_and_sliced_experts(rig, sample_model, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from hpu_tp.integrations.vllm.plugin import PARTS
 from tests.integrations.vllm.manual import ROOT
-from tools.runner.checkpoints import LAYERS, TinyModel
+from tools.runner.checkpoints import LAYERS, PROMPTS, TinyModel
 from tools.runner.forks import ForkFailedError
 
 
@@ -49,6 +49,29 @@ def test_strict_stops_a_server_whose_plan_does_not_fit(own_engine):
     env = {"HPU_TP_PLAN": str(ROOT / "tests/plans/stored/plan-2.json"), "HPU_TP_STRICT": "1"}
     with pytest.raises(ForkFailedError, match=r"plan-2\.json does not fit, because it was verified"):
         own_engine(mode="auto", tp=1, model=TinyModel(layers=1), env=env)
+
+
+def replayed_steps(llm):
+    from vllm.v1.metrics.prometheus import get_prometheus_registry
+
+    value = get_prometheus_registry().get_sample_value
+    return value("hpu_tp_replayed_steps_total", {"rank": "0"}), value("hpu_tp_plan_holds", {"rank": "0"})
+
+
+@pytest.mark.parametrize(
+    ("setup", "why", "plan_holds"),
+    [
+        ({"options": {"enforce_eager": True}}, "enforce_eager", None),
+        ({"env": {"HPU_TP_PLAN": str(ROOT / "tests/plans/stored/plan-2.json")}}, "plan-2.json does not fit", 0),
+    ],
+    ids=["enforce_eager", "plan"],
+)
+def test_replay_is_said_to_be_off_where_no_step_is_replayed(own_engine, setup, why, plan_holds):
+    served = own_engine(mode="auto", lazy=False, tp=1, **setup)
+    served.generate(PROMPTS[:1])
+
+    assert (served.status["replay"].on, why in served.status["replay"].why) == (False, True)
+    assert served.call(replayed_steps) == (0, plan_holds)
 
 
 def add_a_part_that_fails_its_proof():

@@ -17,7 +17,6 @@ from hpu_tp.integrations.vllm.parts import Part
 
 class KvGraphKey(Part):
     name = "graph_key"
-    subject = "the keys of HPU graphs"
     _applies = False
 
     def after_wrapping(self) -> None:

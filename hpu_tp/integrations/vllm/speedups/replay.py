@@ -3,12 +3,12 @@
 from hpu_tp import bridge
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger, surround
 from hpu_tp.integrations.vllm.parts import Part
+from hpu_tp.plans import gate
 from hpu_tp.replay import Replayer, attach, internals
 
 
 class DecodeReplay(Part):
     name = "replay"
-    subject = "the guards of the compiled layers"
     replayer: Replayer | None = None
 
     def after_wrapping(self) -> None:
@@ -25,6 +25,8 @@ class DecodeReplay(Part):
     def _why_not_replay(self) -> str | None:
         if self.settings.mode != "auto":
             return "only mode auto replays"
+        if self.settings.replay_audit == 1:
+            return "HPU_TP_REPLAY_AUDIT=1 audits every layer in every step"
         if bridge.state() in (bridge.State.LAZY, bridge.State.LAZY_COLLECTIVES):
             return "lazy mode has no guards"
         if self.vllm_config.model_config.enforce_eager:
@@ -33,9 +35,24 @@ class DecodeReplay(Part):
             return "this runner does not compile each layer by itself"
         return internals.why_unfit()
 
+    def why_idle(self) -> str | None:
+        if self.replayer and self.replayer.steps:
+            return self.replayer.why_not
+        return gate.replay_refusal(self.settings)
+
+    def counts(self) -> dict[str, int]:
+        replayer = self.replayer
+        assert replayer is not None
+        return {
+            "replayed_steps": replayer.replayed_steps,
+            "guarded_steps": replayer.guarded_steps,
+            "replay_fallbacks": replayer.fallbacks,
+            "failed_audits": replayer.failed_audits,
+        }
+
     def before_reloading(self) -> None:
         if self.replayer:
             self.replayer.forget()
 
     def describe(self) -> str:
-        return "It replays the compiled layers without their guards."
+        return "From a bucket's third step, it replays the compiled layers without their guards."
