@@ -17,11 +17,12 @@ from hpu_tp.integrations.vllm.parts import Part
 
 class KvGraphKey(Part):
     name = "graph_key"
-    _applies = False
 
     def after_wrapping(self) -> None:
         if bridge.state() not in (bridge.State.LAZY, bridge.State.LAZY_COLLECTIVES):
-            return
+            raise DeclinedError("only lazy mode has HPU graphs")
+        if self.vllm_config.model_config.enforce_eager:
+            raise DeclinedError("nothing is captured under enforce_eager")
         adapter = getattr(self.runner, "model", None)
         if not (hasattr(self.runner, "kv_caches") and hasattr(adapter, "clear_cache")):
             raise DeclinedError("it finds no HPU graph that takes the runner's KV cache")
@@ -36,10 +37,9 @@ class KvGraphKey(Part):
             return forward(*args, **kwargs)
 
         self.runner.model.forward = forward_with_walked_cache
-        self._applies = True
 
     def describe(self) -> str:
-        return "HPU graphs are keyed without a walk over the KV cache." if self._applies else ""
+        return "HPU graphs are keyed without a walk over the KV cache."
 
 
 class KvWalk:
