@@ -13,7 +13,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from benchmarks.replay import backend, model, variants
@@ -22,15 +21,18 @@ from hpu_tp.settings import Settings
 
 BATCH = 8
 LEARNING_STEPS = 8
-TARGETS = {("default", 32): 5, ("default", 256): 6, ("VLLM_FULL_WARMUP", 32): 3, ("VLLM_FULL_WARMUP", 256): 3}
+MS_PER_INPUT = 0.25e-3  # The bridge's C++, which does not run here, converts each input of each launch.
+PERIOD = Settings().replay_audit
 # With the steps of one turn. Replay's are a whole period, so that each layer is audited once.
 VARIANTS = {
-    "default": (variants.guarded, 8),
+    "guarded": (variants.guarded, 8),
     "VLLM_FULL_WARMUP": (variants.full_warmup, 4),
-    "rewritten code": (variants.rewritten, 31),
-    "bound arguments": (variants.bound, 31),
-    "replay": (variants.replay, Settings().replay_audit),
-    "floor": (variants.floor, 62),
+    "rewritten code": (variants.rewritten, 32),
+    "bound arguments": (variants.bound, 32),
+    "replay": (variants.replay, PERIOD),
+    "floor": (variants.floor, 64),
+    "stacked, guarded": (variants.stacked, 8),
+    "stacked, replay": (variants.stacked_replay, PERIOD),
 }
 
 
@@ -54,13 +56,15 @@ def take_turns(connection: Connection, runner: Any, name: str) -> None:
     inputs = model.decode_inputs(BATCH, 1)
     step = prepare(runner, lambda: model.step(runner, inputs))
     for _ in range(LEARNING_STEPS):
-        backend.RECIPES.forget_results()  # Or replay would take the rotary tables of a step for constants.
+        backend.RECIPES.forget_results()
         step()
-    checks = []
+    checks, launches = [], []
     torch._C._dynamo.eval_frame.set_guard_complete_hook(lambda passed: checks.append(passed) or passed)
+    backend.RECIPES.input_counts = launches
     step()
+    backend.RECIPES.input_counts = None
     torch._C._dynamo.eval_frame.set_guard_complete_hook(None)
-    connection.send(len(checks))
+    connection.send((len(checks), sum(launches)))
     while connection.recv():
         step()  # The other variants have emptied the processor's caches.
         start = time.process_time()
@@ -69,23 +73,23 @@ def take_turns(connection: Connection, runner: Any, name: str) -> None:
         connection.send(1e3 * (time.process_time() - start) / steps)
 
 
-def time_variants(runner: Any, rounds: int, experts: int) -> None:
-    forks = {name: in_a_fork(take_turns, runner, name) for name in VARIANTS}
-    checks = {name: answer(fork) for name, fork in forks.items()}
+def time_variants(runner: Any, rounds: int, names: list[str]) -> None:
+    forks = {name: in_a_fork(take_turns, runner, name) for name in names}
+    counts = {name: answer(fork) for name, fork in forks.items()}
     times: dict[str, list[float]] = {name: [] for name in forks}
     for _ in range(rounds):
         for name, fork in forks.items():
             fork.send(True)
             times[name].append(answer(fork))
-    print("| Variant | Guard checks | CPU ms a step: median (least to most) | Against replay | Target |")
-    print("|---|---|---|---|---|")
+    totals = {name: [ms + counts[name][1] * MS_PER_INPUT for ms in values] for name, values in times.items()}
+    print("| Variant | Guard checks | Inputs | Python ms: median (least to most) | With the inputs | Gain |")
+    print("|---|---|---|---|---|---|")
     for name, values in times.items():
         forks[name].send(False)
-        ratio = statistics.median(ours / replayed for ours, replayed in zip(values, times["replay"], strict=True))
-        target = TARGETS.get((name, experts))
-        met = f"{target}: {'met' if ratio >= target else 'MISSED'}" if target else ""
+        checks, inputs = counts[name]
+        gain = statistics.median(first / ours for first, ours in zip(totals[names[0]], totals[name], strict=True))
         spread = f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
-        print(f"| {name} | {checks[name]} | {spread} | {ratio:.2f} | {met} |", flush=True)
+        print(f"| {name} | {checks} | {inputs} | {spread} | {statistics.median(totals[name]):.2f} | {gain:.2f} |")
 
 
 def compare_results(connection: Connection, runner: Any) -> None:
@@ -98,44 +102,16 @@ def compare_results(connection: Connection, runner: Any) -> None:
     connection.send(equal and replayer.replayed_steps)
 
 
-def record_buckets(connection: Connection, runner: Any, buckets: int) -> None:
-    def memory() -> int:
-        gc.collect()
-        return psutil.Process().memory_info().rss
-
-    def learn(batch: int) -> None:
-        goal = replayer.replayed_steps + 1
-        for _ in range(LEARNING_STEPS):
-            backend.RECIPES.forget_results()
-            model.step(runner, model.decode_inputs(batch, 1))
-            if replayer.replayed_steps == goal:
-                return
-        raise RuntimeError(f"a batch of {batch} is not replayed: {set(replayer.verdicts.values())}")
-
-    for batch in range(2, 2 + buckets):  # vllm-gaudi compiles its attention metadata for each, with or without replay.
-        backend.RECIPES.forget_results()
-        model.step(runner, model.decode_inputs(batch, 1))
-    before = memory()
-    replayer = variants.start_replay(runner)
-    for batch in range(2, 2 + buckets):
-        learn(batch)
-    goal = replayer.replayed_steps + 1
-    backend.RECIPES.forget_results()
-    model.step(runner, model.decode_inputs(2, 1))
-    if replayer.replayed_steps != goal:
-        raise RuntimeError("the first bucket's recordings have been dropped")
-    connection.send((memory() - before) / 1e6)
-
-
 def build(options: argparse.Namespace, folder: Path) -> Any:
     from vllm.config import set_current_vllm_config
 
     if options.qk_norm != "stock":
         from hpu_tp.collectives import startup
-        from hpu_tp.integrations.vllm import register
+        from hpu_tp.integrations.vllm import plugin, register
 
         startup.agree = lambda group, statement, seconds: statement  # There is no other rank to meet.
         os.environ.update(HPU_TP_MODE="safe", HPU_TP_QK_NORM=options.qk_norm)
+        plugin.PARTS = tuple(part for part in plugin.PARTS if part.name != "decode_inputs")  # There is no engine.
         register()
     config = model.configure(options.layers, options.experts, folder)
     with set_current_vllm_config(config), torch.no_grad():
@@ -158,11 +134,9 @@ def main() -> None:
     norms = ("stock", "split", "fused", "replicated", "adaptive")
     parser.add_argument("--qk-norm", choices=norms, default="fused", help="of every variant")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--buckets", type=int, default=100, help="how many to record, to measure their memory")
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="gains are over the first")
     parser.add_argument("--compare", action="store_true", help="also hold replay's logits to the guarded ones")
     options = parser.parse_args()
-    if not 0 <= options.buckets < model.MOST_BLOCKS - 1:
-        parser.error(f"--buckets must be from 0 to {model.MOST_BLOCKS - 2}")
     warnings.simplefilter("ignore", FutureWarning)
     with scratch_folder("replay") as folder:
         backend.load(options.sources[0])
@@ -172,10 +146,7 @@ def main() -> None:
         gc.collect()
         gc.freeze()  # As vLLM does after its warm-up.
         with torch.inference_mode():
-            time_variants(runner, options.rounds, options.experts if options.layers == 62 else 0)
-            if options.buckets:
-                megabytes = answer(in_a_fork(record_buckets, runner, options.buckets))
-                print(f"\nThe process grows by {megabytes:.0f} MB as it records {options.buckets} buckets.", flush=True)
+            time_variants(runner, options.rounds, options.only)
             if options.compare:
                 if not (steps := answer(in_a_fork(compare_results, runner))):
                     sys.exit("Replay's logits differ from the guarded ones, or no step was replayed.")

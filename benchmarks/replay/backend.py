@@ -29,6 +29,8 @@ class Recipes:
 
     def __init__(self) -> None:
         self.computing = False
+        self.input_counts: list[int] | None = None
+        """While it is a list, each launch adds the number of its inputs."""
         self._known: dict[Any, list[Any]] = {}
 
     def compile(self, graph: torch.fx.GraphModule, **_: Any) -> list[Any]:
@@ -39,6 +41,8 @@ class Recipes:
             recipe[1] = None
 
     def launch(self, recipe_id: list[Any], inputs: tuple[Any, ...], outputs: Any) -> Any:
+        if self.input_counts is not None:
+            self.input_counts.append(len(inputs))
         if self.computing or recipe_id[1] is None:
             recipe_id[1] = recipe_id[0].forward(*inputs)
         return recipe_id[1]

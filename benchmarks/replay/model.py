@@ -9,6 +9,7 @@ import os
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -109,7 +110,9 @@ def load_runner(config: Any) -> Any:
     torch.manual_seed(0)
     dummy_loader.DummyModelLoader.load_weights = randomize
     set_vllm_config(config)
-    model = get_model(vllm_config=config).to("cpu")  # The move builds the experts' lists, as the runner's own does.
+    # The plugin checks the model's sums as it loads. To those checks, the other rank is a copy of this one.
+    with mock.patch.object(dist, "all_reduce", lambda tensor, *_, **__: tensor.mul_(RANKS)):
+        model = get_model(vllm_config=config).to("cpu")  # The move builds the experts' lists, as the runner's does.
     for layer in model.model.layers:
         caches = (torch.zeros((MOST_BLOCKS + 1) * _BLOCK, 1, 128, dtype=torch.bfloat16) for _ in "kv")
         layer.self_attn.attn.kv_cache = (*caches, None, None)

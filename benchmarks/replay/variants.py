@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.replay import backend
 from hpu_tp.integrations.vllm.speedups.replay import DecodeReplay
+from hpu_tp.integrations.vllm.speedups.stacked_experts import stack
 from hpu_tp.replay import Replayer, direct, internals
 from hpu_tp.settings import Settings
 
@@ -34,6 +35,17 @@ def full_warmup(runner: Any, step: Step) -> Step:
 def replay(runner: Any, step: Step) -> Step:
     start_replay(runner)
     return step
+
+
+def stacked(runner: Any, step: Step) -> Step:
+    for module in runner.model.modules():
+        if "moe_op" in dict(module.named_children()):
+            stack(module)
+    return step
+
+
+def stacked_replay(runner: Any, step: Step) -> Step:
+    return replay(runner, stacked(runner, step))
 
 
 def rewritten(runner: Any, step: Step) -> Step:

@@ -15,6 +15,7 @@ from tools.traffic.requests import make_requests
 LLAMA = TinyModel("Llama")
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 MLA = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
+ROUTER = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "full_attention_interval": 2}
 
 
@@ -32,9 +33,7 @@ FAMILIES = {
     "Granite": tiny("Granite"),
     "HunYuanDenseV1": tiny("HunYuanDenseV1"),
     "MiniMaxM2-FP8": TinyModel(fp8="block"),
-    "DeepseekV3": tiny(
-        "DeepseekV3", 4, 8, n_routed_experts=4, n_group=1, topk_group=1, first_k_dense_replace=1, **EXPERTS, **MLA
-    ),
+    "DeepseekV3": tiny("DeepseekV3", 4, 8, first_k_dense_replace=1, **ROUTER, **EXPERTS, **MLA),
     "Qwen3Next": tiny("Qwen3Next", 6, num_experts=4, shared_expert_intermediate_size=64, **EXPERTS, **DELTA_NET),
 }
 
@@ -82,6 +81,29 @@ def test_random_traffic(own_engine, ngram):
     model = TinyModel(layers=4, config=check.MODEL.config)
     options = check.OPTIONS | (check.NGRAM if ngram else {})
     in_both_modes(own_engine, lambda served: served.call(play, requests).answers, model=model, options=options)
+
+
+def test_62_layers_check_few_guards(own_engine):
+    def count_checks(llm):
+        """Of a prompt and a decode step, each with an audit. One rank runs in this process."""
+        from torch._C._dynamo.eval_frame import set_guard_complete_hook
+
+        from tools.runner import inside
+
+        for _ in range(3):
+            inside.generate(llm, PROMPTS[:1], 2)
+        totals = []
+        for tokens in (1, 2):
+            checks = []
+            set_guard_complete_hook(lambda passed, checks=checks: checks.append(passed) or passed)
+            inside.generate(llm, PROMPTS[1:], tokens)
+            totals.append(len(checks))
+        return totals[0], totals[1] - totals[0]
+
+    prompt, decode = own_engine(mode="auto", lazy=False, tp=1, model=TinyModel(layers=62)).call(count_checks)
+    print(f"A prompt checks {prompt} sets of guards, and a decode step {decode}.")
+    assert 3 <= prompt <= 10
+    assert 3 <= decode <= 10
 
 
 def test_stacked_experts_and_the_factor_of_the_qk_norm(own_engine):

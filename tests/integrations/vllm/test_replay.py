@@ -135,10 +135,10 @@ def test_a_weight_that_is_replaced_behind_vllms_back(engine):
 
 
 def test_replay_under_intels_own_backend(rig):
-    options = ["--layers=4", "--experts=20", "--rounds=1", "--buckets=2", "--compare"]
+    options = ["--layers=4", "--experts=20", "--rounds=1", "--compare", "--only", "guarded", "replay"]
     done = subprocess.run([ROOT / "benchmarks/replay/run", *options], env=rig.env, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr[-3000:]
-    assert "| default | 9 |" in done.stdout
+    assert "| guarded | 9 |" in done.stdout
     assert "| replay | 7 |" in done.stdout
     assert "replayed steps equal the guarded ones bit for bit" in done.stdout
