@@ -10,7 +10,7 @@ import torch
 
 from tools.runner import model_only
 from tools.runner.checkpoints import PROMPTS, ROPE_THETA, TinyModel
-from tools.runner.engines import Answers, EngineSetup, Rig, log_line_in
+from tools.runner.engines import Answers, EngineSetup, Rig
 from tools.runner.forks import ForkFailedError
 
 TOLERANCE = 1e-4
@@ -70,7 +70,7 @@ class CaseResult(NamedTuple):
 def run_case(rig: Rig, case: EngineCase) -> CaseResult:
     try:
         with contextlib.closing(rig.start(case.setup)) as engine:
-            answers, line = engine.generate(case.prompts), engine.log_line
+            answers, line = engine.generate(case.prompts), _status_table_in(engine.log)
             counts = (engine.decode_step() if case.setup.lazy else engine.compiled_decode_step())._asdict()
         if case.setup.fp32:
             passed, error = answers.error <= TOLERANCE, f"error {answers.error:.1e}"
@@ -94,13 +94,17 @@ def run_model_only(rig: Rig, case: EngineCase) -> CaseResult:
     except ForkFailedError as crash:
         return CaseResult("CRASH", _cause(crash), str(crash))
     expected = rig.checkpoint(case.setup.model).logprobs(PROMPTS[0][:1], [*PROMPTS[0][1:], 0])
-    error, line = (torch.stack(ranks[-case.setup.tp :]) - expected).abs().max().item(), log_line_in(log)
+    error, line = (torch.stack(ranks[-case.setup.tp :]) - expected).abs().max().item(), _status_table_in(log)
     return _judged(case, error <= TOLERANCE, f"error {error:.1e}", line)
+
+
+def _status_table_in(log: str) -> str:
+    return "\n".join(re.findall(r"hpu_tp: (?:mode|  ).*", log))
 
 
 def _judged(case: EngineCase, passed: bool, detail: str, line: str) -> CaseResult:
     if bool(line) != bool(case.setup.mode):
-        return CaseResult("WRONG", "the plugin's log line is missing", line)
+        return CaseResult("WRONG", "the plugin's status table is missing", line)
     return CaseResult("ok" if passed else "WRONG", detail, line)
 
 

@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--mode", choices=_MODES, help="both by default")
     add("--layers", type=layer_count, default=LAYERS, metavar="N")
     add("--model-only", action="store_true", help="run vLLM's own model without an engine, for a vLLM that is too new")
-    add("--verbose", action="store_true", help="also print the plugin's log lines, and the log of each crash")
+    add("--verbose", action="store_true", help="also print the plugin's status tables, and the log of each crash")
     return parser
 
 

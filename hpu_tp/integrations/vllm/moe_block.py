@@ -14,7 +14,7 @@ from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
 _BF16_STEP = torch.finfo(torch.bfloat16).eps  # Some runners route in bf16.
 _SHARE_TOLERANCE = 4 * _BF16_STEP
 _PATH_TOLERANCE = 0.25  # Two ways to round to FP8 differ by about 0.05, and a wrong expert by 0.35 or more.
-_SINGLE_TOKENS = 4
+_SINGLE_TOKENS = 8
 
 
 class Findings(NamedTuple):

@@ -22,9 +22,9 @@ def tune(rig, folder, model, *options, tp=2, buckets=FEW_BUCKETS, **variables):
 
 def test_a_fault_that_moves_no_token_is_pinned_and_the_plan_then_serves(rig, own_engine, tmp_path):
     model = TinyModel(layers=2)
-    # Start-up has 18 all-reduces: the worker's own, and those of our checks. Then each step has one for the embedding,
-    # and in each layer one for the q/k norm, the attention's output and the experts'. The 21st is an attention's.
-    fault = {"HPU_EMULATOR_FAULTS": "wrong=7 period=7 error=0.002"}
+    # Start-up has 26 all-reduces: the worker's own, and those of our checks. Then each step has one for the embedding,
+    # and in each layer one for the q/k norm, the attention's output and the experts'. The 29th is an attention's.
+    fault = {"HPU_EMULATOR_FAULTS": "wrong=1 period=7 error=0.002"}
     done = tune(rig, tmp_path, rig.checkpoint(model).path, PT_HPU_LAZY_MODE="1", HPU_TP_QK_NORM="fused", **fault)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "This starts vLLM twice" in done.stderr

@@ -27,7 +27,7 @@ class ExpertRange(Part):
             layer.moe_op.experts_max = own[-1]
 
     def describe(self) -> str:
-        return "It gives each rank the range of its own experts, whose count the ranks do not divide."
+        return "It gives each rank's op the range of its own experts, whose count the ranks do not divide."
 
 
 def _has_range(layer: Any) -> bool:

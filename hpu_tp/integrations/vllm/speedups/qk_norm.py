@@ -14,7 +14,7 @@ from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
 from hpu_tp.integrations.vllm.kv_memory import has_room_for_the_cache
 from hpu_tp.integrations.vllm.layer_factors import LayerFactors
 from hpu_tp.integrations.vllm.parts import Part, on_all_ranks
-from hpu_tp.integrations.vllm.weight_writes import WeightWrites
+from hpu_tp.integrations.vllm.weight_writes import check_after_possible_writes
 from hpu_tp.models.qk_factor import QkFactor
 from hpu_tp.models.qk_norm import AllReduce, QkNorm
 
@@ -82,8 +82,9 @@ class ChosenQkNorm(Part):
             layer.qk_norm = norm
         if self._factors:
             self._factors.attach()
+        if self._factors and self.runner:
             with contextlib.suppress(DeclinedError):  # The fork's older engine has only `load_weights` to tell us.
-                WeightWrites(self._factors.follow_weights).install()
+                check_after_possible_writes(self.runner, self._factors.follow_weights)
 
     def after_reloading(self) -> None:
         if self._factors:
