@@ -75,59 +75,34 @@ def strip_shapes(rows: int, width: int) -> list[tuple[int, int]]:
     return triangle if sum(map(math.prod, triangle)) < rows * width else [(rows, width)]
 
 
-class _MeanSquare(nn.Module):
-    """Of one projection's output. The buffers are not persistent, so that no checkpoint gains or misses them."""
+class _Part(NamedTuple):
+    """The factor of q or of k, in fp32. The squares of `scale * strips @ x + offset` sum to the mean square."""
 
-    scale: Tensor
-    offset: Tensor | None
+    strips: list[Tensor]
+    scale: float
+    offsets: list[Tensor]
+    """One for each strip, and a last one for the part of the bias that no input can cancel."""
 
-    def __init__(self, rows: int, width: int, dtype: torch.dtype, has_bias: bool) -> None:
-        super().__init__()
-        self.rows, self.shapes, self.is_fp8 = rows, strip_shapes(rows, width), dtype == FP8
-        self.names = tuple(f"strip{index}" for index in range(len(self.shapes)))
-        for name, shape in zip(self.names, self.shapes, strict=True):
-            self.register_buffer(name, torch.zeros(shape, dtype=dtype), persistent=False)
-        self.register_buffer("scale", torch.ones((), dtype=torch.float32), persistent=False)
-        # One entry for each row, and a last one for the part of the bias that no input can cancel.
-        offset = torch.zeros(sum(height for height, _ in self.shapes) + 1, dtype=torch.float32)
-        self.register_buffer("offset", offset if has_bias else None, persistent=False)
 
-    def forward(self, values: Tensor, scale: Tensor | float | None) -> Tensor:
-        y = torch.cat([self._product(values, getattr(self, name)) for name in self.names], dim=-1).float()
-        # Not in the product: Neural Compressor's scales stay on the host there, and ours is on the device.
-        if self.is_fp8:
-            y = y * self.scale
-        if scale is not None:
-            y = y * scale
-        if self.offset is not None:
-            y = functional.pad(y, (0, 1)) + self.offset
-        return y.pow(2).sum(dim=-1, keepdim=True) / self.rows
-
-    def _product(self, values: Tensor, strip: Tensor) -> Tensor:
-        x = values[..., values.shape[-1] - strip.shape[1] :]
-        if self.is_fp8:
-            return torch.ops.hpu.fp8_gemm_v2(x, False, strip, True, None, torch.float32, None, None, None, False)
-        return functional.linear(x.to(strip.dtype), strip)
-
-    def contents(self, weight: Tensor) -> list[Tensor]:
-        """What the buffers must hold, in their order and in fp32, for a `weight` whose last column is the bias."""
-        columns, heights = weight.shape[1], [height for height, _ in self.shapes]
-        if self.shapes != [(self.rows, columns - 1)]:
-            # QR gives the Cholesky factor of WᵀW without forming that, so low rank and cancellation do it no harm.
-            weight = torch.linalg.qr(weight, mode="r").R
-        *bands, last = functional.pad(weight, (0, 0, 0, sum(heights) + 1 - len(weight))).split([*heights, 1])
-        # One large channel would meet one large entry, and inherit its whole rounding error. A rotation keeps every
-        # length and spreads that entry over the strip's rows, whose errors then average out.
-        bands = [
-            _rotation(len(band)) @ band[:, columns - 1 - width :]
-            for band, (_, width) in zip(bands, self.shapes, strict=True)
-        ]
-        strips, scale = [band[:, :-1] for band in bands], weight.new_ones(())
-        if self.is_fp8:
-            scale = max(strip.abs().max() for strip in strips).clamp(min=1e-30) / _FP8_LARGEST
-            strips = [_rounded_to_fp8(strip / scale) for strip in strips]
-        offset = [] if self.offset is None else [torch.cat([band[:, -1] for band in (*bands, last)])]
-        return [*strips, scale, *offset]
+def _part_of(weight: Tensor, is_fp8: bool) -> _Part:
+    """The last column of `weight` is the bias."""
+    rows, width = weight.shape[0], weight.shape[1] - 1
+    shapes = strip_shapes(rows, width)
+    if shapes != [(rows, width)]:
+        # QR gives the Cholesky factor of WᵀW without forming that, so low rank and cancellation do it no harm.
+        weight = torch.linalg.qr(weight, mode="r").R
+    heights = [height for height, _ in shapes]
+    *bands, last = functional.pad(weight, (0, 0, 0, sum(heights) + 1 - len(weight))).split([*heights, 1])
+    # One large channel would meet one large entry, and inherit its whole rounding error. A rotation keeps every
+    # length and spreads that entry over the strip's rows, whose errors then average out.
+    bands = [_rotation(height) @ band[:, width - kept :] for band, (height, kept) in zip(bands, shapes, strict=True)]
+    strips = [band[:, :-1] for band in bands]
+    scale = 1.0
+    if is_fp8:
+        scale = max(1e-30, *(strip.abs().max().item() for strip in strips)) / _FP8_LARGEST
+        strips = [_rounded_to_fp8(strip / scale) for strip in strips]
+    offsets = [band[:, -1] / math.sqrt(rows) for band in (*bands, last)]
+    return _Part(strips, scale / math.sqrt(rows), offsets)
 
 
 @functools.cache
@@ -155,16 +130,35 @@ class QkFactor(nn.Module):
     `dtype` is that of the layer's input. With `fp8` the factor is FP8 too, for a Gaudi layer that rounds its input so.
     """
 
+    scale: Tensor
+    offset: Tensor | None
+
     def __init__(
         self, norm: QkNorm, width: int, dtype: torch.dtype, *, fp8: bool = False, has_bias: bool = False
     ) -> None:
         super().__init__()
-        self.width, self.dtype = width, dtype
+        self.width = width
+        self.dtype = dtype
+        self.is_fp8 = fp8
         stored = FP8 if fp8 else dtype
-        self.q = _MeanSquare(norm.q_heads * norm.head_dim, width, stored, has_bias)
-        self.k = _MeanSquare(norm.kv_heads * norm.head_dim, width, stored, has_bias)
+        q_shapes = strip_shapes(norm.q_heads * norm.head_dim, width)
+        k_shapes = strip_shapes(norm.kv_heads * norm.head_dim, width)
+        # The host pays for each product and each tensor. So k's strips come first, in reverse, and its widest one
+        # shares a tensor with q's widest.
+        shapes = [*k_shapes[:0:-1], (k_shapes[0][0] + q_shapes[0][0], width), *q_shapes[1:]]
+        rows = sum(height for height, _ in shapes)
+        self.columns_of_k = sum(height for height, _ in k_shapes) + int(has_bias)
+
+        # The buffers are not persistent, so that no checkpoint gains or misses them.
+        self.names = tuple(f"strip{index}" for index in range(len(shapes)))
+        for name, shape in zip(self.names, shapes, strict=True):
+            self.register_buffer(name, torch.zeros(shape, dtype=stored), persistent=False)
+        self.register_buffer("scale", torch.ones(rows, dtype=torch.float32), persistent=False)
+        offset = torch.zeros(rows + 2, dtype=torch.float32) if has_bias else None
+        self.register_buffer("offset", offset, persistent=False)
+
         # For the root mean square. The factor's own rounding averages out over a strip's rows.
-        fewest_rows = min(self.q.shapes[0][0], self.k.shapes[0][0])
+        fewest_rows = min(q_shapes[0][0], k_shapes[0][0])
         self.tolerance = max(2e-5, torch.finfo(dtype).eps + 1.5 * torch.finfo(stored).eps / math.sqrt(fewest_rows))
 
     @property
@@ -174,7 +168,31 @@ class QkFactor(nn.Module):
     def forward(self, values: Tensor, scale: Tensor | float | None = None) -> tuple[Tensor, Tensor]:
         """The mean squares of q and of k, for `QkNorm.from_factor`."""
         values, scale = _without_constant_scale(values, scale)
-        return self.q(values, scale), self.k(values, scale)
+        # Our scale stays out of the product, whose scales Neural Compressor may expect on the host.
+        y = torch.cat([self._product(values, getattr(self, name)) for name in self.names], dim=-1).float() * self.scale
+        if scale is not None:
+            y = y * scale
+        if self.offset is not None:
+            y = functional.pad(y, (1, 1)) + self.offset
+        squares = y.pow(2)
+        of_k, of_q = squares[..., : self.columns_of_k], squares[..., self.columns_of_k :]
+        return of_q.sum(dim=-1, keepdim=True), of_k.sum(dim=-1, keepdim=True)
+
+    def _product(self, values: Tensor, strip: Tensor) -> Tensor:
+        x = values[..., values.shape[-1] - strip.shape[1] :]
+        if self.is_fp8:
+            return torch.ops.hpu.fp8_gemm_v2(x, False, strip, True, None, torch.float32, None, None, None, False)
+        return functional.linear(x.to(strip.dtype), strip)
+
+    def contents(self, q_weight: Tensor, k_weight: Tensor) -> Tensor:
+        """What the buffers must hold, end to end and in fp32. The last column of each weight is the bias."""
+        q, k = _part_of(q_weight, self.is_fp8), _part_of(k_weight, self.is_fp8)
+        pieces = [*reversed(k.strips), *q.strips]
+        for part in (k, q):
+            pieces.append(torch.full((sum(map(len, part.strips)),), part.scale, dtype=torch.float32))
+        if self.offset is not None:
+            pieces += [*reversed(k.offsets), *q.offsets]
+        return torch.cat([piece.flatten() for piece in pieces])
 
 
 @torch.inference_mode()
@@ -183,12 +201,14 @@ def fill(factors: Sequence[QkFactor], projections: Sequence[Projection], norm: Q
 
     It writes in place, so captured graphs and compiled code see the new values when it is called again.
     """
-    first, device = factors[0], factors[0].q.scale.device
+    first = factors[0]
+    device = first.scale.device
     # The last row reads the bias.
     unit_inputs = functional.pad(torch.eye(first.width, dtype=first.dtype), (0, 0, 0, 1), value=FAINT).to(device)
     with ThreadPoolExecutor(AT_ONCE) as pool:
         for start in range(0, len(factors), AT_ONCE * comm.size):
-            layers, own = range(start, min(start + AT_ONCE * comm.size, len(factors))), {}
+            layers = range(start, min(start + AT_ONCE * comm.size, len(factors)))
+            own = {}
             for layer in layers:
                 gathered = comm.all_gather(_probe(projections[layer], unit_inputs, norm).to(device), dim=0)
                 if layer % comm.size == comm.rank:
@@ -215,15 +235,17 @@ def _probe(projection: Projection, unit_inputs: Tensor, norm: QkNorm) -> Tensor:
 def _factorise(factor: QkFactor, gathered: Tensor, norm: QkNorm) -> Tensor:
     q, k = gathered.view(norm.size, factor.width + 1, -1).transpose(0, 1).split(norm.own_widths, dim=2)
     k = k[:, :: max(1, norm.size // norm.kv_heads)]  # Each KV head once.
-    contents = factor.q.contents(q.flatten(1).float().T) + factor.k.contents(k.flatten(1).float().T)
-    return torch.cat([part.flatten() for part in contents])
+    return factor.contents(q.flatten(1).float().T, k.flatten(1).float().T)
 
 
 def _share(factor: QkFactor, contents: Tensor | None, comm: Peers) -> None:
     """One rank has the contents. The others add zeros to them."""
     buffers = list(factor.buffers())
-    sizes, device = [buffer.numel() for buffer in buffers], buffers[0].device
-    summand = torch.zeros(sum(sizes), dtype=torch.float32, device=device) if contents is None else contents.to(device)
+    sizes = [buffer.numel() for buffer in buffers]
+    if contents is None:
+        summand = torch.zeros(sum(sizes), dtype=torch.float32, device=factor.scale.device)
+    else:
+        summand = contents.to(factor.scale.device)
     for buffer, values in zip(buffers, comm.all_reduce(summand).cpu().split(sizes), strict=True):
         buffer.copy_(values.view(buffer.shape).to(buffer.dtype))
     bridge.synchronize()
@@ -233,11 +255,12 @@ def _disagreement(
     factors: Sequence[QkFactor], projections: Sequence[Projection], norm: QkNorm, comm: Peers
 ) -> str | None:
     """Compares with the layers and an all-reduce. Large channels reveal an input rounding that the factor misses."""
-    first, generator = factors[0], torch.Generator().manual_seed(0)
+    first = factors[0]
+    generator = torch.Generator().manual_seed(0)
     x = torch.randn(64, first.width, dtype=torch.float32, generator=generator)
     large = (1 + torch.rand(48, 3, dtype=torch.float32, generator=generator)) * 2 * first.width**0.5
     x[16:].scatter_(1, torch.randint(first.width, large.shape, generator=generator), large)
-    x = x.to(first.dtype).to(first.q.scale.device)
+    x = x.to(first.dtype).to(first.scale.device)
 
     own, found = [], []
     for factor, projection in zip(factors, projections, strict=True):

@@ -27,6 +27,17 @@ def quantized(tensor):
 
 
 @cases.add
+def four_bit_weights():
+    """The lowest bits come first, and the highest make the word negative."""
+    packed = torch.tensor([[0x76543210], [0xFEDCBA98 - 2**32]] * 2, dtype=torch.int32)
+    zeros, scales = torch.tensor([[0x11111111], [0x22222222]], dtype=torch.int32), torch.rand(2, 8)
+    values = torch.arange(16.0).view(2, 8).repeat(2, 1)
+    for groups, given in (([0, 0, 1, 1], None), ([1, 0, 0, 1], torch.tensor([1, 0, 0, 1], device="hpu"))):
+        result = torch.ops.hpu.convert_from_uint4(*up(packed, scales, zeros), torch.float32, given)
+        close(result, (values - 1 - torch.tensor(groups)[:, None]) * scales[groups])
+
+
+@cases.add
 def rms_norm():
     from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 

@@ -195,7 +195,7 @@ def test_the_ranks_share_the_work_and_filling_again_writes_in_place(monkeypatch)
     assert torch.equal(random_state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize(("fp8", "gibibytes"), [(False, 1.04), (True, 0.52)])
+@pytest.mark.parametrize(("fp8", "gibibytes"), [(False, 1.05), (True, 0.52)])
 def test_the_memory_of_the_real_model(fp8, gibibytes):
     with torch.device("meta"):
         factor = QkFactor(QkNorm(strategy="adaptive", rank=0, size=8, **REAL), 3072, torch.bfloat16, fp8=fp8)

@@ -10,6 +10,8 @@ from hpu_tp.launch.scratch import scratch_folder
 from tools.runner.checkpoints import TinyModel
 from tools.runner.edited_copy import make_edited_copy
 from tools.runner.engines import EMULATE_VLLM, EngineSetup, Rig
+from tools.traffic.check import MODEL, OPTIONS, check
+from tools.traffic.requests import make_requests
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +41,14 @@ def test_the_same_answers_parts_and_launches(engine, edited_rig, mode):
         assert served.generate().error < 1e-4
         assert served.decode_step() == stock.decode_step()
         assert parts_that_are_on(served) == parts_that_are_on(stock)
+
+
+def test_random_traffic_is_answered_rightly_and_no_part_steps_aside(edited_rig):
+    with contextlib.closing(edited_rig.start(EngineSetup(mode="auto", model=MODEL, options=OPTIONS))) as served:
+        faults, _ = check(served, make_requests(40, seed=1))
+
+        assert faults == []
+        assert "is now off" not in served.log
 
 
 def test_block_fp8_linears_still_get_their_sizes(edited_rig):

@@ -68,7 +68,7 @@ def note_the_factors_when_memory_is_measured():
     measure = HPUWorker.determine_available_memory
 
     def note_and_measure(worker):
-        strips = [layer.qk_factor.q.strip0 for layer in attentions(worker.get_model())]
+        strips = [layer.qk_factor.strip0 for layer in attentions(worker.get_model())]
         worker.noted = [(strip.device.type, bool(strip.cpu().any())) for strip in strips]
         return measure(worker)
 
@@ -216,7 +216,7 @@ def both_norms(model, x):
         with torch.no_grad():
             found.append([part.cpu().float().tolist() for part in layer.normalised_qkv(x.to("hpu"))[:2]])
     layer.qk_norm = adaptive
-    return found, layer.qk_factor.q.strip0.dtype
+    return found, layer.qk_factor.strip0.dtype
 
 
 def inputs_with_large_channels():
