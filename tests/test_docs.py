@@ -7,8 +7,10 @@ import shutil
 import msgspec
 import pytest
 
+from hpu_tp.integrations.vllm.corrections.table import FAULTS
 from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.settings import PREFIX, Settings, given_values
+from tests import manual
 from tests.commands import ROOT, finished, output_of
 
 PAGES = [*ROOT.glob("*.md"), ROOT / "env/README.md", ROOT / "benchmarks/README.md", *ROOT.glob("docs/*.md")]
@@ -45,6 +47,11 @@ def test_the_readme_example_runs_and_is_analyzed(tmp_path):
     run, analyze = blocks("README.md", "sh")[-1].splitlines()
     assert run_command(run, tmp_path).count("[[10.0, 10.0], [10.0, 10.0]]") == 2
     assert "example.py:11" in run_command(analyze, tmp_path)
+
+
+def test_the_page_on_vllm_has_the_table_of_corrections():
+    rows = [f"| `{fault.part}` | {' | '.join(fault[1:])} |" for fault in FAULTS]
+    assert re.findall(r"^\| `.*", manual.section("vllm", "Corrections"), re.MULTILINE) == rows
 
 
 def test_the_manual_stays_short():
