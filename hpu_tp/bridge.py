@@ -9,8 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from types import FunctionType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.hooks import Interception, when_imported
@@ -153,18 +152,35 @@ class WalkedInputs(list[Any]):
 @functools.cache
 def accept_walked_inputs() -> bool:
     """Has `wrap_in_hpu_graph` take the word of WalkedInputs, if this bridge allows it. If not, they are plain lists."""
-    walkers = [getattr(graphs_module(), name, None) for name in ("input_hash", "get_user_input_tensor_list")]
-    # Each must reach nested inputs by calling itself, under its own name.
-    if not all(isinstance(walk, FunctionType) and walk.__name__ in walk.__code__.co_names for walk in walkers):
+    graphs = graphs_module()
+    hash_of = getattr(graphs, "input_hash", None)
+    tensors_of = getattr(graphs, "get_user_input_tensor_list", None)
+    if hash_of is None or tensors_of is None:
         return False
-    hash_of, tensors_of = cast(list[FunctionType], walkers)
-    if (hash_of.__code__.co_argcount, tensors_of.__code__.co_argcount) != (1, 2):
+
+    def hash_unless_walked(inputs: Any) -> int:
+        return inputs.key if type(inputs) is WalkedInputs else hash_of(inputs)
+
+    def tensors_unless_walked(inputs: Any, tlist: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tlist + inputs.tensors if type(inputs) is WalkedInputs else tensors_of(inputs, tlist)
+
+    graphs.input_hash = hash_unless_walked
+    graphs.get_user_input_tensor_list = tensors_unless_walked
+    if _reaches_nested_inputs(hash_of, tensors_of):
+        return True
+    graphs.input_hash = hash_of
+    graphs.get_user_input_tensor_list = tensors_of
+    return False
+
+
+def _reaches_nested_inputs(hash_of: Callable[..., int], tensors_of: Callable[..., Any]) -> bool:
+    """Whether the bridge's two walks come back through their own names, where ours now stand."""
+    marker: Any = object()
+    one, other = ([WalkedInputs([item], key=7, tensors=(marker,))] for item in (1, 2))
+    try:
+        return hash_of(one) == hash_of(other) and tensors_of(one, ()) == (marker,)
+    except TypeError:  # They take other arguments.
         return False
-    hash_of.__globals__[hash_of.__name__] = lambda obj: obj.key if type(obj) is WalkedInputs else hash_of(obj)
-    tensors_of.__globals__[tensors_of.__name__] = lambda inputs, tlist: (
-        tlist + inputs.tensors if type(inputs) is WalkedInputs else tensors_of(inputs, tlist)
-    )
-    return True
 
 
 def launches() -> int:
