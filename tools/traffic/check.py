@@ -12,7 +12,7 @@ from tools.traffic.judge import fault_in
 from tools.traffic.player import Played, play, seeded_noise
 from tools.traffic.requests import CONTEXT, END_THINKING, THINK, Request
 
-MODEL = TinyModel(layers=2, config=(("eos_token_id", END_OF_SEQUENCE),))
+MODEL = TinyModel(config=(("eos_token_id", END_OF_SEQUENCE),))
 OPTIONS = {
     "max_model_len": CONTEXT,
     "max_num_seqs": 6,

@@ -101,7 +101,7 @@ _RUNNER_FAULTS: tuple[Fault, ...] = (
         "prompt_logprobs",
         "`prompt_logprobs` kill the engine after a preemption, and are wrong after a pause or beside another prompt.",
         "0.19.1 and later",
-        "none known",
+        "#1794, for the first",
         "The scheduler and the runner keep them.",
     ),
     Fault(

@@ -38,11 +38,16 @@ class ArrayDecodeInputs(Part):
         if kwargs or len(args) != 5 or not self._is_plain(*args):
             return stock(*args, **kwargs)
         count, _, context_lens, table, scheduler_output = args
-        # A runner may treat long contexts, padded batches and moved blocks in ways of their own.
-        longest = int(context_lens.max()) // self.runner.block_size
-        kind = count.bit_length(), count.bit_count() == 1, longest.bit_length(), self._inputs.note_moves()
+        kind = self._kind(count, context_lens)
         ours = functools.partial(self._inputs.create, count, context_lens, table, scheduler_output)
         return self._proof.run(kind, functools.partial(stock, *args), ours)
+
+    def _kind(self, count: int, context_lens: np.ndarray) -> tuple[int, ...]:
+        """A runner may have ways of its own with long contexts, padding, overfull buckets and moved blocks."""
+        lengths = context_lens // self.runner.block_size + 1
+        longest, blocks = int(lengths.max()), int(lengths.sum())
+        rows, _, room = self.runner.bucketing_manager.find_decode_bucket(count, blocks)
+        return rows, longest.bit_length(), count < rows, blocks > room, self._inputs.note_moves()
 
     def _is_plain(self, count: int, scheduled: list[int], _contexts: Any, _table: Any, scheduler_output: Any) -> bool:
         """One token for each request, which under async scheduling the last step has left on the device."""
@@ -134,10 +139,11 @@ class DecodeInputs:
         contiguous = runner.use_contiguous_pa  # Then a block's place is its number.
         needed = int(blocks.max()) + 1 if contiguous else len(blocks)
         size = runner.bucketing_manager.find_decode_bucket(batch, needed)[2]
-        if size < needed or (contiguous and size > in_cache):  # Each release has its own way out of these.
+        if contiguous and not needed <= size <= in_cache:  # Each release has its own way out of these.
             tables = [table.tolist() for table in np.split(blocks, ends[:-1])]
             return tuple(runner.get_habana_paged_attn_buffers(tables, slots.tolist(), batch, block_size=block_size))
         size += runner.get_dp_padding(size)
+        size = max(size, needed)  # Requests that share a prefix each list its blocks, and can overfill any bucket.
         if contiguous:  # As the newest runner does. Older ones would reach past the end of the cache.
             size = min(size, in_cache)
 
