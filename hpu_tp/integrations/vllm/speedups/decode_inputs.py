@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, wrap_method
+from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, runner_method, wrap_method
 from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.integrations.vllm.speedups.proof import Proof
 
@@ -27,6 +27,7 @@ class ArrayDecodeInputs(Part):
     def after_wrapping(self) -> None:
         if any(getattr(self.runner, name, False) for name in _OTHER_ATTENTION):
             raise DeclinedError("the model's attention is not plain")
+        runner_method(self.runner, "get_dp_padding")
         self._inputs = DecodeInputs(self.runner)
         wrap_method(self.runner, "_create_decode_input_data", self._create)
         self._proof = Proof(self)
