@@ -98,6 +98,9 @@ class _Traced:
     def __getitem__(self, key: Any) -> Any:
         return _record("call_function", operator.getitem, self, key)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _record("call_function", operator.setitem, self, key, value)
+
     def __call__(self, *args: Any) -> Any:
         return _record("call_method", "__call__", self, *args)
 

@@ -24,24 +24,24 @@ def finish(graph: fx.Graph, graph_call: fx.Node, inner: InnerGraph) -> Callable[
     """The function for a traced graph, whose node `graph_call` calls the compiled graph."""
     if inner.module is not None:
         _inline(graph_call, inner.module)
+    root = nn.Module()  # Its plain attributes are found sooner than submodules, or than operators by their full names.
     for node in reversed(graph.nodes):
         if node.target in (getattr, operator.getitem, _VIEW) and not node.users:
             graph.erase_node(node)
         elif node.target is _VIEW:
             _simplify_view(node)
-        elif node.op == "call_module" and not node.kwargs:
-            _pass_slices(node)
-    module = fx.GraphModule(inner.module or nn.Module(), graph)
-    vars(module).update(module.named_children())  # There they are found without Module.__getattr__.
+        elif kernel := internals.kernel_of(node.target):
+            vars(root)[node.name] = kernel
+            node.op, node.target = "call_module", node.name
+        elif node.op in ("call_module", "get_attr"):
+            value = operator.attrgetter(node.target)(inner.module)
+            vars(root)[node.name] = value.__call__ if node.op == "call_module" else value
+            node.target = node.name
+            _pass_slices(node, root)
+    module = fx.GraphModule(root, graph)
     if inner.module is None or inner.subclasses_see_operators:
         return module.forward
-    return functools.partial(_hidden_from_subclasses, module.forward)
-
-
-def _hidden_from_subclasses(run: Callable[..., Any], *args: Any) -> Any:
-    """As one of torch's wrappers does, where the graph already holds what tensor subclasses add to each operator."""
-    with internals.hidden_from_subclasses():
-        return run(*args)
+    return functools.partial(internals.call_hidden_from_subclasses, module.forward)
 
 
 def _inline(graph_call: fx.Node, module: fx.GraphModule) -> None:
@@ -80,7 +80,7 @@ def _simplify_view(node: Any) -> None:
     node.target = "view"
 
 
-def _pass_slices(node: Any) -> None:
+def _pass_slices(node: Any, root: nn.Module) -> None:
     parts: list[Any] = [()]
     for _, group in itertools.groupby(enumerate(node.args), _run_of):
         run = tuple(argument for _, argument in group)
@@ -90,11 +90,9 @@ def _pass_slices(node: Any) -> None:
             container, start = run[0].args
             with node.graph.inserting_before(run[0]):
                 parts += node.graph.call_function(_items, (container, start, start + len(run))), ()
-    if len(parts) > 1:
-        with node.graph.inserting_before(node):
-            node.args = (node.graph.create_node("get_attr", node.target), *parts)
-        node.op = "call_function"
-        node.target = _call_with_parts
+    if len(parts) > 1 and not node.kwargs:
+        node.args = tuple(parts)
+        vars(root)[node.name] = functools.partial(_call_with_parts, vars(root)[node.name])
 
 
 def _run_of(numbered: tuple[int, Any]) -> Any:

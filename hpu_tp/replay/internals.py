@@ -1,6 +1,5 @@
 """Every private name of torch that replay relies on."""
 
-import contextlib
 import operator
 from collections.abc import Callable
 from types import CodeType, MethodType
@@ -15,6 +14,7 @@ _REQUIRED = (
     "_C._is_torch_function_enabled",
     "_C.DisableTorchFunctionSubclass",
     "_dynamo.utils",
+    "ops.aten.view.default._op",
     "nn.Module._call_impl",
     "nn.Module._wrapped_call_impl",
     "nn.modules.module._global_forward_hooks",
@@ -24,6 +24,7 @@ _HOOK_TABLES = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_ho
 
 PLAIN_HELPERS: dict[str, Callable[..., Any]] = {
     "call_size": lambda tensor, dimension: tensor.shape[dimension],
+    "object_setattr_ignore_descriptor": lambda owner, name, value: operator.setitem(owner.__dict__, name, value),
     "record_pregraph_bytecode_enter": lambda: None,
     "record_pregraph_bytecode_exit": lambda span: None,
 }
@@ -83,6 +84,11 @@ def follows_a_break(code: CodeType) -> bool:
     return bool(graph_names(code)) or code.co_name.startswith("torch_dynamo_resume_in")
 
 
+def kernel_of(target: Any) -> Any:
+    """What an operator's overload calls. None for anything else."""
+    return target._op if type(target) is torch._ops.OpOverload else None
+
+
 def is_autocast_on() -> bool:
     return torch._C._is_any_autocast_enabled()
 
@@ -91,5 +97,7 @@ def subclasses_see_operators() -> bool:
     return torch._C._is_torch_function_enabled()
 
 
-def hidden_from_subclasses() -> contextlib.AbstractContextManager[Any]:
-    return torch._C.DisableTorchFunctionSubclass()
+def call_hidden_from_subclasses(function: Callable[..., Any], *args: Any) -> Any:
+    """As one of torch's wrappers does, where the graph already holds what tensor subclasses add to each operator."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args)

@@ -25,7 +25,7 @@ def _describe(values: Iterable[Any], parts: list[Any], opaque: list[Any], met: d
             parts.append(met[id(value)])  # A graph takes a tensor once, however often it is given.
         elif kind in _PLAIN_TENSORS and value.layout is torch.strided and not value.is_nested:
             met[id(value)] = len(parts)
-            parts.append((kind, value.shape, value.stride(), value.dtype, value.device, value.requires_grad))
+            parts.append((kind, value.shape, value.stride(), value.dtype, value.device))
         elif kind in _SCALARS:
             parts.append((kind, value))
         elif kind is float:

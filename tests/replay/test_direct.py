@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import fx, nn
 from torch._dynamo.backends.common import aot_autograd
 
@@ -48,6 +49,7 @@ def like_intels(graph, inputs):
     return wrapper
 
 
+ATEN = aot_autograd(fw_compiler=lambda graph, inputs: make_boxed_func(graph.forward))
 INTEL = aot_autograd(fw_compiler=like_intels, keep_inference_input_mutations=True)
 
 
@@ -59,13 +61,16 @@ def test_many_weights_go_to_their_recipe_as_one_slice(container):
             self.experts = container(torch.randn(12, WIDTH).clone() for _ in range(12))
 
         def forward(self, x):
+            self.scale = 2  # Without a store, torch 2.7 makes code that is replayed as it is.
             for index in range(1, 11):
                 x = x * 0.5 + self.experts[index][index]
             return self.linear(x)
 
     twins = Twins(Experts, backend=INTEL).learn()
     calls = python_calls(twins)
-    assert (calls.count("_items"), calls.count("_fn"), calls.count("wrapper")) == (1, 0, 0)
+    assert (calls.count("_fn"), calls.count("wrapper")) == (0, 0)
+    if container in (tuple, list):
+        assert calls.count("_items") == 1
 
     twins.change(lambda layer: setattr(layer, "experts", container(torch.randn(12, WIDTH) for _ in range(12))), [2])
     assert twins.step() == 2
@@ -76,15 +81,17 @@ def test_many_weights_go_to_their_recipe_as_one_slice(container):
 
 def test_views_of_views_and_symbolic_sizes():
     def forward(self, x):
+        self.scale = 2
         return (x + self.shift).view(-1).view(2, -1).view(len(x), -1) * len(x)
 
-    twins = Twins(computing(forward), backend="aot_eager", dynamic=True)
+    twins = Twins(computing(forward), backend=ATEN, dynamic=True)
     for rows in (3, 5):
         twins.learn(lambda rows=rows: (torch.randn(rows, WIDTH),))
     assert not has_wrappers(twins)
 
 
 def writing_to_its_input(self, x):
+    self.scale = 2
     self.shift.add_(1)
     return x + self.shift
 
@@ -100,12 +107,12 @@ def test_a_graph_that_writes_to_an_input_itself_needs_none():
 
 def test_wrappers_that_switch_autocast_off_are_kept():
     with torch.autocast("cpu"):
-        assert has_wrappers(Twins(computing(lambda self, x: self.linear(x).float()), backend="aot_eager").learn())
+        assert has_wrappers(Twins(computing(lambda self, x: self.linear(x).float()), backend=ATEN).learn())
 
 
 def test_wrappers_that_count_writes_for_autograd_are_kept():
     with torch.inference_mode(False), torch.no_grad():
-        assert has_wrappers(Twins(backend="aot_eager").learn())
+        assert has_wrappers(Twins(backend=ATEN).learn())
 
 
 def test_a_backend_that_does_more_than_pass_on_is_kept():

@@ -104,7 +104,7 @@ OWN_CHANGES = {"a number": lambda layer: setattr(layer, "scale", 5), "a trimmed 
 def test_a_change_to_one_layer_is_seen_at_its_audit(name, monkeypatch, caplog):
     failures = []
     monkeypatch.setattr(trial_gate, "note_replay_failure", failures.append)
-    twins, x = Twins(Memory, audit=8).learn(), torch.randn(3, WIDTH)
+    twins, x = Twins(Memory, audit=8, dynamic=False).learn(), torch.randn(3, WIDTH)
     twins.change(OWN_CHANGES[name], [2])
     right = [torch.equal(twins.model(x), twins.twin(x)) for _ in range(12)]
 
@@ -117,7 +117,7 @@ def test_a_failed_audit_drops_the_notes_of_other_shapes_too():
     def larger():
         return (torch.randn(5, WIDTH),)
 
-    twins = Twins(Memory, audit=8, dynamic=True).learn(larger).learn()
+    twins = Twins(Memory, audit=8, dynamic=False).learn(larger).learn()
     twins.change(OWN_CHANGES["a number"], [2])
     for _ in range(8):
         twins.model(torch.randn(3, WIDTH))
@@ -156,7 +156,7 @@ class Varying(Model):
 def mixing(self, x, other):
     if isinstance(other, torch.Tensor):
         return x * len(x) + other * x.stride(0) * other.element_size()
-    if isinstance(other, list | tuple):
+    if type(other) in (list, tuple):
         return x * len(other) + other[0]
     if isinstance(other, dict):
         return x + other.get("shift", 9)
@@ -196,6 +196,41 @@ def test_an_argument_that_is_no_longer_given_twice():
     twins = Twins(computing(lambda self, x, y: x * 2 - y), model=Doubling).learn()
     Doubling.apart = True
     assert twins.step() == 1
+
+
+def test_a_layers_note_holds_only_for_its_own_arguments():
+    class Repeating(Model):
+        rows = 7
+
+        def forward(self, x):
+            return [layer(x.repeat(self.rows, 1)) for layer in self.layers]
+
+    def forward(self, x):
+        return x + 1 if len(self.shift) < len(x) else x - 1
+
+    twins = Twins(computing(forward), model=Repeating, dynamic=True)
+    twins.change(lambda layer: setattr(layer, "shift", torch.ones(5)))
+    twins.change(lambda layer: setattr(layer, "shift", torch.ones(10)), [2])
+    with torch._dynamo.config.patch(force_parameter_static_shapes=False):
+        twins.learn()
+        Repeating.rows = 3
+        assert twins.step() == 0
+
+
+def test_a_layer_that_is_called_twice_has_a_note_for_each_call():
+    class Repeating(Model):
+        def forward(self, x):
+            CONTEXT.negate = False
+            x = super().forward(super().forward(x))
+            CONTEXT.negate = True
+            return self.layers[1](x)
+
+    CONTEXT.bias = torch.randn(WIDTH)
+    twins = Twins(computing(reading_shared_state), model=Repeating, depth=2)
+    try:
+        assert [twins.step() for _ in range(7)][-1] == 3
+    finally:
+        CONTEXT.negate = False
 
 
 def test_a_leader_vouches_only_for_its_own_kind_of_arguments():

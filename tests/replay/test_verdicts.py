@@ -118,7 +118,7 @@ def test_a_hook_with_a_graph_keeps_the_guards():
 
 
 def test_a_step_counts_as_replayed_only_if_most_layers_were():
-    twins = Twins(depth=7)
+    twins = Twins(depth=7, dynamic=False)
     scales = iter([2, 2, 3, 4, 5, 6, 7] * 2)
     twins.change(lambda layer: setattr(layer, "scale", next(scales)))
 

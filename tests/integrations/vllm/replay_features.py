@@ -31,7 +31,27 @@ FAMILIES = {
     "Qwen3": tiny("Qwen3"),
     "Qwen3Moe": tiny("Qwen3Moe"),
     "Granite": tiny("Granite"),
-    "HunYuanDenseV1": tiny("HunYuanDenseV1"),
+    "HunYuanDenseV1": tiny("HunYuanDenseV1", use_qk_norm=True),
+    "HunYuanMoEV1": tiny(
+        "HunYuanMoEV1",
+        use_qk_norm=True,
+        num_experts=4,
+        moe_topk=2,
+        use_mixed_mlp_moe=1,
+        num_shared_expert=1,
+        moe_intermediate_size=64,
+    ),
+    "GPTBigCode": tiny("GPTBigCode", hidden_size=1024),
+    "GptOss": tiny("GptOss", 6, num_local_experts=4, num_experts_per_tok=2),
+    "GraniteMoeHybrid": tiny(
+        "GraniteMoeHybrid",
+        6,
+        layer_types=("mamba", "attention") * 3,
+        num_local_experts=4,
+        mamba_n_heads=8,
+        mamba_d_state=16,
+        hidden_size=1024,
+    ),
     "MiniMaxM2-FP8": TinyModel(fp8="block"),
     "DeepseekV3": tiny("DeepseekV3", 4, 8, first_k_dense_replace=1, **ROUTER, **EXPERTS, **MLA),
     "Qwen3Next": tiny("Qwen3Next", 6, num_experts=4, shared_expert_intermediate_size=64, **EXPERTS, **DELTA_NET),
@@ -72,7 +92,8 @@ def answers(served):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family(own_engine, family):
-    in_both_modes(own_engine, answers, model=FAMILIES[family], fp32=False)
+    # For Qwen2, vllm-gaudi writes a product of bf16 tensors to an fp32 one, which the emulator cannot do.
+    in_both_modes(own_engine, answers, model=FAMILIES[family], fp32=family == "Qwen2")
 
 
 @pytest.mark.parametrize("ngram", [False, True], ids=["plain", "speculating"])
