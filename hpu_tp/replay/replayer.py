@@ -157,7 +157,7 @@ class Replayer:
             for layer in self._layers:
                 layer.verdict = LayerVerdict(False, self._refusal)
             return None
-        key = torch.is_inference_mode_enabled(), signature_of((args, kwargs, self.context()), [])
+        key = signature_of((args, kwargs, self.context()), [])
         bucket = self._buckets[key] = self._buckets.pop(key, _Bucket())
         if len(self._buckets) > _MOST_BUCKETS:
             del self._buckets[next(iter(self._buckets))]  # The one that has been unused for longest.
@@ -233,7 +233,7 @@ class Replayer:
             step.bucket.notes.pop(place, None)
             layer.verdict = LayerVerdict(False, "it does not begin with a compiled graph")
             return
-        kind = self._kinds.setdefault((*names, form, torch.is_inference_mode_enabled()), _Kind(code))
+        kind = self._kinds.setdefault((*names, form), _Kind(code))
         step.bucket.notes[place] = _Note(signature, kind)
 
     def _ran_other_code(self, step: _Step, layer: Layer, note: _Note, has_leader: bool) -> None:

@@ -112,7 +112,16 @@ def test_wrappers_that_switch_autocast_off_are_kept():
 
 def test_wrappers_that_count_writes_for_autograd_are_kept():
     with torch.inference_mode(False), torch.no_grad():
-        assert has_wrappers(Twins(backend=ATEN).learn())
+        twins, x = Twins(computing(writing_to_its_input), backend=INTEL), torch.randn(3, WIDTH)
+        with torch.inference_mode():
+            for _ in range(6):
+                twins.step_apart(lambda: twins.model(x), lambda: twins.twin(x))
+        version = twins.model.layers[2].shift._version
+        for _ in range(6):
+            twins.step(x)
+
+        assert twins.model.layers[2].shift._version >= version + 6
+        assert has_wrappers(twins)
 
 
 def test_a_backend_that_does_more_than_pass_on_is_kept():
@@ -188,6 +197,18 @@ def test_stores_are_repeated(forward):
     if forward is storing_a_global:
         twins.model(x + 1)
         assert STORED is twins.model.layers[2].last.first
+
+
+def test_a_store_to_a_closure_is_repeated():
+    last = None
+
+    def forward(self, x):
+        nonlocal last
+        last = x + self.shift
+        return last
+
+    twins = Twins(computing(forward)).learn()
+    assert twins.model(torch.randn(3, WIDTH)) is last
 
 
 def test_a_list_that_is_stored_and_returned_stays_one_list():

@@ -142,6 +142,14 @@ def test_a_layer_whose_state_alternates_is_never_trusted():
     assert twins.refusal().endswith("Dynamo has not run the same compiled code for it twice in a row")
 
 
+def test_a_guess_is_not_trusted_until_it_has_been_seen():
+    """Past its limit Dynamo runs the second layer eagerly, and the code that it has run last is the first layer's."""
+    twins = Twins(depth=2, dynamic=False)
+    twins.change(lambda layer: setattr(layer, "scale", 3), [1])
+    with torch._dynamo.config.patch(recompile_limit=1):
+        twins.refusal()
+
+
 class Varying(Model):
     """Its last layer gets what `last` makes of the arguments."""
 
@@ -285,7 +293,7 @@ def test_another_forward_in_one_layer():
 def test_a_hook_that_computes_runs_from_the_next_step(how, register):
     twins = Twins(how=how).learn()
     twins.change(lambda layer: getattr(layer, register)(lambda module, args, *output: (output or args)[0] + 1), [2])
-    twins.step()
+    assert twins.step() == (2 if how is forward_only else 1)  # Around a compiled `forward`, torch runs the hooks.
 
 
 def test_a_hook_that_computes_nothing_is_replayed_with_its_layer():
