@@ -94,6 +94,7 @@ class InnerGraph:
         if self.module and not identical(results, self._results):
             self.module = None
         self._arguments = self._results = ()
+        self._frame = None
         return results
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
