@@ -36,7 +36,7 @@ def bench(
     ] = None,
     vllm: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="Time stock and each mode on your own vLLM, and write bench.json."),
+        typer.Option(metavar="MODEL", help="Time stock, safe and auto on your own vLLM, and write bench.json."),
     ] = None,
     prompt_tokens: Annotated[
         int | None, typer.Option(metavar="N", help="With --vllm, the length of each prompt: by default 100.")

@@ -14,7 +14,7 @@ from hpu_tp.checks.verify.resident import Results
 from hpu_tp.errors import HpuTpError
 from hpu_tp.settings import Settings, given_values
 
-MILLISECONDS = {"stock": [24.0, 20.0, 22.0], "off": [24.0] * 3, "safe": [11.0, 10.0, 12.0], "auto": [5.5, 4.0, 6.0]}
+MILLISECONDS = {"stock": [24.0, 20.0, 22.0], "safe": [11.0, 10.0, 12.0], "auto": [5.5, 4.0, 6.0]}
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def saved():
 def test_it_gives_each_modes_time_with_its_spread(run, engines):
     status, out, err = run("bench", "--vllm", "some/model", "--", "--tensor-parallel-size", "2")
     assert status == 0
-    assert "starts vLLM 4 times" in err and "without a plan" in out
+    assert "starts vLLM 3 times" in err and "without a plan" in out
     assert {request.engine for request, _ in engines.started} == {
         vllm_engine.EngineChoice("some/model", ("--tensor-parallel-size", "2"))
     }
@@ -66,7 +66,7 @@ def test_it_gives_each_modes_time_with_its_spread(run, engines):
     assert not list(Path().glob("*.log"))
 
 
-def test_stock_and_off_take_no_setting_safe_no_plan_and_a_try_one_more(run, engines, monkeypatch):
+def test_stock_takes_no_setting_safe_no_plan_and_a_try_one_more(run, engines, monkeypatch):
     users = {"HPU_TP_PLAN": "plan.json", "HPU_TP_QK_NORM": "fused", "HPU_TP_TRACE": "traces", "HPU_TP_STRICT": "1"}
     for name, text in users.items():
         monkeypatch.setenv(name, text)
@@ -74,13 +74,12 @@ def test_stock_and_off_take_no_setting_safe_no_plan_and_a_try_one_more(run, engi
     stock, *others = (users | env for _, env in engines.started)
     assert given_values(stock) == {}
     assert [Settings.from_env(env) for env in others] == [
-        Settings(mode="off"),
         Settings(mode="safe", qk_norm="fused"),
         Settings(qk_norm="fused", plan="plan.json"),
         Settings(qk_norm="fused", plan="plan.json", wire="bf16"),
         Settings(qk_norm="fused", plan="plan.json"),
     ]
-    assert [env.get("ANY") for env in others] == [None] * 4 + ["a=b"]
+    assert [env.get("ANY") for env in others] == [None] * 3 + ["a=b"]
     assert list(saved()["figures"]["vllm"]["tables"][0]["rows"]["batch 1"])[-1] == "auto ANY=a=b"
 
 
@@ -104,13 +103,13 @@ def test_a_failed_engine_keeps_the_other_variants_and_no_path_is_saved(run, engi
     status, out, err = run("bench", "--vllm", "model")
     assert status == 1 and "/home/someone" in err
     assert f"vLLM's log is in {next(Path.cwd().glob('*.log'))}" in err
-    assert "Times as fast as off" in out
-    assert list(saved()["figures"]["vllm"]["tables"][0]["rows"]["batch 1"]) == ["off", "safe", "auto"]
+    assert "Times as fast as safe" in out
+    assert list(saved()["figures"]["vllm"]["tables"][0]["rows"]["batch 1"]) == ["safe", "auto"]
     assert "someone" not in Path("bench.json").read_text()
 
 
-def test_it_stops_if_off_fails(run, engines):
-    engines.failing = "off"
+def test_it_stops_if_safe_fails(run, engines):
+    engines.failing = "safe"
     assert run("bench", "--vllm", "model")[0] == 1
     assert len(engines.started) == 2 and not Path("bench.json").exists()
 

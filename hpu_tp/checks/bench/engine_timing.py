@@ -17,6 +17,7 @@ from hpu_tp.checks.verify import answers, traffic
 from hpu_tp.checks.verify.resident import Results
 from hpu_tp.checks.vllm_engine import Engine, EngineChoice, started
 from hpu_tp.errors import InputError
+from hpu_tp.integrations.vllm.corrections.table import MODEL_FAULTS
 from hpu_tp.settings import Mode, Settings
 from hpu_tp.version import installed_version, is_emulated
 
@@ -42,6 +43,8 @@ class EngineFacts(Struct, frozen=True, tag=True):
     source: Source
     sample: Results
     tolerance: float
+    corrected: list[str] = []
+    """The symptoms of the faults that hpu_tp found in this very model, and corrected."""
 
 
 class BatchTimes(Struct, frozen=True, tag=True):
@@ -196,16 +199,22 @@ def facts_of(engine: Engine, prompt_tokens: int) -> EngineFacts:
         "timed-on-Gaudi" if on_gaudi else "timed-on-CPU",
         _sample_answers(engine, prompt_tokens),
         answers.usual_tolerance(engine.is_quantized),
+        engine.on_workers(_corrected_faults)[0],
     )
 
 
 def _sample_answers(engine: Engine, prompt_tokens: int) -> Results:
-    """One request at a time, in the buckets that are timed anyway."""
+    """One request at a time, so that they need few buckets."""
     run = traffic.Run(engine)
     for number in range(4):
         request = traffic.Request(f"{answers.GREEDY} request {number + 1}", 0, max(1, prompt_tokens - number), 4)
         list(run.play([request]))
     return Results.of(answers.as_arrays(run.answers), run.steps, [])
+
+
+def _corrected_faults(worker: Any) -> list[str]:
+    status = getattr(worker.model_runner, "hpu_tp_status", None)
+    return [fault.symptom for fault in MODEL_FAULTS if status and status.why_off(fault.part) is None]
 
 
 def _bridge_of(_worker: object) -> tuple[bridge.State, str | None]:

@@ -1,4 +1,4 @@
-"""`hpu-tp bench --vllm`: the times of stock vLLM and of each mode, on the user's own engine."""
+"""`hpu-tp bench --vllm`: the times of stock vLLM and of modes safe and auto, on the user's own engine."""
 
 import os
 import statistics
@@ -30,15 +30,13 @@ class _Timed(NamedTuple):
 
 def variants(tries: Sequence[str]) -> dict[str, dict[str, str]]:
     """The variables that each changes. A try adds one to the mode that the user serves with."""
-    unset = {name: "" for name in os.environ if is_setting(name)}
     own = {PREFIX + name: "" for name in ("TRACE", "WATCHDOG", "STRICT")}
     chosen = {
-        "stock": unset,
-        "off": unset | {"HPU_TP_MODE": "off"},
+        "stock": {name: "" for name in os.environ if is_setting(name)},
         "safe": own | {"HPU_TP_MODE": "safe", "HPU_TP_PLAN": ""},
         "auto": own | {"HPU_TP_MODE": "auto"},
     }
-    mode = Settings.from_env().mode
+    mode = "auto" if Settings.from_env().mode == "auto" else "safe"
     for assignment in tries:
         name, equals, value = assignment.partition("=")
         if not (equals and name.isidentifier()):
@@ -53,7 +51,7 @@ def variants(tries: Sequence[str]) -> dict[str, dict[str, str]]:
 def bench_vllm(
     launcher: Launcher, request: TimingRequest, chosen: Mapping[str, dict[str, str]], on_progress: OnProgress
 ) -> BenchReport:
-    """One engine for each variant. Stock may fail where hpu_tp corrects it, but nothing runs after a failed `off`."""
+    """One engine for each variant. Stock may fail where hpu_tp corrects it, but nothing runs after a failed `safe`."""
     found: dict[str, _Timed] = {}
     failures: dict[str, str] = {}
     for name, env in chosen.items():
@@ -61,10 +59,10 @@ def bench_vllm(
             found[name] = _time_variant(launcher, request, name, env, on_progress)
         except HpuTpError as error:
             is_refusal = isinstance(error, InputError)
-            if is_refusal and "off" not in found:
+            if is_refusal and "safe" not in found:
                 raise
             cause = str(error) if is_refusal else launcher.cause_of_failure() or str(error)
-            if name == "off":
+            if name == "safe":
                 raise HpuTpError(cause) from None
             print(f"{name}: {cause}", file=sys.stderr)
             launcher.has_failed = True
@@ -90,7 +88,7 @@ def _time_variant(
 
 
 def _figure(found: Mapping[str, _Timed], chosen: Mapping[str, dict[str, str]]) -> Figure:
-    facts = found["off"].facts
+    facts = found["safe"].facts
     wrong = wrong_answers({name: timed.facts for name, timed in found.items()})
 
     def table(title: str, samples_of: Callable[[BatchTimes], list[float]]) -> Table:
@@ -101,7 +99,7 @@ def _figure(found: Mapping[str, _Timed], chosen: Mapping[str, dict[str, str]]) -
                 samples.setdefault(f"batch {times.batch}", {})[column] = samples_of(times)
         return Table.of(title, facts.source, samples)
 
-    baseline = "stock" if "stock" in found else "off"
+    baseline = "stock" if "stock" in found else "safe"
     usual = {times.batch: statistics.median(_means(times)) for times in found[baseline].batches}
     tables = [
         table(f"Time per token, ms: {facts.workload}", _means),
@@ -110,7 +108,7 @@ def _figure(found: Mapping[str, _Timed], chosen: Mapping[str, dict[str, str]]) -
         table("Time to the first token, ms", lambda times: times.first_tokens),
         table("Share of a step in which the host waits for the device, %", lambda times: [100 * _waiting(times)]),
     ]
-    notes = [f"The answers of {name} are wrong. Beside mode off, {why}." for name, why in wrong.items()]
+    notes = [f"The answers of {name} are wrong. {why}" for name, why in wrong.items()]
     for name, timed in found.items():
         limits = [f"the {_limit(times)} at batch {times.batch}" for times in timed.batches]
         notes.append(f"With {name}, the limit is {', '.join(limits)}.")
@@ -128,10 +126,14 @@ def _figure(found: Mapping[str, _Timed], chosen: Mapping[str, dict[str, str]]) -
 
 
 def wrong_answers(found: Mapping[str, EngineFacts]) -> dict[str, str]:
-    """Mode off stands for the truth, since it has every correction and no speed-up."""
+    """Mode safe stands for the truth, since it has every correction and every safeguard."""
     samples = {name: answers_in(named([facts.sample.unpacked()])) for name, facts in found.items()}
-    verdicts = {name: agreement(samples["off"], samples[name], found["off"].tolerance) for name in found}
-    return {name: why for name, (ok, why) in verdicts.items() if not ok}
+    verdicts = {name: agreement(samples["safe"], samples[name], found["safe"].tolerance) for name in found}
+    wrong = {name: f"Beside mode safe, {why}." for name, (ok, why) in verdicts.items() if not ok}
+    # A fault of the model can move the answers by less than rounding may, so the start-up's own findings count too.
+    if "stock" in found and found["safe"].corrected:
+        wrong["stock"] = " ".join(found["safe"].corrected)
+    return wrong
 
 
 def _means(times: BatchTimes) -> list[float]:

@@ -44,6 +44,7 @@ class VllmWorkload(ResidentWorkload):
         engine = launcher.choice
         self._launcher = launcher
         self._boldest = boldest
+        self._modes_started: set[str] = set()
         self._given_tolerance = tolerance
         self.run_timeout = timeout
         # The adaptive norm has sites only in a longer step.
@@ -52,8 +53,10 @@ class VllmWorkload(ResidentWorkload):
         self.fingerprint = repr([engine, [stamp(file) for file in sorted(Path(engine.model).glob("*"))], timeout])
 
     def job(self, env: Mapping[str, str]) -> Job[Any, Results | str]:
-        print(f"Starting vLLM in mode {env['HPU_TP_MODE']}.", file=sys.stderr)
-        is_first_start = self.slowest is None
+        mode = env["HPU_TP_MODE"]
+        print(f"Starting vLLM in mode {mode}.", file=sys.stderr)
+        is_first_start = mode not in self._modes_started
+        self._modes_started.add(mode)
         task = _VllmTask(self._launcher.choice, self._first_prompt, self._given_tolerance, is_first_start)
         return self._launcher.job(work, task, env)
 

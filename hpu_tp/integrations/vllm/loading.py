@@ -166,6 +166,7 @@ class Loading:
         served = models[0]
         status = Status(self._settings, self._names, served.parts, served.declined)
         if self._runner is not None:
+            self._runner.hpu_tp_status = status
             self._metrics.follow(self._runner, status)
         if find("vllm.distributed", "get_world_group")().rank == 0:
             logger.info("%s", status.table(served.model))

@@ -26,5 +26,7 @@ def test_stocks_answers_are_wrong_on_two_ranks_and_ours_are_not(engine):
     def sample(llm):
         return facts_of(Engine(llm.llm_engine), 100)
 
-    modes = {"stock": None, "off": "off", "auto": "auto"}
-    assert list(wrong_answers({name: engine(mode=mode).call(sample) for name, mode in modes.items()})) == ["stock"]
+    found = {
+        name: engine(mode=mode).call(sample) for name, mode in [("stock", None), ("safe", "safe"), ("auto", "auto")]
+    }
+    assert {name: "q/k norm" in why for name, why in wrong_answers(found).items()} == {"stock": True}

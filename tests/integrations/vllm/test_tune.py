@@ -60,7 +60,7 @@ def test_in_compile_mode_the_plan_of_one_rank_approves_replay_for_its_options_on
 
         return replayer_of(worker.model_runner.get_model()).replayed_steps
 
-    model = TinyModel(layers=1)
+    model = TinyModel(layers=3)  # The first two layers keep their guards.
     path = rig.checkpoint(model).path
     done = tune(rig, tmp_path, path, "--no-off", tp=1, buckets=FEWEST_BUCKETS, PT_HPU_LAZY_MODE="0")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -15,7 +15,7 @@ class Fault(NamedTuple):
     """When the correction can go."""
 
 
-_MODEL_FAULTS = (
+MODEL_FAULTS = (
     Fault(
         "whole_qk_norm",
         "Above TP 1, MiniMax-M2's q/k norm lacks its all-reduce, and answers are wrong.",
@@ -113,4 +113,4 @@ _RUNNER_FAULTS: tuple[Fault, ...] = (
     ),
 )
 
-FAULTS = _MODEL_FAULTS + _RUNNER_FAULTS
+FAULTS = MODEL_FAULTS + _RUNNER_FAULTS
