@@ -8,6 +8,7 @@ Python is CPU time outside the emulator. It leaves out Intel's compile backend, 
 import argparse
 import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,7 +68,7 @@ def write_config(folder: Path, layers: int, experts: int, length: int) -> None:
 
 def measure(
     rig: Rig, folder: Path, options: argparse.Namespace, lazy: bool, experts: int, mode: str
-) -> dict[str, Step]:
+) -> Iterator[tuple[str, Step]]:
     length = options.context + CHUNK
     write_config(folder, options.layers, experts, length)
     arguments = {
@@ -85,12 +86,9 @@ def measure(
     try:
         fork.call(inside.prepare)
         fork.call(engine.start_llm, str(folder), arguments)
-        steps = {
-            f"decode {batch}": fork.call(engine.with_llm, inside.decode, batch, options.context)
-            for batch in options.batch
-        }
-        steps["cached prompt"] = fork.call(engine.with_llm, inside.cached_prompt, options.context)
-        return steps
+        for batch in options.batch:
+            yield f"decode {batch}", fork.call(engine.with_llm, inside.decode, batch, options.context)
+        yield "cached prompt", fork.call(engine.with_llm, inside.cached_prompt, options.context)
     finally:
         fork.close()
 
@@ -123,7 +121,7 @@ def main() -> None:
         rig = Rig(folder, {})
         try:
             for bridge, experts, mode in itertools.product(options.bridge, options.experts, options.mode):
-                for name, step in measure(rig, folder, options, bridge == "lazy", experts, mode).items():
+                for name, step in measure(rig, folder, options, bridge == "lazy", experts, mode):
                     print_row(f"{bridge} | {experts} | {mode} | {name}", step, options.calls)
         finally:
             rig.close()

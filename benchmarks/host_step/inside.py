@@ -1,5 +1,7 @@
 """The traffic, which runs in the engine's process."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 from benchmarks.host_step import worker
@@ -8,9 +10,10 @@ from tools.runner.inside import on_workers
 VOCABULARY = 256
 SAMPLING = {"temperature": 1.0, "top_p": 0.95, "top_k": 40}
 NEW_PROMPT_TOKENS = 32
-DECODE_STEPS = 64
-PROMPTS = 8
-UNCAPTURED_PROMPTS = 3  # The emulator takes seconds for each.
+# The steps for warming up, and then those that are profiled.
+DECODE_STEPS = 8, 32
+COMPILED_PROMPTS = 5, 4
+UNCAPTURED_PROMPTS = 1, 1  # The emulator takes seconds for each.
 
 
 def prepare() -> None:
@@ -25,10 +28,7 @@ def decode(llm: Any, batch: int, context: int) -> worker.Step:
     while len(engine.step()) < batch:
         pass
     on_workers(llm, worker.skip_model, False)
-    on_workers(llm, worker.start_profile)
-    for _ in range(DECODE_STEPS):
-        engine.step()
-    step = on_workers(llm, worker.stop_profile)[0]
+    step = _profiled(llm, engine.step, *DECODE_STEPS)
     on_workers(llm, worker.skip_model, True)
     engine.abort_request(names)
     _finish(llm)
@@ -38,11 +38,21 @@ def decode(llm: Any, batch: int, context: int) -> worker.Step:
 
 def cached_prompt(llm: Any, context: int) -> worker.Step:
     """`decode` has left the context in the prefix cache."""
-    is_lazy = on_workers(llm, worker.is_lazy)[0]
-    on_workers(llm, worker.start_profile)
-    for request in range(UNCAPTURED_PROMPTS if is_lazy else PROMPTS):
-        _add(llm, f"prompt-{request}", 100 + request, context, tokens=1)
+    numbers = itertools.count(100)
+
+    def prompt() -> None:
+        number = next(numbers)
+        _add(llm, f"prompt-{number}", number, context, tokens=1)
         _finish(llm)
+
+    is_lazy = on_workers(llm, worker.is_lazy)[0]
+    return _profiled(llm, prompt, *(UNCAPTURED_PROMPTS if is_lazy else COMPILED_PROMPTS))
+
+
+def _profiled(llm: Any, step: Callable[[], Any], warm_up: int, steps: int) -> worker.Step:
+    on_workers(llm, worker.start_profile, warm_up)
+    for _ in range(warm_up + steps):
+        step()
     return on_workers(llm, worker.stop_profile)[0]
 
 

@@ -111,12 +111,13 @@ class _Record:
 class _Profile:
     """Samples this thread's stack while the worker is in a step, and gives each sample the CPU time since the last."""
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: Any, warm_up: int) -> None:
         from hpu_tp.emulator.compiling import hidden_from_dynamo
 
         self.records: list[_Record] = []
         self._last: float | None = None
         self._worker = worker
+        self.warm_up = warm_up
         execute, sample = worker.execute_model, worker.sample_tokens
 
         def execute_model(scheduled: Any) -> Any:
@@ -133,6 +134,8 @@ class _Profile:
         del self._worker.execute_model, self._worker.sample_tokens
 
     def _run(self, method: Callable[[Any], Any], argument: Any) -> Any:
+        if len(self.records) <= self.warm_up:
+            return method(argument)
         before = _totals()
         self._last = time.thread_time()
         signal.setitimer(signal.ITIMER_REAL, SAMPLE_SECONDS)
@@ -159,17 +162,20 @@ def _totals() -> Counter[str]:
     return COUNTS + Counter(graphs=torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
-def start_profile(worker: Any) -> None:
+def start_profile(worker: Any, warm_up: int) -> None:
     gc.freeze()  # One full collection would swamp so few steps.
-    worker.profile_of_steps = _Profile(worker)
+    if worker.rank == 0:
+        worker.profile_of_steps = _Profile(worker, warm_up)
 
 
-def stop_profile(worker: Any) -> Step:
-    """The first third of the steps is for warming up, and no step counts in which something was made."""
-    worker.profile_of_steps.close()
-    records = worker.profile_of_steps.records
+def stop_profile(worker: Any) -> Step | None:
+    """No step counts in which something was captured or compiled."""
+    if worker.rank != 0:
+        return None
+    profile = worker.profile_of_steps
+    profile.close()
     made = ("captures", "graphs", "first_runs")
-    steady = [record for record in records[len(records) // 3 :] if not any(record.counts[key] for key in made)]
+    steady = [record for record in profile.records[profile.warm_up :] if not any(record.counts[key] for key in made)]
     phases: Counter[str] = Counter()
     calls: Counter[str] = Counter()
     for record in steady:
