@@ -64,7 +64,7 @@ class TrialGate(Gate):
         super().fall_back(reason)
 
     def passed_on(self, output: Any) -> Any:
-        return self.corrupt(output, self.corruption_size) if self.corrupts_site and self.corrupt else output
+        return self.corrupt(output, self.corruption_size) if self.corrupts_site else output
 
     def replay_refusal(self) -> str | None:
         if self._keeps_safeguards and not self.has_fallen_back():
