@@ -107,16 +107,20 @@ def build(options: argparse.Namespace, folder: Path) -> Any:
 
     if options.qk_norm != "stock":
         from hpu_tp.collectives import startup
-        from hpu_tp.integrations.vllm import plugin, register
+        from hpu_tp.integrations.vllm import register
+        from hpu_tp.integrations.vllm.layer_factors import LayerFactors
 
         startup.agree = lambda group, statement, seconds: statement  # There is no other rank to meet.
+        LayerFactors.fill = lambda factors: None  # Nor are there its heads, and the time does not depend on the values.
         os.environ.update(HPU_TP_MODE="safe", HPU_TP_QK_NORM=options.qk_norm)
-        plugin.PARTS = tuple(part for part in plugin.PARTS if part.name != "decode_inputs")  # There is no engine.
         register()
     config = model.configure(options.layers, options.experts, folder)
     with set_current_vllm_config(config), torch.no_grad():
         model.join_group()
         runner = model.load_runner(config)
+    norm = getattr(runner.model.model.model.layers[0].self_attn, "qk_norm", None)
+    if options.qk_norm != getattr(norm, "strategy", "stock"):
+        sys.exit(f"The plugin has not applied the q/k norm {options.qk_norm}.")
     with set_current_vllm_config(config), torch.inference_mode():
         model.step(runner, model.decode_inputs(BATCH, 0))  # It sets attributes, which would cost a compilation.
         runner._maybe_compile()

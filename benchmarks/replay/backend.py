@@ -105,6 +105,7 @@ def _stand_in_for_the_device(source: Path) -> None:
     stand_in(ROOT, torch=torch, is_torch_fork=False)
     stand_in(f"{ROOT}.core", mark_step=nothing)
     torch.hpu = stand_in(f"{ROOT}.hpu", synchronize=nothing, is_available=lambda: False)
+    torch.hpu.mem_get_info = lambda: (96 << 30, 96 << 30)
     stand_in(f"{ROOT}.hpu.metrics", metric_localcontext=None)
     stand_in(f"{ROOT}.distributed")
     stand_in(f"{ROOT}.distributed._hccl_eager_C")

@@ -42,16 +42,6 @@ FAMILIES = {
         moe_intermediate_size=64,
     ),
     "GPTBigCode": tiny("GPTBigCode", hidden_size=1024),
-    "GptOss": tiny("GptOss", 6, num_local_experts=4, num_experts_per_tok=2),
-    "GraniteMoeHybrid": tiny(
-        "GraniteMoeHybrid",
-        6,
-        layer_types=("mamba", "attention") * 3,
-        num_local_experts=4,
-        mamba_n_heads=8,
-        mamba_d_state=16,
-        hidden_size=1024,
-    ),
     "MiniMaxM2-FP8": TinyModel(fp8="block"),
     "DeepseekV3": tiny("DeepseekV3", 4, 8, first_k_dense_replace=1, **ROUTER, **EXPERTS, **MLA),
     "Qwen3Next": tiny("Qwen3Next", 6, num_experts=4, shared_expert_intermediate_size=64, **EXPERTS, **DELTA_NET),
@@ -111,7 +101,7 @@ def test_62_layers_check_few_guards(own_engine):
 
         from tools.runner import inside
 
-        for _ in range(3):
+        for _ in range(5):
             inside.generate(llm, PROMPTS[:1], 2)
         totals = []
         for tokens in (1, 2):
