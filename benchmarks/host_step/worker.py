@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._dynamo.backends import registry
 
 from hpu_tp import bridge
 from hpu_tp.emulator import COUNTS
@@ -77,12 +78,10 @@ def idle_the_device() -> None:
         COUNTS["lazy_ops"] += DEVICE.flags.lazy_mode
         finish_op()
 
-    for owner, name, idle in (
-        (compiling, "hpu_backend", idle_backend),
-        (HPUGraph, "replayV3", idle_replay),
-        (DEVICE, "finish_op", idle_count_op),
-    ):
-        mock.patch.object(owner, name, idle).start()
+    # Importing vllm-gaudi has already made Dynamo look the backend up.
+    mock.patch.dict(registry._COMPILER_FNS, hpu_backend=idle_backend).start()
+    mock.patch.object(HPUGraph, "replayV3", idle_replay).start()
+    mock.patch.object(DEVICE, "finish_op", idle_count_op).start()
 
 
 def is_lazy(worker: Any) -> bool:
