@@ -4,12 +4,11 @@ import collections
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from tools.runner.checkpoints import END_OF_SEQUENCE, TinyModel
 from tools.runner.engines import ForkedEngine
 from tools.traffic.judge import fault_in
 from tools.traffic.player import Played, play, seeded_noise
+from tools.traffic.reference import possible_logits
 from tools.traffic.requests import CONTEXT, END_THINKING, THINK, Request
 
 MODEL = TinyModel(config=(("eos_token_id", END_OF_SEQUENCE),))
@@ -40,10 +39,16 @@ def check(engine: ForkedEngine, requests: Sequence[Request]) -> Verdict:
     for answer in played.answers:
         request = requests[answer.request]
         settings = {name: value for name, value in request.settings.items() if name not in played.unknown_settings}
-        logits = engine.checkpoint.reference(torch.tensor([request.prompt + answer.tokens])).logits[0]
         own_noise = noise[_seeds(settings)[answer.choice]] if "seed" in settings else None
-        if fault := fault_in(answer, request, settings, logits, own_noise, mode):
-            faults.append(f"request {answer.request} ({settings}) got {answer.tokens}: {fault[:300]}")
+        found = []
+        for logits in possible_logits(engine.checkpoint.reference, request.prompt + answer.tokens):
+            fault = fault_in(answer, request, settings, logits, own_noise, mode)
+            if fault is None:
+                played.events["ties between experts"] += len(found) > 0
+                break
+            found.append(fault)
+        else:
+            faults.append(f"request {answer.request} ({settings}) got {answer.tokens}: {found[0][:300]}")
     answered = collections.Counter(answer.request for answer in played.answers)
     for number, request in enumerate(requests):
         if request.aborts_after is None and answered[number] != request.settings.get("n", 1):

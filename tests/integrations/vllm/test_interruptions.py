@@ -8,6 +8,7 @@ from tools.traffic.check import MODEL, OPTIONS, check
 from tools.traffic.requests import BLOCK, Request
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": 1, "ignore_eos": True}
+SMALL_CACHE = {"num_gpu_blocks_override": 4, "max_num_batched_tokens": 2 * BLOCK + 8}
 
 
 def words(count, seed):
@@ -43,7 +44,7 @@ def test_a_request_that_is_preempted_just_after_its_prompt_keeps_its_logprobs_an
     sampled = GREEDY | {"temperature": 1, "seed": 1, "prompt_logprobs": 1}
     requests = [Request(words(2 * BLOCK, 9), GREEDY), Request(words(4, 10), sampled)]
 
-    faults, events = check(served(num_gpu_blocks_override=4, max_num_batched_tokens=512), requests)
+    faults, events = check(served(**SMALL_CACHE), requests)
 
     assert (faults, events["resumed"]) == ([], 1)
 
@@ -51,3 +52,12 @@ def test_a_request_that_is_preempted_just_after_its_prompt_keeps_its_logprobs_an
 def test_prompt_logprobs_are_not_those_of_the_next_prompt_in_the_step(served):
     requests = [Request(words(20, seed), GREEDY | {"prompt_logprobs": 1}) for seed in (11, 12, 13)]
     assert check(served(max_num_seqs=4), requests).faults == []
+
+
+def test_an_abort_between_two_chunks_leaves_no_prompt_logprobs_behind(served):
+    """The first request's decode preempts the second in the middle of its prompt."""
+    unfinished = Request(words(BLOCK, 15), GREEDY | {"prompt_logprobs": 1}, aborts_after=3)
+    engine = served(**SMALL_CACHE)
+
+    assert check(engine, [Request(words(2 * BLOCK, 14), GREEDY), unfinished]).faults == []
+    assert engine.on_workers(lambda worker: worker.model_runner.input_batch.in_progress_prompt_logprobs_cpu) == [{}]

@@ -159,7 +159,20 @@ def with_a_processor_that_counts_up():
 def test_a_users_logits_processor_sees_each_requests_own_tokens(own_engine):
     served = own_engine(with_a_processor_that_counts_up, tp=1, model=TinyModel(layers=1))
     expected = [list(range(prompt[-1] + 1, prompt[-1] + 6)) for prompt in PROMPTS]
+    served.on_workers(lambda worker: worker.execute_dummy_batch())  # As warm-up and idle replicas do.
     assert served.call(generate, {"temperature": 0}, 5) == expected
+
+
+def test_the_least_top_p_keeps_the_best_token(served):
+    assert served().call(generate, {"top_p": 1e-50}, 4) == served().call(generate, {"temperature": 0}, 4)
+
+
+def test_with_a_full_warm_up_the_sampler_compiles_nothing_later(own_engine):
+    def compiles(worker):
+        return worker.model_runner.hpu_tp_sampler._compiled(truncated) is not truncated
+
+    served = own_engine(lazy=False, tp=1, model=TinyModel(layers=1), env={"VLLM_FULL_WARMUP": "true"})
+    assert served.on_workers(compiles) == [False]
 
 
 def grammar_beside_a_plain_request(llm):

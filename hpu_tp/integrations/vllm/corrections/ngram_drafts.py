@@ -7,6 +7,7 @@ blocks without the drafts, and dies on a request that samples or has a grammar. 
 import copy
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -35,6 +36,7 @@ class NgramDrafts(Part):
         wrap_method(runner, "propose_ngram_draft_token_ids", self._propose)
         wrap_method(runner, "_create_decode_input_data", self._decode_inputs)
         wrap_method(runner, "sample_tokens", self._sample_tokens)
+        wrap_method(runner.bucketing_manager, "generate_fallback_bucket", _with_room_for_drafts)
         runner.rejection_sampler = _AlreadyJudged()
         self._why_no_drafts = _why_no_drafts(runner)
         if self._why_no_drafts:
@@ -85,6 +87,12 @@ class NgramDrafts(Part):
             return stock(grammar_output)
         finally:
             runner.speculative_config = speculation
+
+
+def _with_room_for_drafts(stock: Callable[..., Any], batch_size: int, *args: Any, **kwargs: Any) -> Any:
+    """A bucket that the runner makes up while serving has at most one row for each request."""
+    rows, *others = stock(batch_size, *args, **kwargs)
+    return rows * math.ceil(batch_size / rows), *others
 
 
 def _without_padding(scheduler_output: Any, grammar_output: Any) -> tuple[Any, Any]:

@@ -37,8 +37,9 @@ class PromptLogprobs(Part):
         unfinished = getattr(self.runner.input_batch, "in_progress_prompt_logprobs_cpu", {})
         before = dict(unfinished)
         batch_changed = stock(scheduler_output)
-        for name in before.keys() - scheduler_output.finished_req_ids:
-            unfinished[name] = before[name]
+        unfinished.update(before)
+        for name in scheduler_output.finished_req_ids:
+            unfinished.pop(name, None)
         return batch_changed
 
     def _execute_model(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

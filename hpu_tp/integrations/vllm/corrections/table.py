@@ -79,14 +79,14 @@ _RUNNER_FAULTS: tuple[Fault, ...] = (
         "resumed_requests",
         "A request that was preempted, or sat out a step, gets wrong tokens.",
         "0.19.1 and later; in part mended by 0.33",
-        "#1848",
+        "https://github.com/vllm-project/vllm-gaudi/pull/1848",
         "A request that is resumed in the very next step is right too.",
     ),
     Fault(
         "shared_prefixes",
         "A prompt reads a shared prefix before it is written, and the prefix cache keeps the damage.",
         "0.19.1 and later; in part mended by 0.33",
-        "#1918",
+        "https://github.com/vllm-project/vllm-gaudi/pull/1918",
         "Prompts wait for the step's decodes too.",
     ),
     Fault(
@@ -94,14 +94,14 @@ _RUNNER_FAULTS: tuple[Fault, ...] = (
         "`logit_bias`, `min_p`, `min_tokens` and other settings do nothing, or go to another request. "
         "A seed's tokens depend on the batch.",
         "0.19.1 and later; penalties are mended in 0.30",
-        "#1761",
+        "https://github.com/vllm-project/vllm-gaudi/pull/1761",
         "The runner passes `scripts/check-traffic` alone.",
     ),
     Fault(
         "prompt_logprobs",
         "`prompt_logprobs` kill the engine after a preemption, and are wrong after a pause or beside another prompt.",
         "0.19.1 and later",
-        "#1794, for the first",
+        "https://github.com/vllm-project/vllm-gaudi/pull/1794",
         "The scheduler and the runner keep them.",
     ),
     Fault(

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -46,7 +47,9 @@ class StepSampling:
 
     def __init__(self, runner: Any, stock_sample_tokens: Callable[[Any], Any]) -> None:
         self._runner, self._stock_sample_tokens = runner, stock_sample_tokens
-        is_compiled = hasattr(runner.sampler, "_orig_mod")
+        # With that variable, compiling after warm-up is an error, and warm-up tries only a few settings.
+        may_compile = os.environ.get("VLLM_FULL_WARMUP", "").strip().lower() not in ("1", "true")
+        is_compiled = may_compile and hasattr(runner.sampler, "_orig_mod")
         processors = [each for each in runner.input_batch.logitsprocs.all if type(each).__name__ not in _BUILT_IN]
         compiled = runner._compile if is_compiled else lambda function: function
         self.sampler = Sampler(runner.vllm_config, runner.device, compiled, processors)
@@ -115,7 +118,9 @@ class StepSampling:
             yield Row(name, request, position=-1)
             return
         position = length - len(request.prompt)
-        tokens = request.tokens(record, position, drafts) if request.reads_output else None
+        # The runner's dummy requests start by decoding, with no token before.
+        has_history = position == 0 or record.output_token_ids or request.unread
+        tokens = request.tokens(record, position, drafts) if request.reads_output and has_history else None
         for taken in range(len(drafts) + 1):
             before = None if tokens is None else tokens[: length + taken]
             yield Row(name, request, position + taken, before, None if grammar is None else grammar[taken])

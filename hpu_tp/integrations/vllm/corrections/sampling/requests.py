@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _GREEDY_BELOW = 1e-5  # As in vLLM.
+_LEAST_TOP_P = 1e-30  # A smaller one could become 0 on the device, and keep no token.
 _KEPT_STATES = 32  # More tokens than one request has in flight, drafts included.
 
 
@@ -22,6 +23,7 @@ class Request:
         self.greedy = params.temperature < _GREEDY_BELOW
         self.temperature = 1.0 if self.greedy else params.temperature
         self.top_k = params.top_k if 0 < params.top_k < vocabulary else vocabulary
+        self.top_p = max(params.top_p, _LEAST_TOP_P)
         self.is_limited = self.top_k < vocabulary or params.top_p < 1
         self.min_p_gap = -self.temperature * math.log(params.min_p) if params.min_p else math.inf
         self.is_penalised = bool(params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1)

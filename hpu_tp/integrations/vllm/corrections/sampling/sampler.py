@@ -29,6 +29,7 @@ class Sampler:
         self._config = vllm_config
         self._mode: str = vllm_config.model_config.logprobs_mode
         self._tables = Tables(device)
+        self._most_rows: int = vllm_config.scheduler_config.max_num_seqs
         # Each is compiled alone, since one graph for all would be compiled again for each mix of settings.
         self._compiled = functools.cache(compiled)
 
@@ -107,7 +108,8 @@ class Sampler:
                 continue
             # A processor keeps its state by row, and the rows differ in each call. So it meets them all anew.
             added = [(at, row.request.params, row.request.prompt, row.output.tolist()) for at, row in enumerate(rows)]
-            removed = range(len(rows), self._config.scheduler_config.max_num_seqs)
+            self._most_rows = max(self._most_rows, len(rows))
+            removed = range(len(rows), self._most_rows)
             processor.update_state(SimpleNamespace(batch_size=len(rows), added=added, removed=removed, moved=[]))
             scale = self._temperature(rows) if after_temperature else 1.0
             logits = processor.apply(logits.float() / scale) * scale
@@ -124,7 +126,7 @@ class Sampler:
         limits, sorts = None, False
         if top_ks := [request.top_k for request in requests if request.is_limited]:
             last_ranks = column("top_k", [request.top_k - 1 for request in requests], torch.int64)
-            limits = last_ranks, column("top_p", [request.params.top_p for request in requests])
+            limits = last_ranks, column("top_p", [request.top_p for request in requests])
             sorts = not self.avoids_sorting or max(top_ks) > on_device.CANDIDATES
         return self._compiled(on_device.drawn)(
             logits,
