@@ -44,7 +44,7 @@ class NgramDrafts(Part):
 
     def describe(self) -> str:
         if self._why_no_drafts:
-            return f"No draft is used, since they give wrong tokens with {self._why_no_drafts}."
+            return f"No draft is used, since hpu_tp cannot make them right with {self._why_no_drafts}."
         return "Each draft is checked in its own place, whatever the request's settings."
 
     def _propose(self, stock: Callable[..., Any], sampled: list[list[int]], *args: Any, **kwargs: Any) -> Any:
@@ -130,4 +130,6 @@ def _why_no_drafts(runner: Any) -> str | None:
         return "LoRA"
     if runner.uses_mrope or runner.num_mamba_like_layers:
         return "this model's positions or recurrent layers"
+    if hasattr(runner, "use_async_spec_decode"):  # After 0.33, it judges drafts without calling `_run_sampling`.
+        return "this release's runner"
     return None

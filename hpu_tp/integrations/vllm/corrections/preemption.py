@@ -35,9 +35,10 @@ def _update_states(runner: Any, stock: Callable[[Any], bool], scheduler_output: 
         batch.condense(sorted(freed, reverse=True))
     returning = []
     for name, output_length in zip(scheduled.req_ids, scheduled.num_output_tokens, strict=True):
+        request = runner.requests[name]
+        del request.output_token_ids[output_length:]  # The scheduler has dropped any later ones.
         if name not in batch.req_id_to_index:
-            returning.append(runner.requests[name])
-            del runner.requests[name].output_token_ids[output_length:]  # The scheduler has dropped any later ones.
+            returning.append(request)
     batch_changed = stock(scheduler_output)
     for request in returning:
         if not request.output_token_ids:

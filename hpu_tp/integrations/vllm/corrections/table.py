@@ -78,14 +78,14 @@ _RUNNER_FAULTS: tuple[Fault, ...] = (
     Fault(
         "resumed_requests",
         "A request that was preempted, or sat out a step, gets wrong tokens.",
-        "0.19.1 and later; in part mended by 0.33",
+        "0.19.1 and later; in part mended in 0.30",
         "https://github.com/vllm-project/vllm-gaudi/pull/1848",
         "A request that is resumed in the very next step is right too.",
     ),
     Fault(
         "shared_prefixes",
         "A prompt reads a shared prefix before it is written, and the prefix cache keeps the damage.",
-        "0.19.1 and later; in part mended by 0.33",
+        "0.19.1 and later; in part mended after 0.33",
         "https://github.com/vllm-project/vllm-gaudi/pull/1918",
         "Prompts wait for the step's decodes too.",
     ),

@@ -17,7 +17,13 @@ from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.integrations.vllm.speedups.proof import Proof
 
 _RUNNER = "vllm_gaudi.v1.worker.hpu_model_runner"
-_OTHER_ATTENTION = ("interleaved_sliding_window", "model_has_chunked_attention", "uses_mrope", "num_mamba_like_layers")
+_OTHER_ATTENTION = (
+    "interleaved_sliding_window",
+    "model_has_chunked_attention",
+    "uses_mrope",
+    "num_mamba_like_layers",
+    "dsa_index_topk",
+)
 _UNUSED = {f"{kind}_block_{field}": None for kind in ("window", "chunked") for field in ("list", "usage", "groups")}
 
 
