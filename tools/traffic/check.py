@@ -40,7 +40,7 @@ def check(engine: ForkedEngine, requests: Sequence[Request]) -> Verdict:
         request = requests[answer.request]
         settings = {name: value for name, value in request.settings.items() if name not in played.unknown_settings}
         own_noise = noise[_seeds(settings)[answer.choice]] if "seed" in settings else None
-        found = []
+        found: list[str] = []
         for logits in possible_logits(engine.checkpoint.reference, request.prompt + answer.tokens):
             fault = fault_in(answer, request, settings, logits, own_noise, mode)
             if fault is None:
