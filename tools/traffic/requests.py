@@ -94,6 +94,6 @@ def _settings(choose: random.Random, room: int, speculating: bool) -> tuple[dict
     sometimes(0.2, "min_tokens", choose.randint(1, length))
     sometimes(0.1, "ignore_eos", True)
     sometimes(0.08, "thinking_token_budget", 0, 2, 5)
-    if "min_tokens" not in settings:
+    if "min_tokens" not in settings and not speculating:  # vLLM cuts a step's text at the string, but not its tokens.
         sometimes(0.08, "stop", ["ab"])
     return settings, ()
