@@ -133,9 +133,9 @@ def test_a_rank_reads_only_its_shard(folder, monkeypatch, expert_parallel, count
 def test_replication_logs_the_memory_it_adds(folder, caplog):
     with caplog.at_level("INFO", "hpu_tp"):
         sharded, full = (Shard(Checkpoint(folder), 1, 8, full_qk=full_qk) for full_qk in (False, True))
-    # For each of q and k, five eighths of a square and one scale.
-    assert (sharded.replicated_bytes, full.replicated_bytes) == (0, LAYERS * 2 * (32 * 32 * 5 // 8 + 1) * 4)
-    assert caplog.messages == ["The q/k factors take 0.01 MiB more on rank 1"]
+    # For each of q and k, five eighths of a square and a scale for each row.
+    assert (sharded.replicated_bytes, full.replicated_bytes) == (0, LAYERS * 2 * (32 * 32 * 5 // 8 + 32) * 4)
+    assert caplog.messages == ["The q/k factors take 0.02 MiB more on rank 1"]
 
 
 def test_a_rank_whose_vocabulary_is_all_padding(tmp_path):

@@ -47,7 +47,7 @@ BF16 = [Case(mode, "fused", "bfloat16") for mode in MODES]
 # Launches and collectives for each layer, then the other launches: one or two each for the embedding and the logits
 # gather, and one each for the final norm and for reordering the gathered logits.
 COUNTS = {
-    Case("stock", "split"): (9, 4, 6),
+    Case("fork", "split"): (9, 4, 6),
     Case("off", "split"): (9, 4, 6),
     Case("unguarded", "replicated"): (4, 2, 4),
     Case("safe", "fused"): (6, 3, 6),
@@ -55,7 +55,7 @@ COUNTS = {
     Case("auto", "fused"): (3, 3, 4),
     Case("auto", "adaptive"): (2, 2, 4),
     Case("auto", "adaptive", expert_parallel=True): (2, 2, 4),
-    Case("stock", "split", fp8_operands=True): (10, 4, 6),
+    Case("fork", "split", fp8_operands=True): (10, 4, 6),
     Case("unguarded", "replicated", fp8_operands=True): (6, 2, 4),
     Case("auto", "adaptive", fp8_operands=True): (2, 2, 4),
 }
