@@ -63,7 +63,7 @@ class TinyCheckpoint:
         self.path = str(folder)
         self.reference = _random_model(model)
         self.reference.save_pretrained(folder)
-        _write_tokenizer(folder, self.reference.config.eos_token_id)
+        _write_tokenizer(folder, dict(model.config).get("eos_token_id"))
         extra: dict[str, Any] = dict(_ONLY_FOR_VLLM) if model.family == "MiniMaxM2" else {}
         if model.fp8:
             extra["quantization_config"] = _quantization_config(model.fp8)

@@ -196,8 +196,8 @@ def random_prompts(seed, *lengths):
 @pytest.mark.parametrize(
     ("prompts", "free_blocks", "reset_after", "resumptions"),
     [
-        pytest.param(random_prompts(12, 121, 124), 3, None, [(128, 3)], id="out of blocks"),
-        pytest.param(random_prompts(7, 123, 124), 3, None, [(128, 1)], id="one token to compute again"),
+        pytest.param(random_prompts(12, 121, 124), 3, None, [(128, 4)], id="out of blocks"),
+        pytest.param(random_prompts(7, 123, 124), 3, None, [(128, 2)], id="two tokens to compute again"),
         pytest.param(PROMPTS, None, 3, [(0, 14)] * 2, id="reset of the cache"),
     ],
 )
@@ -208,7 +208,7 @@ def test_even_off_resumes_a_preempted_request_where_it_was(corrected, prompts, f
     for prompt, tokens in zip(prompts, answers, strict=True):
         assert len(tokens) == 10
         assert tokens == corrected.checkpoint.logprobs(prompt, tokens).argmax(-1).tolist()
-    assert "can resume a preempted request with wrong tokens" in corrected.status["resumed_requests"].why
+    assert corrected.status["resumed_requests"].on
 
 
 def generate_with_a_short_step(llm, prompts, settings, reset_after=None):

@@ -40,10 +40,13 @@ def generate(llm, settings, tokens, prompts=PROMPTS):
     return [list(output.outputs[0].token_ids) for output in outputs]
 
 
-def truncated_by_vllm(llm, *operands):
+def truncated_by_vllm(llm, logits, *limits):
+    """As it is, and with a stable sort. Which of equal tokens `top_p` keeps is otherwise up to the device's sort."""
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-    return apply_top_k_top_p_pytorch(*operands)
+    unstable = apply_top_k_top_p_pytorch(logits.clone(), *limits)
+    with mock.patch.object(torch.Tensor, "sort", lambda x, **options: torch.sort(x, stable=True, **options)):
+        return unstable, apply_top_k_top_p_pytorch(logits, *limits)
 
 
 @pytest.mark.parametrize("sorts", [False, True])
@@ -58,7 +61,9 @@ def test_top_k_and_top_p_keep_the_tokens_that_vllm_keeps_even_with_ties(served, 
 
     found = truncated(logits, top_k[:, None] - 1, top_p[:, None], sorts=sorts)
 
-    assert torch.equal(found, served().call(truncated_by_vllm, logits, top_k, top_p))
+    unstable, stable = served().call(truncated_by_vllm, logits, top_k, top_p)
+    assert torch.equal(found, stable)
+    assert torch.equal(found.sort().values, unstable.sort().values)
 
 
 @pytest.mark.parametrize("settings", [AGENT, {"temperature": 0.7}, {"top_p": 0.5}])

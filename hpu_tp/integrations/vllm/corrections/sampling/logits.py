@@ -72,8 +72,9 @@ def drawn(
 def truncated(logits: Tensor, last_rank: Tensor, top_p: Tensor, *, sorts: bool) -> Tensor:
     """Applies `top_k`, which is `last_rank` + 1, and then `top_p`.
 
-    Without a sort, a row's `top_k` must be at most CANDIDATES, unless it has neither limit. Ties fall as in vLLM:
-    `top_k` keeps all that equal its last token, however many, and `top_p` keeps the higher token ids first.
+    Without a sort, a row's `top_k` must be at most CANDIDATES, unless it has neither limit. As in vLLM, `top_k`
+    keeps all that equal its last token, however many, and `top_p` only as many as it needs. vLLM leaves it to the
+    device's sort which those are. Here they are the higher token ids, as with a stable sort.
     """
     best = logits.sort(descending=True).values if sorts else logits.topk(CANDIDATES).values
     width = best.shape[1]
