@@ -2,6 +2,7 @@
 
 import os
 
+from hpu_tp.errors import InputError
 from hpu_tp.integrations.vllm.hook_points import logger
 from hpu_tp.settings import PREFIX, Settings, given_values, is_setting
 
@@ -18,5 +19,14 @@ def register() -> None:
         return
     from hpu_tp.integrations.vllm.plugin import install
 
-    # The way back must work whatever the other variables hold.
-    install(Settings(mode="off") if switches.get("mode") == "off" else Settings.from_env())
+    install(_way_back(ours) if switches.get("mode") == "off" else Settings.from_env())
+
+
+def _way_back(variables: dict[str, str]) -> Settings:
+    """`off` must start whatever the other variables hold. It heeds only the watchdog's, to tell whose a hang is."""
+    name = f"{PREFIX}WATCHDOG"
+    try:
+        return Settings(mode="off", **given_values({name: variables.get(name, "")}))
+    except InputError as error:
+        logger.warning("hpu_tp starts no watchdog: %s", error)
+        return Settings(mode="off")

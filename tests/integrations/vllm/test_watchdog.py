@@ -54,10 +54,10 @@ def begin_to_generate(llm):
     llm.generating.start()
 
 
-@pytest.mark.parametrize("lazy", [True, False], ids=["lazy", "compile"])
-def test_an_idle_engine_is_not_hung_and_a_stuck_one_is(own_engine, monkeypatch, tmp_path, lazy):
+@pytest.mark.parametrize(("mode", "lazy"), [("auto", True), ("auto", False), ("off", True)])
+def test_an_idle_engine_is_not_hung_and_a_stuck_one_is(own_engine, monkeypatch, tmp_path, mode, lazy):
     monkeypatch.setattr(ranks, "ANSWER_SECONDS", 60)
-    served = own_engine(mode="auto", lazy=lazy, model=TinyModel(layers=1), env={"HPU_TP_WATCHDOG": "86400"})
+    served = own_engine(mode=mode, lazy=lazy, model=TinyModel(layers=1), env={"HPU_TP_WATCHDOG": "86400"})
     (folder,) = set(served.on_workers(set_traps, tmp_path))
     assert served.generate(PROMPTS[:1], 1).error < 1e-4
     assert not hang_in(folder, "no rank is out of step")
