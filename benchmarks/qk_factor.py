@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 
-from hpu_tp.checks.bench.timing import MICROSECONDS, interleaved, timed
+from hpu_tp.checks.bench.rank import interleaved
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.models.qk_factor import AT_ONCE, FP8, Projection, QkFactor, Rounded, fill, on_host, unrounded
 from hpu_tp.models.qk_norm import QkNorm
@@ -81,8 +81,8 @@ def extra_time() -> Iterator[Measured]:
 
     for tokens in (1, 4, 16, 64):
         steps = {name: functools.partial(step, name, _random(tokens)) for name in ("shard", "whole", "factor")}
-        trials = {name: timed(run, MICROSECONDS / len(layers), clock=time.thread_time) for name, run in steps.items()}
-        taken = {name: statistics.median(times) for name, times in interleaved(trials, rounds=11).items()}
+        samples = interleaved(steps, rounds=11, clock=time.thread_time)
+        taken = {name: 1e3 * statistics.median(times) / len(layers) for name, times in samples.items()}
         ours, theirs = taken["factor"] - taken["shard"], taken["whole"] - taken["shard"]
         yield Measured(f"{tokens} tokens, a layer's extra {ours:,.0f} µs over {theirs:,.0f}", ours / theirs, 0.65)
 

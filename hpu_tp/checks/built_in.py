@@ -85,15 +85,14 @@ class Variant(Struct, frozen=True):
         return ModelOptions(qk_norm=self.qk_norm, qk_norm_tokens=tokens, layer_marks=self.layer_marks, **others)
 
 
-FORK, FORK_FUSED, UNGUARDED = "fork", "fork_fused", "unguarded"
-SAFE_FUSED, SAFE_ADAPTIVE, AUTO_ADAPTIVE = "safe_fused", "safe_adaptive", "auto_adaptive"
+FORK, UNGUARDED, SAFE_FUSED, AUTO_ADAPTIVE = "fork", "unguarded", "safe_fused", "auto_adaptive"
 VARIANTS = {
     FORK: Variant("fork", "split"),
     "fork_no_layer_marks": Variant("fork", "split", layer_marks=False),
-    FORK_FUSED: Variant("fork", "fused"),
+    "fork_fused": Variant("fork", "fused"),
     UNGUARDED: Variant("unguarded", "replicated"),  # vllm-fork PR 2228.
     SAFE_FUSED: Variant("safe", "fused"),
-    SAFE_ADAPTIVE: Variant("safe", "adaptive"),
+    "safe_adaptive": Variant("safe", "adaptive"),
     AUTO_ADAPTIVE: Variant("auto", "adaptive"),
 }
 

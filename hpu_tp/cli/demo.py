@@ -1,6 +1,5 @@
 """hpu-tp demo"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,7 +15,7 @@ def demo(
     layers: shared.Layers = None,
     tp: Annotated[int, typer.Option(metavar="N", help="Tensor-parallel ranks.")] = 2,
     model: shared.Model = None,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results here.")] = None,
+    json: shared.JsonFile = None,
     dtype: Annotated[Dtype, typer.Option(case_sensitive=False, help="Of weights and activations.")] = Dtype.float32,
     expert_parallel: shared.ExpertParallel = False,
     no_bridge: Annotated[bool, typer.Option("--no-bridge", help="Run on plain gloo, with no launches.")] = False,

@@ -17,6 +17,7 @@ from hpu_tp.checks.vllm_engine import EngineChoice, Launcher
 from hpu_tp.cli.outputs import checkpoint_files
 from hpu_tp.cli.progress import progress_bar
 from hpu_tp.errors import InputError
+from hpu_tp.launch.scratch import unwinding_on_signals
 from hpu_tp.settings import Mode, QkNorm, Settings, given_values
 from hpu_tp.version import is_emulated
 
@@ -33,56 +34,48 @@ class Dtype(str, Enum):
     bfloat16 = "bfloat16"
 
 
-Command = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[-- COMMAND...]",
-        help="With --vllm, the options of `vllm serve`. Otherwise your own workload, in place of the built-in "
-        "MiniMax-M2: any command, or a .py script to run on N ranks.",
-    ),
-]
-VllmModel = Annotated[
-    str | None, typer.Option("--vllm", metavar="MODEL", help="Run this model on your own vLLM. Its options follow --.")
-]
 Emulate = Annotated[bool, typer.Option("--emulate", help="Run on the emulator instead of a Gaudi.")]
-Nproc = Annotated[int, typer.Option("--nproc", "--tp", metavar="N", help="Ranks, for MiniMax-M2 or a .py script.")]
-OutputFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Compare this file that the command writes, not what it prints.")
-]
+JsonFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results here.")]
 Model = Annotated[Path | None, typer.Option(metavar="DIR", help="A checkpoint, in place of a narrow random one.")]
 Layers = Annotated[int | None, typer.Option(metavar="N", help="Layers to run: by default 62, or all of --model's.")]
-DtypeOption = Annotated[Dtype | None, typer.Option(case_sensitive=False, help="Of MiniMax-M2. Default: float32.")]
 ExpertParallel = Annotated[bool, typer.Option("--expert-parallel", help="Give each rank whole experts.")]
-NoReference = Annotated[
-    bool, typer.Option("--no-reference", help="Skip unsharded maths, for a model too large for it.")
-]
-NoOff = Annotated[
-    bool, typer.Option("--no-off", "--no-stock", help="Skip mode off, where rounding changes the generated text.")
-]
-Timeout = Annotated[
-    float | None,
-    typer.Option(metavar="S", help="A hang is S seconds without progress. For vLLM or a command, a run over S."),
-]
-Tolerance = Annotated[float | None, typer.Option(metavar="X", help="The error allowed to changed arithmetic.")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
     """The fields are the options."""
 
-    command: Command = None
-    vllm: VllmModel = None
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- COMMAND...]",
+            help="With --vllm, the options of `vllm serve`. Otherwise your own workload, in place of the built-in "
+            "MiniMax-M2: any command, or a .py script to run on N ranks.",
+        ),
+    ] = None
+    vllm: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Run this model on your own vLLM. Its options follow --.")
+    ] = None
     emulate: Emulate = False
-    nproc: Nproc = 2
-    output: OutputFile = None
+    nproc: Annotated[int, typer.Option("--nproc", "--tp", metavar="N", help="Ranks, for MiniMax-M2 or a script.")] = 2
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Compare this file that the command writes, not what it prints.")
+    ] = None
     model: Model = None
     layers: Layers = None
-    dtype: DtypeOption = None
+    dtype: Annotated[Dtype | None, typer.Option(case_sensitive=False, help="Of MiniMax-M2. Default: float32.")] = None
     expert_parallel: ExpertParallel = False
-    no_reference: NoReference = False
-    no_off: NoOff = False
-    timeout: Timeout = None
-    tolerance: Tolerance = None
+    no_reference: Annotated[
+        bool, typer.Option("--no-reference", help="Skip unsharded maths, for a model too large for it.")
+    ] = False
+    no_off: Annotated[
+        bool, typer.Option("--no-off", "--no-stock", help="Skip mode off, where rounding changes the generated text.")
+    ] = False
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="S", help="A hang is S seconds without progress. For vLLM or a command, a run over S."),
+    ] = None
+    tolerance: Annotated[float | None, typer.Option(metavar="X", help="The error allowed to other arithmetic.")] = None
 
     def __post_init__(self) -> None:
         check_count("--layers", self.layers, MAX_LAYERS)
@@ -118,7 +111,6 @@ class Choice:
     def verifier(self, boldest: Mode, *, usual_norm: str | None = None) -> Iterator["Verifier"]:
         """Runs the baselines, under a progress bar. HPU_TP_QK_NORM overrides `usual_norm`."""
         from hpu_tp.checks.verify.verifier import Verifier
-        from hpu_tp.launch.scratch import unwinding_on_signals
 
         qk_norm = given_values().get("qk_norm", usual_norm or Settings().qk_norm)
         with unwinding_on_signals(), contextlib.ExitStack() as stack:

@@ -1,41 +1,52 @@
 """Every figure at a small size. Times are only checked to be there."""
 
-import pkgutil
+import contextlib
+import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from hpu_tp.checks.bench import figures, timing
-from hpu_tp.checks.bench.rank import check_equal, steps
-from hpu_tp.checks.bench.results import Spread, percentile
+from hpu_tp.checks.bench import figures, rank
+from hpu_tp.checks.bench.rank import BenchRequest, check_equal, interleaved
+from hpu_tp.checks.bench.results import Spread, Table
 from hpu_tp.checks.built_in import AUTO_ADAPTIVE, VARIANTS, BuiltIn
 from hpu_tp.errors import HpuTpError
 from hpu_tp.watchdog import watch as watchdog
 from tests.ranks import run_on_ranks
 
 LAYERS = 2
-FIGURES = figures.FIGURES
 COUNTING = {"PT_HPU_ENABLE_CACHE_METRICS": "1"}
 
 
+@pytest.fixture(autouse=True)
+def nothing_measured_yet():
+    figures._measure.cache_clear()
+
+
 def small(backend="emulator", layers=LAYERS):
-    return figures.Session(backend, BuiltIn(None, layers), tp_sizes=(2,), batch=2, rounds=2)
+    return BenchRequest(backend, BuiltIn(None, layers), tp_sizes=(2,), batch=2, rounds=2)
 
 
 def bench(chosen, names):
-    report = figures.run_bench(chosen, {name: FIGURES[name] for name in names}, lambda *_: None)
+    report = figures.run_bench(chosen, names, None, lambda *_: None)
     assert report.failures == {}
     return report.figures
 
 
-def measure_here(asked):
-    return pkgutil.resolve_name(asked.measure)(asked)
+def jobs_done_by(run):
+    return lambda work, asked, *_: SimpleNamespace(finish=lambda: run(work, asked))
+
+
+def measure_here(work, asked):
+    rank.joined_world = contextlib.nullcontext
+    return next(work(asked))
 
 
 def in_these_ranks(plans):
     """Runs all the jobs here, which saves starting ranks for each."""
-    figures.run_ranks = lambda asked: [measure_here(asked)]
+    figures.Job = jobs_done_by(lambda work, asked: [measure_here(work, asked)])
     return {name: figure for chosen, names in plans for name, figure in bench(chosen, names).items()}
 
 
@@ -84,16 +95,19 @@ def test_the_gaudi_figure_runs_on_the_emulator_and_is_not_passed_off_as_a_gaudis
 
 
 def test_a_real_bridge_is_labelled_as_one_and_the_worst_rank_counts(monkeypatch):
-    reports = [{"row": {"column": taken}} for taken in ([1, 5], [3, 2])]
-    monkeypatch.setattr(figures, "run_ranks", lambda *_: reports)
-    session = small("gaudi")
-    assert session.measure(steps) == {"row": {"column": [3, 5]}}
-    assert (session.timed, session.counted) == ("timed-on-Gaudi", "counted-on-Gaudi")
-    assert small().timed == "timed-on-CPU"
+    def run(work, asked):
+        row = {"ms": "fork", "fork": "recipes"}
+        return [{name: {column: taken} for name, column in row.items()} for taken in ([1, 5], [3, 2])]
+
+    monkeypatch.setattr(figures, "Job", jobs_done_by(run))
+    (timed,), (counted,) = (figure.tables for figure in bench(small("gaudi"), ["device", "launches"]).values())
+    assert timed.rows["fork"]["step p50, ms"] == Spread(4, 3.5, 4.5, 2)
+    assert (timed.source, counted.source) == ("timed-on-Gaudi", "counted-on-Gaudi")
+    assert bench(small(), ["device"])["device"].tables[0].source == "timed-on-CPU"
 
 
 def test_graphs_are_counted_in_fresh_processes(monkeypatch):
-    monkeypatch.setattr(figures, "run_ranks", lambda asked: run_on_ranks(measure_here, 2, asked))
+    monkeypatch.setattr(figures, "Job", jobs_done_by(lambda *job: run_on_ranks(measure_here, 2, *job)))
     figure = bench(small(layers=3), ["graphs"])["graphs"]
     # auto's: the embedding, the first attention, any later attention, the MoE, the final norm, the logits, their order.
     assert medians(figure) == {"graphs": [11, 9, 8, 7]}
@@ -103,8 +117,8 @@ def test_a_failed_figure_costs_no_other(monkeypatch):
     def die(*_):
         raise HpuTpError("a rank died")
 
-    monkeypatch.setattr(figures, "run_ranks", die)
-    report = figures.run_bench(small(), {name: FIGURES[name] for name in ("launches", "thresholds")}, lambda *_: None)
+    monkeypatch.setattr(figures, "Job", jobs_done_by(die))
+    report = figures.run_bench(small(), ["launches", "thresholds"], None, lambda *_: None)
     assert (report.failures, list(report.figures)) == ({"launches": "a rank died"}, ["thresholds"])
 
 
@@ -115,15 +129,16 @@ def test_times_of_wrong_answers_are_refused():
 
 def test_the_variants_take_turns_and_warm_ups_are_dropped():
     order = []
-    trials = {name: lambda name=name: order.append(name) or len(order) for name in "abc"}
-    assert timing.interleaved(trials, rounds=2) == {"a": [6, 8], "b": [4, 9], "c": [5, 7]}
-    assert "".join(order) == "abcbcacab"
+    actions = {name: lambda name=name: order.append(name) for name in "abc"}
+    clock = itertools.accumulate(itertools.count())  # The nth action takes 2n - 1 seconds.
+    samples = interleaved(actions, rounds=2, clock=lambda: next(clock))
+    assert samples == {"a": [15e3, 19e3], "b": [17e3, 21e3], "c": [13e3, 23e3]}
+    assert "".join(order) == "abcbcacababc"
 
 
 def test_spreads():
-    assert Spread.of([5, 1, 3, 2, 4]) == Spread(3, 2, 4, 5)
-    assert Spread.of([7]) == Spread(7, 7, 7, 1)
-    assert percentile(range(101), 99) == 99
+    table = Table.of("", "estimated", {"row": {"five": [5, 1, 3, 2, 4], "one": [7]}})
+    assert table.rows == {"row": {"five": Spread(3, 2, 4, 5), "one": Spread(7, 7, 7, 1)}}
 
 
 def is_recorded(folder, opts_out):

@@ -11,6 +11,7 @@ from hpu_tp.analysis.events import Stack
 from hpu_tp.checks.bench import figures
 from hpu_tp.checks.bench.results import BenchReport, Figure, Table
 from hpu_tp.checks.built_in import VARIANTS
+from hpu_tp.cli.bench import FIGURES
 from hpu_tp.plans.probe_file import Case, Costs, Probe, save_probe
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "performance.md").read_text()
@@ -66,14 +67,14 @@ def test_a_probe_gives_the_values_to_export(run, monkeypatch):
 def test_an_installed_bridge_is_used_and_a_failure_is_reported(run, monkeypatch, extra, backend, names):
     asked = []
 
-    def run_bench(session, chosen, _show):
-        asked.append((session.backend, session.tp_sizes, session.batch, tuple(chosen)))
+    def run_bench(request, chosen, _probe, _show):
+        asked.append((request.backend, request.model.dtype, request.tp_sizes, request.batch, tuple(chosen)))
         return BenchReport("", {}, {"device": "a rank died"})
 
     monkeypatch.setattr(bridge, "installed", lambda: True)
     monkeypatch.setattr(figures, "run_bench", run_bench)
     status, _, err = run(*documented("--batch"), *extra)
-    assert asked == [(backend, (8,), 32, names)]
+    assert asked == [(backend, "float32" if extra else "bfloat16", (8,), 32, names)]
     assert (status, "device: a rank died" in err) == (1, True)
     assert json.loads(Path("gaudi.json").read_text())["failures"] == {"device": "a rank died"}
 
@@ -103,5 +104,5 @@ def test_bad_input(run, arguments, message):
 
 def test_the_help_and_the_manual_name_every_figure(run):
     _, out, _ = run("bench", "--help")
-    for name in figures.FIGURES:
+    for name in FIGURES:
         assert name in out and f"`{name}`" in MANUAL

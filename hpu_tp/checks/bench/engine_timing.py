@@ -87,8 +87,7 @@ def time_batch(engine: Engine, batch: int, prompt_tokens: int, rounds: int) -> B
     # The probe keeps the host from running ahead, so it has a round of its own.
     engine.on_workers(_start_probe)
     decode(_PROBED_TOKENS)
-    host, wait = engine.on_workers(_end_probe)[0]
-    mode = engine.on_workers(_mode_in_force)[0]
+    host, wait, mode = engine.on_workers(_end_probe)[0]
     return BatchTimes(batch, [each.steps for each in taken], [each.first_token for each in taken], host, wait, mode)
 
 
@@ -170,8 +169,11 @@ def _start_probe(worker: Any) -> None:
     worker.hpu_tp_probe = _Probe(worker.model_runner)
 
 
-def _end_probe(worker: Any) -> tuple[float, float]:
-    return vars(worker).pop("hpu_tp_probe").end()
+def _end_probe(worker: Any) -> tuple[float, float, Mode]:
+    from hpu_tp.integrations.vllm.status import mode_in_force
+
+    host, wait = vars(worker).pop("hpu_tp_probe").end()
+    return host, wait, mode_in_force(Settings.from_env())
 
 
 def facts_of(engine: Engine, prompt_tokens: int) -> EngineFacts:
@@ -219,9 +221,3 @@ def _corrected_faults(worker: Any) -> list[str]:
 
 def _bridge_of(_worker: object) -> tuple[bridge.State, str | None]:
     return bridge.state(), bridge.device_name()
-
-
-def _mode_in_force(_worker: object) -> Mode:
-    from hpu_tp.integrations.vllm.status import mode_in_force
-
-    return mode_in_force(Settings.from_env())

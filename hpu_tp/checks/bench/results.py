@@ -2,11 +2,10 @@
 
 import os
 import platform
-import statistics
-from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Literal
 
+import numpy as np
 from msgspec import Struct
 
 import hpu_tp
@@ -24,15 +23,6 @@ class Spread(Struct, frozen=True):
     high: float
     samples: int
 
-    @classmethod
-    def of(cls, samples: Sequence[float]) -> "Spread":
-        low, median, high = (percentile(samples, share) for share in (25, 50, 75))
-        return cls(median, low, high, len(samples))
-
-
-def percentile(samples: Sequence[float], share: int) -> float:
-    return statistics.quantiles(samples, n=100, method="inclusive")[share - 1] if len(set(samples)) > 1 else samples[0]
-
 
 class Table(Struct, frozen=True):
     """`rows` maps each row's name to its cells, by column."""
@@ -43,7 +33,11 @@ class Table(Struct, frozen=True):
 
     @classmethod
     def of(cls, title: str, source: Source, samples: Samples) -> "Table":
-        rows = {row: {column: Spread.of(taken) for column, taken in cells.items()} for row, cells in samples.items()}
+        rows: dict[str, dict[str, Spread]] = {row: {} for row in samples}
+        for row, cells in samples.items():
+            for column, taken in cells.items():
+                low, median, high = np.percentile(taken, (25, 50, 75)).tolist()
+                rows[row][column] = Spread(median, low, high, len(taken))
         return cls(title, source, rows)
 
 

@@ -6,8 +6,10 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hpu_tp.checks.bench.engine_timing import BatchTimes, EngineFacts, TimingRequest, time_engine
-from hpu_tp.checks.bench.results import BenchReport, Figure, Samples, Table, describe_machine, percentile
+from hpu_tp.checks.bench.results import BenchReport, Figure, Samples, Table, describe_machine
 from hpu_tp.checks.verify.answers import agreement, answers_in
 from hpu_tp.checks.verify.resident import named
 from hpu_tp.checks.vllm_engine import Launcher
@@ -104,13 +106,16 @@ def _figure(found: Mapping[str, _Timed], chosen: Mapping[str, dict[str, str]]) -
     tables = [
         table(f"Time per token, ms: {facts.workload}", _means),
         table(f"Times as fast as {baseline}", lambda times: [usual[times.batch] / mean for mean in _means(times)]),
-        table("Time per token at the 99th percentile, ms", _p99),
+        table("Time per token at the 99th percentile, ms", lambda times: [np.percentile(np.hstack(times.steps), 99)]),
         table("Time to the first token, ms", lambda times: times.first_tokens),
         table("Share of a step in which the host waits for the device, %", lambda times: [100 * _waiting(times)]),
     ]
     notes = [f"The answers of {name} are wrong. {why}" for name, why in wrong.items()]
     for name, timed in found.items():
-        limits = [f"the {_limit(times)} at batch {times.batch}" for times in timed.batches]
+        limits = []
+        for times in timed.batches:
+            limit = "device" if _waiting(times) >= _LEAST_WAIT else "host"
+            limits.append(f"the {limit} at batch {times.batch}")
         notes.append(f"With {name}, the limit is {', '.join(limits)}.")
     for name, timed in found.items():
         settings = Settings.from_env(os.environ | chosen[name])
@@ -140,13 +145,5 @@ def _means(times: BatchTimes) -> list[float]:
     return [statistics.mean(steps) for steps in times.steps]
 
 
-def _p99(times: BatchTimes) -> list[float]:
-    return [percentile([step for steps in times.steps for step in steps], 99)]
-
-
 def _waiting(times: BatchTimes) -> float:
     return times.wait / (times.host + times.wait)
-
-
-def _limit(times: BatchTimes) -> str:
-    return "device" if _waiting(times) >= _LEAST_WAIT else "host"
