@@ -4,10 +4,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
+from hpu_tp.checks.doctor.checkup import examine
 from hpu_tp.checks.vllm_engine import EngineChoice
 from hpu_tp.cli.outputs import check_outputs, write_json
 from hpu_tp.errors import InputError
+from hpu_tp.reports.doctor import render
 from hpu_tp.settings import Settings
 
 
@@ -27,11 +30,6 @@ def doctor(
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report here.")] = None,
 ) -> None:
     """Show the effective mode and versions, and find what is wrong with the flags, the host or the plan."""
-    from rich.console import Console
-
-    from hpu_tp.checks.doctor import examine
-    from hpu_tp.reports.doctor import render
-
     script = engine = None
     if vllm:
         engine = EngineChoice(vllm, tuple(arguments or ()))

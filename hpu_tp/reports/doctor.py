@@ -5,7 +5,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from hpu_tp.checks.doctor import Checkup
+from hpu_tp.checks.doctor.checkup import Checkup
 from hpu_tp.settings import PREFIX
 
 

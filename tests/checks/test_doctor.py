@@ -8,17 +8,13 @@ import sys
 import pytest
 
 from hpu_tp.bridge import State
-from hpu_tp.checks.doctor import (
-    LoadedBridge,
-    conflicting_flags,
-    examine,
-    fatal_flags,
-    host_findings,
-    late_flags,
-    slow_flags,
-    unreadable_flags,
-    vllm_findings,
-)
+from hpu_tp.checks.doctor.checkup import examine
+from hpu_tp.checks.doctor.flags import conflicting_flags, fatal_flags, slow_flags, unreadable_flags
+from hpu_tp.checks.doctor.host import host_findings
+from hpu_tp.checks.doctor.loading import LoadedBridge
+from hpu_tp.checks.doctor.script import late_flags
+from hpu_tp.checks.doctor.vllm import vllm_findings
+from hpu_tp.checks.vllm_engine import EngineChoice
 from hpu_tp.errors import InputError
 from hpu_tp.settings import Settings
 from tests import manual
@@ -74,7 +70,7 @@ def test_a_killed_doctor_leaves_nothing_behind(tmp_path):
 
 
 def test_the_page_explains_every_rule():
-    source = (ROOT / "hpu_tp/checks/doctor.py").read_text()
+    source = "".join(path.read_text() for path in (ROOT / "hpu_tp/checks/doctor").glob("*.py"))
     rules = set(re.findall(r'"([a-z]+(?:-[a-z0-9]+)+)"', source)) - set(examine(emulate=False, environ={}).versions)
     assert "plugin-dropped" in rules
     assert rules <= set(re.findall(r"`([\w-]+)`", manual.section("tools", "doctor")))
@@ -281,3 +277,9 @@ def test_finds_plugins_that_the_allow_list_drops(findings_with_vllm, allowed, dr
     finding, *_ = findings_with_vllm({"HPU_TP_MODE": "safe", "VLLM_PLUGINS": allowed})
     assert finding.reason.endswith(f"leaves out {dropped}.")
     assert findings_with_vllm({"HPU_TP_MODE": "safe", "VLLM_PLUGINS": finding.remedy.split()[-1]}) == []
+
+
+def test_a_vllm_that_would_find_no_device_does_not_hide_the_dropped_plugin(findings_with_vllm):
+    env = {"HPU_TP_MODE": "safe", "VLLM_PLUGINS": "hpu_tp"}
+    checkup = examine(emulate=False, engine=EngineChoice("model"), environ=env)
+    assert summary(checkup.findings) == [("problem", "plugin-dropped"), ("note", "no-bridge")]

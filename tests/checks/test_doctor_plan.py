@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from hpu_tp.bridge import State
-from hpu_tp.checks import doctor
-from hpu_tp.checks.doctor import LoadedBridge
+from hpu_tp.checks.doctor import checkup as doctor
+from hpu_tp.checks.doctor.loading import LoadedBridge
 from hpu_tp.plans.plan_file import ReplayApproval, load_plan, save_plan
 
 PLAN = Path(__file__).parents[1] / "plans" / "stored" / "plan-2.json"

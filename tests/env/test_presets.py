@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hpu_tp import emulator
-from hpu_tp.checks.doctor import unreadable_flags
+from hpu_tp.checks.doctor.flags import unreadable_flags
 from hpu_tp.settings import Settings
 
 PRESETS = Path(__file__).parents[2] / "env"

@@ -4,14 +4,27 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from hpu_tp.checks.doctor.remark import Remark
 
-def governors(root: Path) -> set[str]:
+
+def host_findings(root: Path) -> Iterator[Remark]:
+    if slow := sorted(_governors(root) - {"performance"}):
+        reason = f"The CPU governor is {' and '.join(slow)}. With performance, a Gaudi 2 user decoded 69% faster."
+        yield Remark("note", "cpu-governor", reason, "On the host, as root: cpupower frequency-set -g performance")
+    if quota := _cpu_quota(root):
+        reason = (
+            f"A quota limits this container to {quota:g} CPUs. Once it is used up, every rank is stopped for a time."
+        )
+        yield Remark("note", "cpu-quota", reason, "Remove the CPU limit, and keep the request.")
+
+
+def _governors(root: Path) -> set[str]:
     """Those of the CPUs that this process may use. A virtual machine often shows none."""
     cpus = root / "sys/devices/system/cpu"
     return {word for cpu in os.sched_getaffinity(0) for word in _words(cpus / f"cpu{cpu}/cpufreq/scaling_governor")}
 
 
-def cpu_quota(root: Path) -> float | None:
+def _cpu_quota(root: Path) -> float | None:
     """The tightest quota, in CPUs, of this process's control group and those above it."""
     quotas = []
     for group in _cpu_groups(root):
