@@ -18,7 +18,7 @@ from typing import Any, NoReturn, TypeVar
 
 from msgspec import Struct
 
-from hpu_tp.errors import InputError
+from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.job import Job, Report, Request
 from hpu_tp.launch.rank_main import RANK_VARIABLE
 
@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 MOST_LOGPROBS = 20
 _LOG_VARIABLE = "_HPU_TP_VLLM_LOG"
 _WORKERS_ERROR = re.compile(r"\bERROR\b.*?\] (\S*(?:Error|Exception): .*)")
-_OWN_ERROR = re.compile(r"^\S*(?:Error|Exception): .*", re.MULTILINE)
+_OWN_ERROR = re.compile(r"^(?:\[rank\d+\]: )?(\S*(?:Error|Exception): .*)", re.MULTILINE)
 _REQUIRED = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Otherwise the engine steps by itself, and timing decides each batch.
     "VLLM_SKIP_WARMUP": "true",  # A first pass over the requests warms the buckets that they use, and no others.
@@ -84,6 +84,16 @@ class Launcher:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 env |= {"VLLM_DP_MASTER_IP": "127.0.0.1", "VLLM_DP_MASTER_PORT": str(free.getsockname()[1])}
         return Job(work, request, nproc=self._replicas, emulate=False, env=env, own_ranks=True)
+
+    @contextlib.contextmanager
+    def naming_causes(self) -> Iterator[None]:
+        """For a job whose failure is raised."""
+        try:
+            yield
+        except InputError:
+            raise
+        except HpuTpError as error:
+            raise HpuTpError(self.cause_of_failure() or str(error)) from None
 
     def cause_of_failure(self) -> str | None:
         """Of the last job. A worker's error comes first, since the engine's own only says that a worker has failed."""

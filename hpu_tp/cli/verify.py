@@ -1,5 +1,6 @@
 """hpu-tp verify"""
 
+import os
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
@@ -41,7 +42,7 @@ def verify(
     """Check that a mode or a plan gives the same answers as mode off, and does not hang."""
     from hpu_tp.reports.verify import junit_xml, render_checks, title
 
-    check_outputs({"--junit": junit}, [plan, *shared.files_of(options)])
+    check_outputs({"--junit": junit}, [plan, os.environ.get("HPU_TP_PLAN"), *shared.files_of(options)])
     _note_unfinished(junit, "it was interrupted")  # Last night's file must not pass for tonight's.
     try:
         shared.check_count("--repeats", repeats)

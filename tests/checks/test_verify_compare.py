@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,6 @@ from safetensors.torch import save_file
 from hpu_tp.checks.verify.compare import Baseline, closeness
 from hpu_tp.checks.verify.outputs import Piece, parse_text, read_file
 from hpu_tp.checks.verify.verifier import judge_memory
-from hpu_tp.errors import HpuTpError
 
 LOGITS = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32)
 
@@ -157,8 +158,7 @@ def test_output_files_are_compared_by_their_content(tmp_path, suffix):
 def test_a_damaged_output_file_gets_one_line(tmp_path, suffix, damage):
     WRITERS[suffix](torch.arange(40.0), path := tmp_path / f"out.{suffix}")
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(HpuTpError, match=r"\Acannot read .*\Z"):
-        read_file(path)
+    assert re.fullmatch("cannot read .*", read_file(path))
 
 
 def test_a_zero_byte_is_not_taken_for_a_number():
@@ -177,8 +177,7 @@ def test_tokens_beside_the_logits_do_not_dilute_their_error(tmp_path):
 
 def test_an_output_file_is_never_unpickled(tmp_path):
     torch.save(Baseline({}, {}), tmp_path / "out.pt")
-    with pytest.raises(HpuTpError, match="cannot read"):
-        read_file(tmp_path / "out.pt")
+    assert read_file(tmp_path / "out.pt").startswith("cannot read")
 
 
 @pytest.mark.parametrize(("mib", "flat"), [([100, 300, 301, 302], True), ([100, 300, 310, 320], False)])

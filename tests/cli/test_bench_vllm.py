@@ -11,16 +11,17 @@ from hpu_tp.checks import vllm_engine
 from hpu_tp.checks.bench.engine_timing import BatchTimes, EngineFacts
 from hpu_tp.checks.verify.answers import Answer, as_arrays
 from hpu_tp.checks.verify.resident import Results
-from hpu_tp.errors import HpuTpError
+from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.settings import Settings, given_values
 
+PLAN = str(Path(__file__).parents[1] / "plans/stored/plan-2.json")
 MILLISECONDS = {"stock": [24.0, 20.0, 22.0], "safe": [11.0, 10.0, 12.0], "auto": [5.5, 4.0, 6.0]}
 
 
 @pytest.fixture
 def engines(monkeypatch, tmp_path):
     """`started` gets each engine's request and variables. The other fields change how the engines behave."""
-    engines = SimpleNamespace(started=[], failing=None, falls_back=False, wrong=None, wait=0.1)
+    engines = SimpleNamespace(started=[], failing=None, error=HpuTpError, falls_back=False, wrong=None, wait=0.1)
 
     def job(_launcher, _work, request, env):
         name = env.get("HPU_TP_MODE") or "stock"
@@ -28,7 +29,7 @@ def engines(monkeypatch, tmp_path):
 
         def finish(on_report, _deadline):
             if name == engines.failing:
-                raise HpuTpError("no such file: /home/someone/model")
+                raise engines.error("no such file: /home/someone/model")
             answer = Answer.of([7, 7], [{7: -1.0, 8: -5.0 if name == engines.wrong else -2.0}] * 2, 2)
             sample = Results.of(as_arrays({"greedy request": answer}), 2, [])
             on_report(0, EngineFacts("a model", "vllm 1.0", "timed-on-Gaudi", sample, 0.1))
@@ -58,6 +59,7 @@ def test_it_gives_each_modes_time_with_its_spread(run, engines):
     }
     times, gains, p99, first_token, _ = saved()["figures"]["vllm"]["tables"]
     assert list(times["rows"]) == ["batch 1", "batch 8", "batch 32"]
+    assert list(times["rows"]["batch 1"]) == ["stock", "safe", "auto"]
     assert times["rows"]["batch 8"]["stock"] == {"median": 176, "low": 168, "high": 184, "samples": 3}
     assert [gains["rows"]["batch 32"][name]["median"] for name in ("stock", "safe", "auto")] == [1, 2, 4]
     assert p99["rows"]["batch 1"]["stock"]["median"] == pytest.approx(24.9)
@@ -67,17 +69,18 @@ def test_it_gives_each_modes_time_with_its_spread(run, engines):
 
 
 def test_stock_takes_no_setting_safe_no_plan_and_a_try_one_more(run, engines, monkeypatch):
-    users = {"HPU_TP_PLAN": "plan.json", "HPU_TP_QK_NORM": "fused", "HPU_TP_TRACE": "traces", "HPU_TP_STRICT": "1"}
+    users = {"HPU_TP_PLAN": PLAN, "HPU_TP_QK_NORM": "fused", "HPU_TP_TRACE": "traces", "HPU_TP_STRICT": "1"}
     for name, text in users.items():
         monkeypatch.setenv(name, text)
     run("bench", "--vllm", "model", "--try", "HPU_TP_WIRE=bf16", "--try", "ANY=a=b")
-    stock, *others = (users | env for _, env in engines.started)
+    others = [users | env for _, env in engines.started]
+    stock = others.pop(1)
     assert given_values(stock) == {}
     assert [Settings.from_env(env) for env in others] == [
         Settings(mode="safe", qk_norm="fused"),
-        Settings(qk_norm="fused", plan="plan.json"),
-        Settings(qk_norm="fused", plan="plan.json", wire="bf16"),
-        Settings(qk_norm="fused", plan="plan.json"),
+        Settings(qk_norm="fused", plan=PLAN),
+        Settings(qk_norm="fused", plan=PLAN, wire="bf16"),
+        Settings(qk_norm="fused", plan=PLAN),
     ]
     assert [env.get("ANY") for env in others] == [None] * 3 + ["a=b"]
     assert list(saved()["figures"]["vllm"]["tables"][0]["rows"]["batch 1"])[-1] == "auto ANY=a=b"
@@ -92,13 +95,15 @@ def test_stock_takes_no_setting_safe_no_plan_and_a_try_one_more(run, engines, mo
     ],
 )
 def test_it_says_when_times_mislead(run, engines, monkeypatch, change, note):
-    monkeypatch.setenv("HPU_TP_PLAN", "plan.json")
+    monkeypatch.setenv("HPU_TP_PLAN", PLAN)
     assert note not in run("bench", "--vllm", "model")[1]
     vars(engines).update(change)
     assert note in run("bench", "--vllm", "model")[1]
 
 
-def test_a_failed_engine_keeps_the_other_variants_and_no_path_is_saved(run, engines):
+@pytest.mark.parametrize("error", [HpuTpError, InputError])
+def test_a_failed_engine_keeps_the_other_variants_and_no_path_is_saved(run, engines, error):
+    engines.error = error
     engines.failing = "stock"
     status, out, err = run("bench", "--vllm", "model")
     assert status == 1 and "/home/someone" in err
@@ -108,10 +113,25 @@ def test_a_failed_engine_keeps_the_other_variants_and_no_path_is_saved(run, engi
     assert "someone" not in Path("bench.json").read_text()
 
 
-def test_it_stops_if_safe_fails(run, engines):
-    engines.failing = "safe"
-    assert run("bench", "--vllm", "model")[0] == 1
-    assert len(engines.started) == 2 and not Path("bench.json").exists()
+@pytest.mark.parametrize(("error", "status"), [(HpuTpError, 1), (InputError, 2)])
+def test_it_stops_if_safe_fails(run, engines, error, status):
+    engines.failing, engines.error = "safe", error
+    assert run("bench", "--vllm", "model")[0] == status
+    assert len(engines.started) == 1 and not Path("bench.json").exists()
+
+
+def test_a_missing_plan_starts_no_engine(run, engines, monkeypatch):
+    monkeypatch.setenv("HPU_TP_PLAN", "gone.json")
+    status, _, err = run("bench", "--vllm", "model")
+    assert (status, engines.started, "cannot read the plan" in err) == (2, [], True)
+
+
+@pytest.mark.parametrize("prefix", ["", "[rank0]: ", "(Worker_TP1) ERROR 01-02 [executor.py:9] "])
+def test_the_cause_of_a_failure_is_found_in_the_log(engines, prefix):
+    with vllm_engine.Launcher(vllm_engine.EngineChoice("model")) as launcher:
+        [log] = Path(tempfile.tempdir).glob("*.log")
+        log.write_text(f'{prefix}    raise RuntimeError("no " + what)\n{prefix}RuntimeError: no buckets\n')
+        assert launcher.cause_of_failure() == "vLLM failed: RuntimeError: no buckets"
 
 
 @pytest.mark.parametrize(

@@ -187,6 +187,21 @@ def test_a_killed_command_leaves_no_folder(tmp_path, command):
     wait_for(lambda: not list(scratch.iterdir()))
 
 
+def test_junit_does_not_replace_the_plan_that_a_variable_names(run, monkeypatch):
+    Path("plan.json").write_text("hours of work")
+    monkeypatch.setenv("HPU_TP_PLAN", "plan.json")
+    status, _, err = run("verify", "--junit", "plan.json")
+    assert (status, "would overwrite" in err, Path("plan.json").read_text()) == (2, True, "hours of work")
+
+
+def test_a_commands_keys_stay_out_of_its_plan_and_report(run):
+    Path("serve").write_text(STAND_IN + "join(mode); print(1 + error)")
+    command = [sys.executable, "serve", "--hf-token", "hf_secret", "--api_key=secret", "--seed", "1"]
+    status, out, _ = run("tune", "--no-off", "--repeats", 1, "--", *command)
+    assert (status, "secret" in out + Path("plan.json").read_text()) == (0, False)
+    assert load_plan("plan.json").verification.workload.endswith("serve --seed 1")
+
+
 def test_tune_does_not_replace_a_special_file(run):
     os.mkfifo("pipe")
     status, _, err = run("tune", "--plan", "pipe")

@@ -15,6 +15,7 @@ from hpu_tp.checks.verify.resident import named
 from hpu_tp.checks.vllm_engine import Launcher
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.ranks import Deadline
+from hpu_tp.plans.plan_file import load_plan
 from hpu_tp.settings import PREFIX, Settings, is_setting
 
 _SILENT_SECONDS = 7200.0
@@ -38,7 +39,10 @@ def variants(tries: Sequence[str]) -> dict[str, dict[str, str]]:
         "safe": own | {"HPU_TP_MODE": "safe", "HPU_TP_PLAN": ""},
         "auto": own | {"HPU_TP_MODE": "auto"},
     }
-    mode = "auto" if Settings.from_env().mode == "auto" else "safe"
+    settings = Settings.from_env()
+    if settings.plan:
+        load_plan(settings.plan)  # Only auto reads it, and that comes last.
+    mode = "auto" if settings.mode == "auto" else "safe"
     for assignment in tries:
         name, equals, value = assignment.partition("=")
         if not (equals and name.isidentifier()):
@@ -53,22 +57,19 @@ def variants(tries: Sequence[str]) -> dict[str, dict[str, str]]:
 def bench_vllm(
     launcher: Launcher, request: TimingRequest, chosen: Mapping[str, dict[str, str]], on_progress: OnProgress
 ) -> BenchReport:
-    """One engine for each variant. Stock may fail where hpu_tp corrects it, but nothing runs after a failed `safe`."""
+    """One engine for each variant. `safe` goes first and must work, while stock may fail where hpu_tp corrects it."""
     found: dict[str, _Timed] = {}
     failures: dict[str, str] = {}
-    for name, env in chosen.items():
+    for name in dict.fromkeys(["safe", *chosen]):
         try:
-            found[name] = _time_variant(launcher, request, name, env, on_progress)
+            found[name] = _time_variant(launcher, request, name, chosen[name], on_progress)
         except HpuTpError as error:
-            is_refusal = isinstance(error, InputError)
-            if is_refusal and "safe" not in found:
-                raise
-            cause = str(error) if is_refusal else launcher.cause_of_failure() or str(error)
             if name == "safe":
-                raise HpuTpError(cause) from None
-            print(f"{name}: {cause}", file=sys.stderr)
+                raise
+            print(f"{name}: {error}", file=sys.stderr)
             launcher.has_failed = True
             failures[name] = "its engine failed"  # The cause may name paths, and the report is for sending.
+    found = {name: found[name] for name in chosen if name in found}
     return BenchReport(describe_machine(), {"vllm": _figure(found, chosen)}, failures)
 
 
@@ -85,7 +86,8 @@ def _time_variant(
             reports.append(report)
 
     on_progress(f"Starting vLLM for {name}", 0, len(request.batches))
-    launcher.job(time_engine, request, env).finish(keep, deadline)
+    with launcher.naming_causes():
+        launcher.job(time_engine, request, env).finish(keep, deadline)
     return _Timed(reports[0], reports[1:])
 
 

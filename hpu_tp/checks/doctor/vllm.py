@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from hpu_tp.checks.doctor.remark import Remark
 from hpu_tp.checks.vllm_engine import EngineChoice, Launcher, configured
-from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.ranks import Deadline
 from hpu_tp.settings import given_values
 from hpu_tp.version import installed_version
@@ -28,13 +27,8 @@ class VllmSetup(Struct, frozen=True):
 
 
 def ask_vllm(choice: EngineChoice | None, env: Mapping[str, str]) -> VllmSetup:
-    with Launcher(choice or EngineChoice("")) as launcher:
-        try:
-            return launcher.job(describe, choice, env).finish(deadline=Deadline(_SECONDS))[0]
-        except InputError:
-            raise
-        except HpuTpError as error:
-            raise HpuTpError(launcher.cause_of_failure() or str(error)) from None
+    with Launcher(choice or EngineChoice("")) as launcher, launcher.naming_causes():
+        return launcher.job(describe, choice, env).finish(deadline=Deadline(_SECONDS))[0]
 
 
 def describe(choice: EngineChoice | None) -> Iterator[VllmSetup]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpu_tp.errors import HpuTpError, InputError
+from hpu_tp.errors import InputError
 
 MAX_TEXT_BYTES = 64 * 2**20
 # Longer integers are identifiers or checksums, which a float would round. They stay part of the text.
@@ -55,14 +55,15 @@ def parse_text(text: str, *, ordered: bool) -> Output:
     return {key: part for _, key, part in sorted(keyed)}
 
 
-def read_file(path: Path) -> Output:
+def read_file(path: Path) -> Output | str:
+    """Its content, or why it is damaged."""
     try:
         content = _load(path)
     except InputError:
         raise
     except Exception as error:  # The loaders fail in many ways on a damaged file, down to KeyError.
         reason = str(error).partition("\n")[0]
-        raise HpuTpError(f"cannot read {path} ({type(error).__name__}: {reason})") from None
+        return f"cannot read {path} ({type(error).__name__}: {reason})"
     if isinstance(content, str):
         return parse_text(content, ordered=True)
     return {part.name: part for part in _parts(path.name, content)}

@@ -14,7 +14,7 @@ from hpu_tp import bridge
 from hpu_tp.checks.verify import answers, resident, traffic
 from hpu_tp.checks.verify.outputs import Output
 from hpu_tp.checks.verify.resident import ResidentWorkload, Results
-from hpu_tp.checks.verify.workload import describe_ending, stamp
+from hpu_tp.checks.verify.workload import describe_ending, stamp, without_secrets
 from hpu_tp.checks.vllm_engine import EngineChoice, Launcher, started
 from hpu_tp.errors import InputError
 from hpu_tp.launch.job import Job
@@ -49,7 +49,7 @@ class VllmWorkload(ResidentWorkload):
         self.run_timeout = timeout
         # The adaptive norm has sites only in a longer step.
         self._first_prompt = Settings.from_env().qk_norm_tokens + 1 if qk_norm == "adaptive" else 16
-        self.name = " ".join(["vLLM with", engine.model, *_without_secrets(engine.options)])
+        self.name = " ".join(["vLLM with", engine.model, *without_secrets(engine.options)])
         self.fingerprint = repr([engine, [stamp(file) for file in sorted(Path(engine.model).glob("*"))], timeout])
 
     def job(self, env: Mapping[str, str]) -> Job[Any, Results | str]:
@@ -69,16 +69,6 @@ class VllmWorkload(ResidentWorkload):
 
     def closeness(self, expected: Output, actual: Output) -> tuple[bool, str]:
         return answers.agreement(answers.answers_in(actual), answers.answers_in(expected), self.tolerance)
-
-
-def _without_secrets(options: tuple[str, ...]) -> Iterator[str]:
-    """The name goes into plans and reports."""
-    hidden = False
-    for word in options:
-        if word.startswith("-"):
-            hidden = word.replace("_", "-").startswith(("--api-key", "--hf-token"))
-        if not hidden:
-            yield word
 
 
 def work(task: _VllmTask) -> Iterator[Results | str]:

@@ -1,7 +1,7 @@
 """What `verify` and `tune` need of a workload."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -77,6 +77,16 @@ def describe_ending(outcome: Outcome, summary: str = "") -> str:
     lines = outcome.failed_stderr.strip().splitlines()[-_LINES_OF_STDERR:]
     first = ": ".join([summary or outcome.diagnosis.partition("\n")[0], *lines[-1:]])
     return "\n".join([first, *(lines if len(lines) > 1 else ())])
+
+
+def without_secrets(words: Sequence[str]) -> Iterator[str]:
+    """A workload's name goes into plans and reports."""
+    hidden = False
+    for word in words:
+        if word.startswith("-"):
+            hidden = word.replace("_", "-").startswith(("--api-key", "--hf-token"))
+        if not hidden:
+            yield word
 
 
 def allowing_for_wire(tolerance: float) -> float:
