@@ -10,7 +10,7 @@ from hpu_tp.emulator import autocast, rng, storages
 from hpu_tp.emulator.compiling import hidden_from_dynamo
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.flags import Flags
-from hpu_tp.emulator.hpex import experts, fp8, int4, layers  # noqa: F401  # Importing them defines their operators.
+from hpu_tp.emulator.hpex import experts, fp8, layers  # noqa: F401  # Importing them defines their operators.
 from hpu_tp.emulator.kernels import KERNELS, HiddenMatmul
 from hpu_tp.emulator.operators import dispatch
 from hpu_tp.emulator.unsupported import NotEmulatedError

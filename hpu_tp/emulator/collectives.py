@@ -12,7 +12,7 @@ from hpu_tp.emulator import copies
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.exchanges import REDUCTIONS, Exchange, Finish
 from hpu_tp.emulator.launch import start_collective
-from hpu_tp.emulator.memory import Geometry, OnHost
+from hpu_tp.emulator.memory import Geometry, on_host
 from hpu_tp.emulator.nodes import CollectiveNode
 from hpu_tp.emulator.tensors import LazyTensor, allocate, lazy_of, repoint
 from hpu_tp.emulator.transport import BARRIERS, GlooWire
@@ -74,7 +74,7 @@ class HcclCalls:
             copies.copy(target, _row(flat, index, target))
         if padded:
             if self.is_lazy:  # The bridge never gives this input its size back.
-                with OnHost():
+                with on_host():
                     repoint(tensor, copies.resized(source, (source.numel + 1,)))
             DEVICE.step()
 
@@ -164,7 +164,7 @@ class HcclCalls:
             self._meet_on_host()
 
     def _meet_on_host(self) -> None:
-        with OnHost():
+        with on_host():
             self.transport.swap("barrier", [b""] * self.transport.size, BARRIERS)
 
     def _split(self, lazy: LazyTensor, splits: Sequence[int]) -> tuple[int, ...]:
@@ -260,7 +260,7 @@ def _issue_directly(exchange: Exchange, source: LazyTensor, target: LazyTensor) 
     if DEVICE.capture is not None:
         raise RuntimeError("HPU graphs can capture collectives only with PT_HPU_ENABLE_LAZY_COLLECTIVES=true")
     DEVICE.step()
-    with OnHost():
+    with on_host():
         read = _contiguous(source)
         written = read if target is source else _contiguous(target)
         DEVICE.step()

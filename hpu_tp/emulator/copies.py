@@ -7,7 +7,7 @@ import torch
 
 from hpu_tp.emulator import COUNTS
 from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.memory import OnHost, Shape, poison, resolve
+from hpu_tp.emulator.memory import Shape, on_host, poison, resolve
 from hpu_tp.emulator.nodes import ComputeNode
 from hpu_tp.emulator.tensors import LazyTensor, allocate
 
@@ -21,7 +21,7 @@ def count_upload(non_blocking: bool) -> None:
 
 def from_host(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> LazyTensor:
     lazy = allocate(tuple(tensor.shape), dtype or tensor.dtype)
-    with OnHost():
+    with on_host():
         lazy.buffer.data = torch.empty(lazy.shape, dtype=lazy.dtype)
         _store(lazy.buffer.data, tensor)
     return lazy
@@ -35,7 +35,7 @@ def upload(target: LazyTensor, tensor: torch.Tensor) -> None:
         return
     if target.flagged or target.node is not None:
         DEVICE.step()
-    with OnHost():
+    with on_host():
         DEVICE.in_flight.wait_for([target.buffer])
         DEVICE.spare_pending_readers(target.buffer)
         _store(target.buffer.contents(), tensor)
@@ -46,7 +46,7 @@ def download(source: LazyTensor) -> torch.Tensor:
     """The device's own memory: copy it before handing it to the program."""
     if source.flagged or source.root.node is not None:
         DEVICE.step()
-    with OnHost():
+    with on_host():
         if source.geometry is not None and source.numel and not source.geometry.is_contiguous():
             DEVICE.count_launch(hash(("strided read", source.geometry)), has_recipe=True)
         return peek(source)

@@ -2,18 +2,18 @@
 
 import contextlib
 import itertools
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from hpu_tp.emulator import COUNTS
-from hpu_tp.emulator.faults import inject_expert_faults
 from hpu_tp.emulator.flags import Flags
 from hpu_tp.emulator.launch import GraphLaunch, InFlight
-from hpu_tp.emulator.memory import DeviceBuffer, OnHost, Operand
+from hpu_tp.emulator.memory import DeviceBuffer, Operand, on_host
 from hpu_tp.emulator.nodes import ComputeNode, Node, post_order
-from hpu_tp.emulator.tensors import LazyTensor
+from hpu_tp.emulator.tensors import LazyTensor, lazy_of
 
 
 class Device:
@@ -29,8 +29,8 @@ class Device:
         self._node_numbers = itertools.count()
         self._nodes_since_step = self._ops_since_step = 0
         self._staging = False
-        self._region_inputs: set[Operand] | None = None
-        self.dry_run = self.compile_only = False
+        self.region_inputs: set[Operand] | None = None
+        self.dry_run = False
         self.configure(Flags({}))
 
     def configure(self, flags: Flags) -> None:
@@ -81,7 +81,7 @@ class Device:
     def finish_op(self) -> None:
         """Counts one top-level operation against the limits on the size of a graph."""
         self._ops_since_step += 1
-        if self._region_inputs is not None:
+        if self.region_inputs is not None:
             return
         flags = self.flags
         if (
@@ -93,12 +93,12 @@ class Device:
 
     @contextlib.contextmanager
     def compiled_region(self, inputs: Iterable[LazyTensor]) -> Iterator[None]:
-        outer, self._region_inputs = self._region_inputs, {lazy.operand for lazy in inputs}
+        outer, self.region_inputs = self.region_inputs, {lazy.operand for lazy in inputs}
         try:
             yield
         finally:
             self.step()
-            self._region_inputs = outer
+            self.region_inputs = outer
 
     def start_stage_submission(self) -> None:
         if self.flags.stage_submission:
@@ -129,8 +129,6 @@ class Device:
             node.after = []
         launch = GraphLaunch(nodes, self.flags.signal_from_graph)
         launch.inputs = self._count_inputs(launch)
-        if self._region_inputs is not None:
-            inject_expert_faults(launch.recipe, self._region_inputs)
         if self.capture is not None:
             launch.scratch = list(launch.results - {lazy.buffer for lazy in live})
             self.capture.append(launch)
@@ -142,7 +140,7 @@ class Device:
         if self.flags.lazy_mode:
             return len(launch.operands - launch.results)
         read = {operand for node in launch.recipe for operand in node.operands if operand[0] not in launch.results}
-        if (given := self._region_inputs) is None:
+        if (given := self.region_inputs) is None:
             return len(read)
         cut_here = {buffer for buffer, _ in read} - {buffer for buffer, _ in read & given}
         return len(read & given) + len(cut_here)
@@ -152,9 +150,11 @@ class Device:
         self.count_launch(launch.key, has_recipe=bool(launch.recipe))
         if self.dry_run:
             return
-        with OnHost():
+        with on_host():
             self.in_flight.before(launch)
-            launch.run(self.compile_only)
+            start = time.thread_time_ns()
+            launch.run()
+            COUNTS["launch_cpu_ns"] += time.thread_time_ns() - start
         if self.flags.asynchronous_streams:
             self.in_flight.after(launch)
 
@@ -188,3 +188,15 @@ class Device:
 
 
 DEVICE = Device()
+
+
+def get_view_hash(tensor: torch.Tensor) -> int:
+    if tensor.is_cpu or tensor.is_meta:
+        return 0
+    lazy = lazy_of(tensor)
+    DEVICE.guard(lazy)
+    chain = []
+    while lazy.parent is not None:
+        chain.append(lazy.geometry)
+        lazy = lazy.parent
+    return hash((*chain, lazy.shape)) % 2**63 + 1 if chain else 0

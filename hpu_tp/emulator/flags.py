@@ -34,7 +34,7 @@ class Flags:
         self.first_stage_ops = _number(env, "PT_HPU_MAX_COMPOUND_OP_SIZE_SS", 10)
         self.max_compound_ops = _number(env, "PT_HPU_MAX_COMPOUND_OP_SIZE", math.inf)
         self.max_accumulated_ops = _number(env, "PT_HPU_MAX_ACCUM_SIZE", math.inf)
-        self.generation = int(_own(env, "HPU_EMULATOR_GAUDI", "[23]", "2 or 3") or 3)
+        self.generation = int(own_variable(env, "HPU_EMULATOR_GAUDI", "[23]", "2 or 3") or 3)
 
 
 def switch(env: Mapping[str, str], name: str, default: bool) -> bool:
@@ -52,7 +52,7 @@ def _number(env: Mapping[str, str], name: str, default: float) -> float:
         raise InputError(f"{name}={value!r} is fatal in the Gaudi bridge: use a whole number") from None
 
 
-def _own(env: Mapping[str, str], name: str, pattern: str, advice: str) -> str:
+def own_variable(env: Mapping[str, str], name: str, pattern: str, advice: str) -> str:
     """One of the emulator's variables, or "" if it is unset."""
     value = env.get(name, "").strip()
     if value and not re.fullmatch(pattern, value):
@@ -61,11 +61,7 @@ def _own(env: Mapping[str, str], name: str, pattern: str, advice: str) -> str:
 
 
 def free_bytes(env: Mapping[str, str]) -> float:
-    return float(_own(env, "HPU_EMULATOR_FREE_MIB", "[0-9]+", "a whole number") or math.inf) * 2**20
-
-
-def wants_fp32(env: Mapping[str, str]) -> bool:
-    return _own(env, "HPU_EMULATOR_FP32", "(?i)0|1|true|false", "1 or 0").lower() in ("1", "true")
+    return float(own_variable(env, "HPU_EMULATOR_FREE_MIB", "[0-9]+", "a whole number") or math.inf) * 2**20
 
 
 def _refuse_unemulated(env: Mapping[str, str]) -> None:

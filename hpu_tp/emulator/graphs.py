@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from hpu_tp.emulator import COUNTS, copies, streams
-from hpu_tp.emulator.device import DEVICE
+from hpu_tp.emulator.device import DEVICE, get_view_hash
 from hpu_tp.emulator.launch import GraphLaunch
-from hpu_tp.emulator.memory import DeviceBuffer, OnHost
-from hpu_tp.emulator.steps import get_view_hash, mark_step
+from hpu_tp.emulator.memory import DeviceBuffer, on_host
 from hpu_tp.emulator.tensors import LazyTensor, lazy_of
 from hpu_tp.emulator.unsupported import NotEmulatedError
 
@@ -133,7 +132,7 @@ def _patched_addresses(inputs: list[tuple[DeviceBuffer, LazyTensor]]) -> Iterato
         if (given.shape, given.dtype) != (buffer.shape, buffer.dtype):
             raise NotEmulatedError("replaying an HPU graph on an input of another shape or dtype")
     DEVICE.in_flight.wait_for([given.buffer for _, given in inputs])
-    with OnHost():
+    with on_host():
         own = [buffer.contents() for buffer, _ in inputs]
         patched = [given.buffer.contents() for _, given in inputs]
     for (buffer, _), data in zip(inputs, patched, strict=True):
@@ -193,7 +192,7 @@ def wrapped_hpugraph_forward(
     if key not in cache and len(cache) == max_graphs:
         return orig_fwd(*args, **kwargs)
     if key in cache and warmup_mode:
-        mark_step()
+        DEVICE.mark_step()
         return cache[key].graph_outputs
     inputs = get_user_input_tensor_list((args, kwargs), ())
     if key in cache:

@@ -12,7 +12,7 @@ from hpu_tp.emulator.collectives import HcclCalls
 from hpu_tp.emulator.compiling import hidden_from_dynamo
 from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.exchanges import Finish
-from hpu_tp.emulator.memory import OnHost
+from hpu_tp.emulator.memory import on_host
 from hpu_tp.emulator.signatures import leaves
 from hpu_tp.emulator.transport import GlooWire, connect
 from hpu_tp.emulator.unsupported import NotEmulatedError
@@ -38,7 +38,7 @@ class Work(dist.Work):
         if DEVICE.flags.lazy_collectives:
             DEVICE.step()
         while self._unfinished:
-            with OnHost():
+            with on_host():
                 self._unfinished.pop(0)()
 
     def is_completed(self) -> bool:

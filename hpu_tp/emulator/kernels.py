@@ -7,7 +7,7 @@ import torch
 
 from hpu_tp.emulator import COUNTS, copies
 from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.memory import OnHost
+from hpu_tp.emulator.memory import on_host
 from hpu_tp.emulator.operators import dispatch
 from hpu_tp.emulator.storages import set_storage
 from hpu_tp.emulator.tensors import allocate, handle_for, lazy_of, repoint
@@ -43,7 +43,7 @@ def _copy_(target: torch.Tensor, source: torch.Tensor | float, non_blocking: boo
     if target.is_cpu:
         COUNTS["blocking_reads"] += not non_blocking
         data = copies.download(lazy_of(source))
-        with OnHost(), torch._C._AutoDispatchBelowADInplaceOrView():
+        with on_host(), torch._C._AutoDispatchBelowADInplaceOrView():
             target.copy_(data)
     elif source.is_cpu:
         copies.count_upload(non_blocking)
@@ -68,7 +68,7 @@ def _check_broadcast(target: torch.Size, source: torch.Size) -> None:
 def _local_scalar_dense(tensor: torch.Tensor) -> Any:
     COUNTS["blocking_reads"] += 1
     DEVICE.step()
-    with OnHost():
+    with on_host():
         return copies.peek(lazy_of(tensor)).item()
 
 

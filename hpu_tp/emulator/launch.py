@@ -3,12 +3,10 @@
 import collections
 import functools
 import operator
-import time
 from collections.abc import Collection, Iterable, Sequence
 
 from hpu_tp.emulator import COUNTS
 from hpu_tp.emulator.exchanges import Finish
-from hpu_tp.emulator.faults import inject_faults
 from hpu_tp.emulator.memory import DeviceBuffer, poison, resolve
 from hpu_tp.emulator.nodes import CollectiveNode, ComputeNode, Node
 
@@ -26,7 +24,6 @@ class GraphLaunch:
         self.inputs = 0
         self.scratch: list[DeviceBuffer] = []
         self._early = self._signalled() if signal_from_graph else []
-        inject_faults(self.recipe, self.collectives)
 
     @functools.cached_property
     def operands(self) -> set[DeviceBuffer]:
@@ -40,18 +37,7 @@ class GraphLaunch:
     def results(self) -> set[DeviceBuffer]:
         return {buffer for node in self.recipe for buffer in node.results}
 
-    def run(self, compile_only: bool) -> None:
-        """PT_COMPILE_ONLY_MODE skips the recipe, but not the collectives."""
-        start = time.thread_time_ns()
-        try:
-            if compile_only:
-                run_collectives(self.collectives)
-            else:
-                self._run()
-        finally:
-            COUNTS["launch_cpu_ns"] += time.thread_time_ns() - start
-
-    def _run(self) -> None:
+    def run(self) -> None:
         done = 0
         for position, collective in zip(self._early, self.collectives, strict=False):
             for node in self.recipe[done:position]:

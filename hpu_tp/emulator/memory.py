@@ -1,12 +1,15 @@
 """Device memory, and the emulator's own work on it."""
 
+import contextlib
 import math
 import weakref
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 Shape = tuple[int, ...]
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
 class Geometry(NamedTuple):
@@ -36,8 +39,6 @@ class DeviceBuffer:
     `born`, `read` and `sent` are the number of the last step in which it was computed, was an operand, or was the
     input of a collective.
     """
-
-    __slots__ = ("__weakref__", "born", "data", "dtype", "permuted", "read", "sent", "shape")
 
     def __init__(self, shape: Shape, dtype: torch.dtype, data: torch.Tensor | None = None) -> None:
         self.shape = shape
@@ -69,25 +70,13 @@ def poison(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.fill_(True if tensor.dtype is torch.bool else min(torch.iinfo(tensor.dtype).max, 2**31 - 1) - 2)
 
 
-class OnHost:
+@contextlib.contextmanager
+def on_host(inference: bool = True) -> Iterator[None]:
     """Hides the emulator's own CPU work from autograd, autocast and the program's dispatch and function modes."""
-
-    __slots__ = ("_guards", "_inference")
-    _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-
-    def __init__(self, inference: bool = True) -> None:
-        self._inference = inference
-
-    def __enter__(self) -> None:
-        self._guards = (
-            torch._C._InferenceMode(self._inference),
-            torch._C._DisableTorchDispatch(),
-            torch._C.DisableTorchFunction(),
-            torch._C._ExcludeDispatchKeyGuard(self._AUTOCAST),
-        )
-        for guard in self._guards:
-            guard.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
+    with (
+        torch._C._InferenceMode(inference),
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._ExcludeDispatchKeyGuard(_AUTOCAST),
+    ):
+        yield

@@ -15,8 +15,6 @@ _issuing_frame = stack_walker(("hpu_tp.emulator.", "hpu_tp.tracing.", "hpu_tp.ho
 class Node:
     """`key` identifies the operation for the recipe cache. `after` holds the pending writers of the operands."""
 
-    __slots__ = ("after", "key", "number", "operands", "overwrites", "results")
-
     def __init__(self, key: int) -> None:
         self.key = key
         self.number = 0
@@ -34,8 +32,6 @@ class Node:
 
 class ComputeNode(Node):
     """`name` and `line` say what was issued and where, for when the kernel fails in a later launch."""
-
-    __slots__ = ("kernel", "line", "name")
 
     def __init__(self, key: int, kernel: Kernel, name: str = "a copy") -> None:
         super().__init__(key)
@@ -58,8 +54,6 @@ class ComputeNode(Node):
 
 class CollectiveNode(Node):
     """Its operands are the source, then the target. `scrambled`: the source's permutation was lost."""
-
-    __slots__ = ("exchange", "scrambled")
 
     def __init__(self, exchange: Exchange) -> None:
         super().__init__(hash(exchange))

@@ -9,9 +9,9 @@ import torch
 from hpu_tp.emulator import COUNTS, copies, rng
 from hpu_tp.emulator.compiling import hidden_from_dynamo
 from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.memory import DeviceBuffer, OnHost
+from hpu_tp.emulator.memory import DeviceBuffer, on_host
 from hpu_tp.emulator.nodes import ComputeNode
-from hpu_tp.emulator.signatures import Fresh, Operator, Signature, fill
+from hpu_tp.emulator.signatures import Operator, Signature, fill
 from hpu_tp.emulator.tensors import LazyTensor, allocate, handle_for, lazy_of, repoint
 
 _MAX_SIGNATURES = 4096  # Scalars are part of a signature, and may differ at every step.
@@ -21,8 +21,6 @@ _operator = functools.cache(Operator)
 
 class OperatorCall:
     """The tensors of one call, and a key that is equal for calls that differ only in their tensors' values."""
-
-    __slots__ = ("generator", "key", "on_host", "operands", "tensors")
 
     def __init__(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.tensors: list[torch.Tensor] = []
@@ -131,8 +129,6 @@ def _make_views(signature: Signature, call: OperatorCall) -> Any:
     if signature.operator.changes_metadata:
         repoint(tensor, views[0])
         return tensor
-    if tensor.is_inference() == torch.is_inference_mode_enabled():
-        return fill(signature.returned, (), [handle_for(view) for view in views])
     with torch._C._InferenceMode(tensor.is_inference()):  # A view is an inference tensor exactly if its base is.
         return fill(signature.returned, (), [handle_for(view) for view in views])
 
@@ -156,8 +152,6 @@ def _record(signature: Signature, call: OperatorCall) -> Any:
         [operands[position] for position in signature.written],
         results,
     )
-    if type(signature.returned) is Fresh:
-        return handle_for(results[0])
     return _as_returned(signature, call, results)
 
 
@@ -204,7 +198,7 @@ def _run_now(signature: Signature, call: OperatorCall) -> Any:
         return []
 
     _launch_with(ComputeNode(signature.key, kernel, operator.qualified_name), operands)
-    with OnHost():
+    with on_host():
         if not returned:  # Nothing ran, so the host reads whatever is in memory.
             kernel([copies.peek(lazy) for lazy in operands])
         signature.describe(returned[0], [])
@@ -219,7 +213,7 @@ def _run_on_host(signature: Signature, call: OperatorCall) -> Any:
     """A Gaudi has no complex numbers. The bridge computes them on the CPU, and leaves them there."""
     COUNTS["blocking_reads"] += len(call.operands) - len(call.on_host)
     tensors = [copies.download(lazy) for lazy in call.operands]
-    with OnHost(torch.is_inference_mode_enabled()):
+    with on_host(torch.is_inference_mode_enabled()):
         return signature.run([tensor.clone() for tensor in tensors])
 
 
@@ -234,7 +228,7 @@ def _put_by_mask(signature: Signature, call: OperatorCall) -> Any:
     DEVICE.step()
     _launch_with(ComputeNode(hash(("nonzero", signature.key)), lambda tensors: []), call.operands)
     DEVICE.start_stage_submission()
-    with OnHost():
+    with on_host():
         target = torch.empty(call.operands[0].shape, dtype=call.operands[0].dtype)
         signature.describe(target, [target])
     returned = _record(signature, call)

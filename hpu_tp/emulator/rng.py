@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hpu_tp.emulator.device import DEVICE
-from hpu_tp.emulator.memory import OnHost
+from hpu_tp.emulator.memory import on_host
 from hpu_tp.emulator.nodes import Kernel
 
 
@@ -29,7 +29,7 @@ def seeded(kernel: Kernel, generator: torch.Generator | None) -> Kernel:
     """`kernel` with a seed that is drawn now. Each replay draws a new one, and a dry run draws none."""
 
     def draw() -> int:
-        with OnHost():
+        with on_host():
             return int(torch.randint(2**62, (), generator=generator or DEVICE.generator))
 
     unused = [] if DEVICE.dry_run else [draw()]

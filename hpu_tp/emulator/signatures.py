@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hpu_tp.emulator.memory import Geometry, OnHost, Shape
+from hpu_tp.emulator.memory import Geometry, Shape, on_host
 from hpu_tp.emulator.tensors import LazyTensor
 from hpu_tp.emulator.unsupported import NotEmulatedError
 
@@ -73,8 +73,6 @@ class Signature:
         names = operator.argument_names
         self._args = [self._without_tensors(value, name) for name, value in zip(names, args, strict=False)]
         self._kwargs = {name: self._without_tensors(value, name) for name, value in kwargs.items()}
-        self._slots = [position for position, value in enumerate(self._args) if isinstance(value, Slot)]
-        self._is_flat = len(self._slots) == len(self.owners)
         self._widens_fp8 = False
         training = dict(zip(names, args, strict=False)).get("training")
         written = {*operator.written, *(operator.written_in_training if training else ())}
@@ -102,8 +100,6 @@ class Signature:
                 for position, tensor in enumerate(tensors)
             ]
         returned = self.run(tensors)
-        if type(self.returned) is Fresh:
-            return (returned,)
         return [leaf for leaf, role in zip(leaves(returned), leaves(self.returned), strict=True) if type(role) is Fresh]
 
     def run(self, tensors: list[torch.Tensor]) -> Any:
@@ -113,14 +109,9 @@ class Signature:
             tensors = [table, indices.where(indices >= 0, indices + rows), *rest]
         if self._widens_fp8:
             return self._run_widened(tensors)
-        if not self._is_flat:
-            return self._run_nested(tensors)
-        args = self._args.copy()
-        for position, tensor in zip(self._slots, tensors, strict=True):
-            args[position] = tensor
-        return self.operator.overload._op(*args, **self._kwargs)
+        return self._run_as_is(tensors)
 
-    def _run_nested(self, tensors: list[torch.Tensor]) -> Any:
+    def _run_as_is(self, tensors: list[torch.Tensor]) -> Any:
         kwargs = {name: fill(value, tensors) for name, value in self._kwargs.items()}
         return self.operator.overload._op(*fill(self._args, tensors), **kwargs)
 
@@ -128,7 +119,7 @@ class Signature:
         """CPUs lack most fp8 kernels."""
         dtype = next(tensor.dtype for tensor in tensors if tensor.dtype in _FP8)
         wide = [tensor.float() if tensor.dtype in _FP8 else tensor for tensor in tensors]
-        returned = self._run_nested(wide)
+        returned = self._run_as_is(wide)
         if self.written:
             return [tensors[position].copy_(wide[position]) for position in self.written][0]  # noqa: RUF015
         if isinstance(returned, torch.Tensor):
@@ -136,7 +127,7 @@ class Signature:
         return [result.to(dtype) if result.is_floating_point() else result for result in returned]
 
     def infer(self, operands: Sequence[LazyTensor]) -> None:
-        with OnHost(), torch.random.fork_rng(devices=[], device_type="cpu", enabled=self.operator.is_random):
+        with on_host(), torch.random.fork_rng(devices=[], device_type="cpu", enabled=self.operator.is_random):
             try:
                 tensors, returned = self._try_placeholders(operands)
             except NotImplementedError as error:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hpu_tp.emulator import copies
-from hpu_tp.emulator.memory import OnHost
+from hpu_tp.emulator.memory import on_host
 from hpu_tp.emulator.tensors import repoint
 from hpu_tp.emulator.unsupported import NotEmulatedError
 
@@ -33,7 +33,7 @@ def set_storage(
     loaded = getattr(storage, "loaded", None)
     if loaded is None or size is None:
         raise NotEmulatedError("Tensor.set_ with a storage")
-    with OnHost():
+    with on_host():
         lazy = copies.from_host(torch.empty(0, dtype=tensor.dtype).set_(loaded, offset, size, strides))
     repoint(tensor, lazy)
     return tensor

@@ -21,19 +21,6 @@ class LazyTensor:
     `node` is the pending writer of a base. `flagged` says that a pending collective writes this tensor.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "base",
-        "buffer",
-        "dtype",
-        "flagged",
-        "geometry",
-        "node",
-        "parent",
-        "shape",
-        "view_writes",
-    )
-
     def __init__(
         self, buffer: DeviceBuffer, parent: "LazyTensor | None" = None, geometry: Geometry | None = None
     ) -> None:

@@ -110,6 +110,7 @@ def _serve(rank, folder, sites, unused, wire, pipe):
     torch.set_num_threads(1)
 
     import hpu_tp
+    import tools.emulated_runner.emulated_faults  # noqa: F401
     from hpu_tp import bridge
     from hpu_tp.collectives import startup
     from hpu_tp.emulator.transport import GlooWire

@@ -89,6 +89,8 @@ def test_the_file_names_no_host_user_or_path(clean):
 
 
 def records_of(request):
+    import tools.emulated_runner.emulated_faults  # noqa: F401
+
     return list(probing.run_experiments(request))
 
 

@@ -75,6 +75,7 @@ def test_from_tune_to_a_nightly_soak_where_the_bridge_is_installed(run, tmp_path
 
 def test_a_faulty_site_in_the_users_script_fails_verify(run, monkeypatch):
     shutil.copy(ROOT / "tests/checks/small_program.py", "program.py")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools/emulated_runner"), prepend=":")
     monkeypatch.setenv("HPU_EMULATOR_FAULTS", "wrong=1")
     status, out, _ = run(*documented("hpu-tp verify --mode", "--emulate", "--no-off"))
     assert status == 1

@@ -29,6 +29,8 @@ def quantized(tensor):
 @cases.add
 def four_bit_weights():
     """The lowest bits come first, and the highest make the word negative."""
+    import tools.emulated_runner.emulated_quantizers  # noqa: F401
+
     packed = torch.tensor([[0x76543210], [0xFEDCBA98 - 2**32]] * 2, dtype=torch.int32)
     zeros, scales = torch.tensor([[0x11111111], [0x22222222]], dtype=torch.int32), torch.rand(2, 8)
     values = torch.arange(16.0).view(2, 8).repeat(2, 1)

@@ -94,19 +94,6 @@ def stage_submission_doubles_until_an_explicit_mark():
 
 
 @cases.add
-def only_an_explicit_mark_runs_closures():
-    import habana_frameworks.torch.core as htcore
-
-    ran = []
-    htcore.add_step_closure(ran.append, args=(1,))
-    pending(1).item()
-    assert ran == []
-    mark_step()
-    mark_step()
-    assert ran == [1]
-
-
-@cases.add
 def identical_layers_compile_once():
     width = 11 + torch.is_inference_mode_enabled()
     x, metrics = ready(2, width), torch.hpu.metrics

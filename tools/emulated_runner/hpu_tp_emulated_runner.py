@@ -8,7 +8,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from hpu_tp.emulator.flags import wants_fp32
+from hpu_tp import bridge
+from hpu_tp.emulator.flags import own_variable
 from hpu_tp.hooks import when_imported
 
 _libraries: list[Any] = []
@@ -17,6 +18,7 @@ _libraries: list[Any] = []
 def prepare() -> None:
     """torch calls this at the end of its import, in each process."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)  # Full collections take a quarter of the time of importing vLLM.
+    bridge.when_loaded(_extend_emulator)
     when_imported("vllm_gaudi.v1.worker.hpu_model_runner", gc.freeze)  # It collects at each reading of memory.
     when_imported("vllm_gaudi.v1.worker.hpu_model_runner", _pin_new_tensors)
     when_imported("vllm_gaudi.models", _tolerate_broken_pixtral)
@@ -26,6 +28,10 @@ def prepare() -> None:
     when_imported("vllm_gaudi.platform", _allow_fp32)
     when_imported("vllm_gaudi.platform", _name_our_dispatch_key)
     when_imported("vllm.v1.attention.selector", _accept_fp32_cache)
+
+
+def _extend_emulator() -> None:
+    importlib.import_module("emulated_extras").extend_face()
 
 
 def _pin_new_tensors() -> None:
@@ -88,13 +94,17 @@ def _inspect_models_in_process() -> None:
     registry._run_in_subprocess = lambda inspect: inspect()
 
 
+def _wants_fp32() -> bool:
+    return own_variable(os.environ, "HPU_EMULATOR_FP32", "(?i)0|1|true|false", "1 or 0").lower() in ("1", "true")
+
+
 def _allow_fp32() -> None:
     platform = sys.modules["vllm_gaudi.platform"].HpuPlatform
     update = platform.check_and_update_config
 
     def update_then_widen(config: Any) -> None:
         update(config)
-        if config.model_config is not None and wants_fp32(os.environ):
+        if config.model_config is not None and _wants_fp32():
             config.model_config.dtype = sys.modules["torch"].float32
 
     platform.check_and_update_config = staticmethod(update_then_widen)

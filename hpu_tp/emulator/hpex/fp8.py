@@ -60,27 +60,6 @@ def _gemm(
     return product.to(dtype)
 
 
-@hpu_operator(
-    "calculate_scale_for_cast(Tensor input, int maxMode, int scaleMode, int reduceAxis=0, bool reduceKeepdim=False, "
-    "float fullscale=1.0, float backoff=1.0) -> Tensor"
-)
-def _scale_for_cast(
-    tensor: torch.Tensor,
-    max_mode: int,
-    rounds: int,
-    axis: int = 0,
-    keeps_axis: bool = False,
-    full_scale: float = 1.0,
-    backoff: float = 1.0,
-) -> torch.Tensor:
-    """`max_mode` 0 takes the input as the scale, 1 its largest magnitude, and 2 the largest along `axis`."""
-    if max_mode:
-        highest = tensor.abs().amax() if max_mode == 1 else tensor.abs().amax(axis, keeps_axis)
-        # The floor, which rows of padding need, is that of Neural Compressor's own definition.
-        tensor = (highest / (full_scale * backoff)).clamp(min=torch.finfo(torch.bfloat16).tiny)
-    return tensor.log2().ceil().exp2() if rounds else tensor.clone()
-
-
 for _overload, _scale, _default in (("", "Tensor?", "=None"), (".scalar", "float", "")):
     hpu_operator(
         f"cast_to_fp8_v2{_overload}(Tensor input, {_scale} scale{_default}, bool stochastic_rounding=False, "

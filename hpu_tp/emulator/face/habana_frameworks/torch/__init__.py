@@ -16,6 +16,5 @@ boot(hpu)
 import habana_frameworks.torch.distributed.hccl
 import habana_frameworks.torch.hpex.kernels
 import habana_frameworks.torch.hpex.normalization
-import habana_frameworks.torch.internal.bridge_config
 
 name_missing_attributes(__name__)

@@ -1,3 +1,3 @@
 """The bridge's private bindings."""
 
-from hpu_tp.emulator.steps import get_view_hash
+from hpu_tp.emulator.device import get_view_hash

@@ -14,12 +14,12 @@ from hpu_tp.emulator.graphs import (
     wrap_in_hpu_graph,
     wrap_in_hpu_graph_func,
 )
-from hpu_tp.emulator.metrics import metric_global, metric_localcontext
 from hpu_tp.emulator.streams import Event, Stream, current_stream, default_stream, set_stream, stream, synchronize
 
 from ..core.quantization import tune_compiler
 from . import graphs, metrics
 from .memory import max_memory_allocated, mem_get_info, memory_allocated, memory_stats, reset_peak_memory_stats
+from .metrics import metric_global, metric_localcontext
 from .random import get_rng_state, initial_seed, manual_seed, manual_seed_all, set_rng_state
 
 disable_dynamic_shape = enable_inference_mode = disable_inference_mode = enable_recompute_sdp = tune_compiler

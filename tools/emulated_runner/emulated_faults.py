@@ -10,6 +10,8 @@ and `seed=N` makes those draws repeatable. A wrong sum has `error`, by default 1
 
 A compiled call of the experts is slow, or on the last rank wrong, if its weights have that form: `listed` if the graph
 was given each, and `stacked` if it cut them from one tensor.
+
+Importing this module makes the emulator obey the variable.
 """
 
 import dataclasses
@@ -20,11 +22,14 @@ import random
 import threading
 import time
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from hpu_tp.emulator.device import DEVICE
 from hpu_tp.emulator.exchanges import Exchange, Finish
+from hpu_tp.emulator.launch import GraphLaunch
 from hpu_tp.emulator.memory import Operand
 from hpu_tp.emulator.nodes import CollectiveNode, ComputeNode, Kernel
 from hpu_tp.errors import InputError
@@ -78,7 +83,14 @@ class _Faults:
                     fields = {field.name: getattr(exchange, field.name) for field in dataclasses.fields(exchange)}
                     collective.exchange = _FaultyExchange(**fields, fault=kind, error=self._error, draws=self._draws)
 
-    def spoil_experts(self, kernel: Kernel, form: str) -> Kernel:
+    def inject_in_experts(self, recipe: Sequence[ComputeNode], given: Collection[Operand]) -> None:
+        """For a launch of a compiled graph that was `given` these inputs."""
+        for node in recipe:
+            if "mixture_of_experts" in node.name:
+                form = "listed" if node.operands[_FIRST_WEIGHT] in given else "stacked"
+                node.kernel = self._spoil_experts(node.kernel, form)
+
+    def _spoil_experts(self, kernel: Kernel, form: str) -> Kernel:
         def spoiled(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
             [result] = kernel(tensors)
             if f"slow_experts={form}" in self._expert_faults:
@@ -91,23 +103,16 @@ class _Faults:
 
 
 _parsed = functools.cache(_Faults)
+_make_launch = GraphLaunch.__init__
 
 
-def inject_faults(recipe: Sequence[ComputeNode], collectives: Sequence[CollectiveNode]) -> None:
-    """Call it once for each new launch. Its replays keep the faults."""
-    if collectives and (text := os.environ.get(VARIABLE, "").strip()):
-        _parsed(text).inject(recipe, collectives)
-
-
-def inject_expert_faults(recipe: Sequence[ComputeNode], given: Collection[Operand]) -> None:
-    """For each launch of a compiled graph that was `given` these inputs."""
-    text = os.environ.get(VARIABLE, "").strip()
-    if not text:
-        return
-    for node in recipe:
-        if "mixture_of_experts" in node.name:
-            form = "listed" if node.operands[_FIRST_WEIGHT] in given else "stacked"
-            node.kernel = _parsed(text).spoil_experts(node.kernel, form)
+def _make_faulty_launch(launch: GraphLaunch, *args: Any) -> None:
+    """Its replays keep the faults."""
+    _make_launch(launch, *args)
+    if text := os.environ.get(VARIABLE, "").strip():
+        _parsed(text).inject(launch.recipe, launch.collectives)
+        if DEVICE.region_inputs is not None:
+            _parsed(text).inject_in_experts(launch.recipe, DEVICE.region_inputs)
 
 
 def _on_last_rank() -> bool:
@@ -117,3 +122,6 @@ def _on_last_rank() -> bool:
 def _only_copies_a_view(recipe: Sequence[ComputeNode]) -> bool:
     """The bridge puts that copy beside the collective even after a break."""
     return len(recipe) == 1 and [geometry is not None for _, geometry in recipe[0].operands] == [True]
+
+
+GraphLaunch.__init__ = _make_faulty_launch  # type: ignore[method-assign, assignment]

@@ -3,21 +3,26 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
-from hpu_tp.emulator.device import DEVICE
+from hpu_tp.emulator.launch import GraphLaunch, run_collectives
 from hpu_tp.emulator.unsupported import NotEmulatedError
+
+_run_whole = GraphLaunch.run
+
+
+def _run_without_recipe(launch: GraphLaunch) -> None:
+    run_collectives(launch.collectives)
 
 
 def get_pt_compile_only_mode() -> bool:
-    return DEVICE.compile_only
+    return GraphLaunch.run is _run_without_recipe
 
 
 @contextlib.contextmanager
 def env_setting(name: str, value: Any) -> Iterator[None]:
+    """PT_COMPILE_ONLY_MODE skips each launch's recipe, but not its collectives."""
     if name != "PT_COMPILE_ONLY_MODE":
         raise NotEmulatedError(f"changing {name} while a program runs")
-    before, DEVICE.compile_only = DEVICE.compile_only, bool(value)
-    try:
+    with mock.patch.object(GraphLaunch, "run", _run_without_recipe if value else _run_whole):
         yield
-    finally:
-        DEVICE.compile_only = before
