@@ -1,7 +1,6 @@
 """hpu-tp probe"""
 
 import math
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -30,13 +29,9 @@ def probe(
     check_outputs({"--output": output})
     check_replaceable("--output", output)
     with progress_bar() as show:
-        found = Prober(nproc=nproc, emulate=emulate, timeout=timeout, on_progress=show, on_trouble=_tell).run()
+        found = Prober(nproc=nproc, emulate=emulate, timeout=timeout, on_progress=show).run()
     Console().print(render(found), soft_wrap=True)
     save_probe(found, output)
     print(f"Wrote {output}.")
     if found.failures:
         raise HpuTpError(f"this machine does not behave as predicted: please attach {output} to a bug report")
-
-
-def _tell(trouble: str) -> None:
-    print(trouble.strip(), file=sys.stderr, flush=True)

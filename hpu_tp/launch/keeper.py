@@ -42,8 +42,7 @@ def main() -> None:
 
 
 def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
 def _start(rank: int, folder: Path, variables: list[str], capture: bool, command: list[str]) -> subprocess.Popen[bytes]:

@@ -48,6 +48,8 @@ class Outcome:
     diagnosis: str = ""
     stdout: tuple[str, ...] = ()
     stderr: tuple[str, ...] = ()
+    errors: tuple[str, ...] = ()
+    """What each rank raised, if anything."""
 
     @property
     def ok(self) -> bool:
@@ -102,11 +104,11 @@ class Ranks:
                 while not (ending := supervise(keeper, folder, self.timeout, attend, self.allow_idle)) and pause_if():
                     yield None
             hung, diagnosis = ending or (True, f"no answer within {round(deadline.seconds, 1):g} s")
-            stdout, stderr = (
-                tuple(_read(folder / f"{rank}.{stream}") for rank in range(self.nproc) if self.capture)
-                for stream in ("stdout", "stderr")
+            stdout, stderr, errors = (
+                tuple(_read(folder / f"{rank}.{kind}") for rank in range(self.nproc))
+                for kind in ("stdout", "stderr", "error")
             )
-        yield Outcome(tuple(keeper.statuses), hung, diagnosis, stdout, stderr)
+        yield Outcome(tuple(keeper.statuses), hung, diagnosis, stdout, stderr, errors)
 
 
 def supervise(
@@ -170,11 +172,13 @@ def _rank_environment(base: Mapping[str, str], nproc: int, port: int) -> dict[st
         "MASTER_ADDR": _LOOPBACK,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "GLOO_SOCKET_IFNAME": "lo",
     }
 
 
 def _read(path: Path) -> str:
+    if not path.exists():
+        return ""
     return path.read_text(encoding="utf-8", errors="replace")
 
 

@@ -1,7 +1,6 @@
 """Temporary folders that no way of ending a command leaves behind."""
 
 import contextlib
-import os
 import shutil
 import signal
 import subprocess
@@ -19,12 +18,26 @@ leases: set[int] = set()
 @contextlib.contextmanager
 def scratch_folder(purpose: str, inside: Path | None = None) -> Iterator[Path]:
     folder = Path(inside or tempfile.gettempdir(), f"hpu-tp-{purpose}-{uuid.uuid4().hex[:12]}").absolute()
-    with unwinding_on_signals(), _removed_after_a_kill(folder):
-        folder.mkdir(mode=0o700)
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    with unwinding_on_signals():
+        # A shell in a session of its own waits for a pipe to close, which the kernel does when we die.
+        janitor = subprocess.Popen(
+            ["/bin/sh", "-c", 'read -r _; command -p rm -rf -- "$0"', folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        assert janitor.stdin is not None
+        with janitor:
+            leases.add(janitor.stdin.fileno())
+            try:
+                folder.mkdir(mode=0o700)
+                yield folder
+            finally:
+                leases.remove(janitor.stdin.fileno())
+                shutil.rmtree(folder, ignore_errors=True)
+                janitor.kill()
+                janitor.wait(60)
 
 
 @contextlib.contextmanager
@@ -39,25 +52,3 @@ def unwinding_on_signals() -> Iterator[None]:
     finally:
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
-
-
-@contextlib.contextmanager
-def _removed_after_a_kill(folder: Path) -> Iterator[None]:
-    """A shell in a session of its own waits for a pipe to close, which the kernel does when we die."""
-    watched, lease = os.pipe()
-    janitor = subprocess.Popen(
-        ["/bin/sh", "-c", 'read -r _; command -p rm -rf -- "$0"', folder],
-        stdin=watched,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    os.close(watched)
-    leases.add(lease)
-    try:
-        yield
-    finally:
-        janitor.kill()
-        janitor.wait(60)
-        leases.remove(lease)
-        os.close(lease)

@@ -6,7 +6,6 @@ import linecache
 import os
 import re
 import signal
-import sys
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -132,7 +131,7 @@ def force_stack(folder: Path, rank: Rank, process: psutil.Process) -> None:
         if rank.stopped:
             process.send_signal(signal.SIGCONT)
         # The handler writes frame by frame, and has finished for certain once its thread sleeps again.
-        writer = psutil.Process(thread) if sys.platform == "linux" else process
+        writer = psutil.Process(thread)
         _wait_until(lambda: any(_read_stacks(path, rank)) and process_state(writer) in _AT_REST, _SIGNAL_SECONDS)
         if rank.stopped:
             process.send_signal(signal.SIGSTOP)

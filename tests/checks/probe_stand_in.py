@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hpu_tp.analysis.events import Stack
-from hpu_tp.checks.probe.cases import Heading, ProbeRequest, Raised, Record, Seen, Started
+from hpu_tp.checks.probe.cases import Heading, ProbeRequest, Seen, Started
 
 HEADINGS = [
     Heading("hazards", "hangs", "hangs", must_hold=False),
@@ -20,7 +20,7 @@ HEADINGS = [
 ]
 
 
-def probe_rank(request: ProbeRequest) -> Iterator[Record]:
+def probe_rank(request: ProbeRequest) -> Iterator[Started | Seen]:
     rank = int(os.environ["RANK"])
     meetings = Path(os.environ["MEETINGS"], str(len(request.done)))
     if request.setup == "signalled":
@@ -33,7 +33,6 @@ def probe_rank(request: ProbeRequest) -> Iterator[Record]:
         if rank and heading.name == "hangs":
             time.sleep(600)
         if rank and heading.name == "raises":
-            yield Raised("RuntimeError")
             raise RuntimeError(f"cannot use {meetings}")
         if rank and heading.name == "is killed":
             os.kill(os.getpid(), signal.SIGKILL)

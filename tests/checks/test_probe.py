@@ -218,12 +218,11 @@ def test_ranks_merge_to_the_worst_outcome():
         assert probing.merge([Seen("x", figures={name: value}) for value in (5, 9, 1)]).figures == {name: worst}
 
 
-def test_a_hang_or_a_crash_loses_no_other_case(monkeypatch, tmp_path):
+def test_a_hang_or_a_crash_loses_no_other_case(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(probing, "probe_rank", probe_stand_in.probe_rank)
     monkeypatch.setenv("MEETINGS", str(tmp_path))
     monkeypatch.chdir(ROOT)
-    troubles = []
-    probe = probing.Prober(nproc=2, emulate=True, timeout=5, on_progress=lambda *_: None, on_trouble=troubles.append)
+    probe = probing.Prober(nproc=2, emulate=True, timeout=5, on_progress=lambda *_: None)
     found = probe.run()
     assert [(case.name, case.observed, case.status, case.detail) for case in found.cases] == [
         ("hangs", "hangs", "agrees", "it did not end within 5 s"),
@@ -235,7 +234,7 @@ def test_a_hang_or_a_crash_loses_no_other_case(monkeypatch, tmp_path):
     ]
     assert found.contradicted_rules == {"same-break", "ordered-reader", "other-reader"}
     assert not found.isolation_holds
-    assert "cannot use /" in troubles[0]
+    assert "cannot use /" in capsys.readouterr().err
     assert b"cannot use" not in msgspec.json.encode(found)
 
 

@@ -58,15 +58,6 @@ class Started(Struct, frozen=True, tag=True):
     headings: list[Heading]
 
 
-class Raised(Struct, frozen=True, tag=True):
-    """Only the type of the error, since its message may hold a path or a host's name."""
-
-    error: str
-
-
-Record = Started | Seen | Raised
-
-
 class ProbeRequest(Struct, frozen=True):
     setup: Setup
     done: list[str]

@@ -7,6 +7,7 @@ difference between two graphs, which cancels the cost of calling a replay and of
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -29,11 +30,14 @@ Link = Callable[[Tensor], Tensor]
 
 
 def experiments(stack: Stack) -> Iterator[Experiment]:
-    for name, run in {"launch": _launch, "device copy": _copy, "bf16 matmul": _matmul}.items():
+    launch: Callable[[], Seen] = partial(_extra_microseconds, "launch_us", _then_break(_share), _share, _LINKS - 1)
+    for name, run in [("launch", launch), ("device copy", _copy), ("bf16 matmul", _matmul)]:
         yield Heading("costs", name, "", must_hold=False), run
+    all_reduce = partial(_extra_microseconds, "all_reduce_us", _reduce_unguarded, _share)
+    its_break = partial(_extra_microseconds, "break_us", lambda x: tools.guarded(_share(x)), _reduce_unguarded)
     # A hang here is one of chained all-reduces without their breaks.
-    yield Heading("costs", "small all_reduce with its launch", "", rules=("clean-operand",)), _all_reduce
-    yield Heading("costs", "break before a small all_reduce", "", rules=("clean-operand",)), _break
+    yield Heading("costs", "small all_reduce with its launch", "", rules=("clean-operand",)), all_reduce
+    yield Heading("costs", "break before a small all_reduce", "", rules=("clean-operand",)), its_break
 
 
 def _seconds(link: Link, x: Tensor, links: int) -> float:
@@ -83,18 +87,6 @@ def _share(x: Tensor) -> Tensor:
 
 def _reduce_unguarded(x: Tensor) -> Tensor:
     return tools.unguarded(_share(x))
-
-
-def _launch() -> Seen:
-    return _extra_microseconds("launch_us", _then_break(_share), _share, _LINKS - 1)
-
-
-def _all_reduce() -> Seen:
-    return _extra_microseconds("all_reduce_us", _reduce_unguarded, _share)
-
-
-def _break() -> Seen:
-    return _extra_microseconds("break_us", lambda x: tools.guarded(_share(x)), _reduce_unguarded)
 
 
 def _rate(link: Link, shapes: list[tuple[int, ...]], work: Callable[[tuple[int, ...]], int]) -> float:

@@ -4,13 +4,14 @@ The ranks run this module too. It imports torch late, since that may load the br
 """
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
 from hpu_tp import bridge
-from hpu_tp.checks.probe.cases import SETUPS, Heading, ProbeRequest, Raised, Record, Seen, Started
+from hpu_tp.checks.probe.cases import SETUPS, Heading, ProbeRequest, Seen, Started
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.job import Job, joined_world
 from hpu_tp.launch.ranks import Deadline, Outcome
@@ -26,13 +27,12 @@ START_UP_SECONDS = 300.0
 
 @dataclass
 class Prober:
-    """`on_progress` gets a stage, the cases done and their number. `on_trouble` gets text that may name paths."""
+    """`on_progress` gets a stage, the cases done and their number."""
 
     nproc: int
     emulate: bool
     timeout: float
     on_progress: Callable[[str, int, int], None]
-    on_trouble: Callable[[str], None]
 
     def run(self) -> Probe:
         if not 2 <= self.nproc <= MAX_RANKS:
@@ -56,16 +56,14 @@ class Prober:
         """Adds to `seen` each case that all ranks report, and the one that ends them. None if they did not start."""
         deadline = Deadline(START_UP_SECONDS)  # Then it counts whole cases, since a rank stuck on a device may spin.
         started: dict[int, Started] = {}
-        raised: dict[int, str] = {}
         reports: dict[str, dict[int, Seen]] = {}
 
-        def keep(rank: int, record: Record) -> None:
+        def keep(rank: int, record: Started | Seen) -> None:
             if isinstance(record, Started):
                 started[rank] = record
-            elif isinstance(record, Raised):
-                raised[rank] = record.error
             else:
-                (by_rank := reports.setdefault(record.key, {}))[rank] = record
+                by_rank = reports.setdefault(record.key, {})
+                by_rank[rank] = record
                 if len(by_rank) == self.nproc:
                     seen[record.key] = merge([by_rank[number] for number in range(self.nproc)])
             if len(started) == self.nproc:
@@ -79,31 +77,32 @@ class Prober:
         if len(started) < self.nproc:
             if first is None:
                 raise HpuTpError(f"the ranks did not start, so nothing was probed: try hpu-tp doctor\n{diagnosis}")
-            self.on_trouble(f"New ranks did not start.\n{diagnosis}")
+            print(f"New ranks did not start.\n{diagnosis}", file=sys.stderr)
             return None
         if left := ProbeRequest(request.setup, list(seen)).remaining((first or started[0]).headings):
-            seen[left[0].key] = breakdown = self._breakdown(outcome, raised)
-            self.on_trouble(f"{left[0].key}: {breakdown.detail}.\n{diagnosis}")
+            seen[left[0].key] = breakdown = self._breakdown(outcome)
+            print(f"{left[0].key}: {breakdown.detail}.\n{diagnosis}", file=sys.stderr)
         return started[0]
 
-    def _breakdown(self, outcome: Outcome, raised: dict[int, str]) -> Seen:
+    def _breakdown(self, outcome: Outcome) -> Seen:
         if outcome.hung:
             return Seen("hangs", False, f"it did not end within {self.timeout:g} s")
-        causes = [
-            f"rank {rank} raised {raised[rank]}" if rank in raised else f"rank {rank} ended with status {status}"
-            for rank, status in enumerate(outcome.statuses)
-            if rank in raised or status is not None
-        ]
+        causes = []
+        for rank, (status, error) in enumerate(zip(outcome.statuses, outcome.errors, strict=True)):
+            if error:  # Only its type, since its message may hold a path or a host's name.
+                causes.append(f"rank {rank} raised {error.partition(':')[0]}")
+            elif status is not None:
+                causes.append(f"rank {rank} ended with status {status}")
         return Seen("crashes", False, ", ".join(causes))
 
 
-def probe_rank(request: ProbeRequest) -> Iterator[Record]:
+def probe_rank(request: ProbeRequest) -> Iterator[Started | Seen]:
     bridge.enable_lazy_collectives()
     with joined_world("gaudi"):
         yield from run_experiments(request)
 
 
-def run_experiments(request: ProbeRequest) -> Iterator[Record]:
+def run_experiments(request: ProbeRequest) -> Iterator[Started | Seen]:
     """Call it with the world group ready."""
     import torch
 
@@ -121,12 +120,8 @@ def run_experiments(request: ProbeRequest) -> Iterator[Record]:
         for heading in request.remaining(list(experiments)):
             # No rank runs ahead, so a hang or a crash belongs to the first case that some rank has not reported.
             tools.meet_on_host()
-            try:
-                seen = experiments[heading]()
-                bridge.synchronize()
-            except Exception as error:
-                yield Raised(type(error).__name__)
-                raise
+            seen = experiments[heading]()
+            bridge.synchronize()
             yield msgspec.structs.replace(seen, key=heading.key)
         tools.meet_on_host()
 

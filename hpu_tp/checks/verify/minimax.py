@@ -1,5 +1,6 @@
 """The built-in workload: MiniMax-M2 on batches of several shapes, in shuffled order."""
 
+import dataclasses
 import random
 import time
 from collections.abc import Iterator, Mapping
@@ -17,9 +18,8 @@ from hpu_tp.checks.verify.resident import ResidentWorkload, Results
 from hpu_tp.checks.verify.workload import allowing_for_wire
 from hpu_tp.collectives.communicator import Communicator
 from hpu_tp.launch.job import Job, joined_world
-from hpu_tp.models.minimax_m2 import ModelOptions
 from hpu_tp.models.qk_norm import REPLICATING
-from hpu_tp.models.runner import Runner
+from hpu_tp.models.runner import Runner, options_of
 
 # The lengths of the prompts, the decode steps, and whether HPU graphs are used. The last is the brief run.
 _SHAPES = (((5,), 2, True), ((8, 3), 2, True), ((6, 2, 4, 5), 2, True), ((7, 9, 4), 0, False))
@@ -112,9 +112,8 @@ def work(task: _MiniMaxTask) -> Iterator[Results | str]:
 def _load(task: _MiniMaxTask, comm: Communicator) -> dict[bool, Runner]:
     """A runner that captures graphs where the bridge can, and one that never does, as a server uses both."""
     shard = task.model.shard(full_qk=comm.settings.qk_norm in REPLICATING)
-    options = ModelOptions(
-        qk_norm=comm.settings.qk_norm,
-        qk_norm_tokens=comm.settings.qk_norm_tokens,
+    options = dataclasses.replace(
+        options_of(comm),
         max_batch=max(len(batch.prompts) for batch in task.batches),
         max_length=max(len(prompt) + len(batch.feed) for batch in task.batches for prompt in batch.prompts),
     )
