@@ -13,11 +13,11 @@ FormId = int  # An index into its Form events.
 Microseconds = int  # Host time since the epoch.
 
 
-class _Event(msgspec.Struct, array_like=True, tag=str.lower, gc=False):
-    pass
+class Event(msgspec.Struct, array_like=True, tag=str.lower, gc=False):
+    """In a trace file, each subclass goes by its name in lower case."""
 
 
-class Location(_Event):
+class Location(Event):
     """With `in_hpu_tp`, the line calls one of hpu_tp's collectives, and the event comes from inside that."""
 
     file: str
@@ -26,26 +26,26 @@ class Location(_Event):
     in_hpu_tp: bool = False
 
 
-class Form(_Event):
+class Form(Event):
     """A call without its values: the op or function, then what picks the recipe or the HPU graph in each argument."""
 
     parts: tuple[str, ...]
 
 
-class Allocate(_Event):
+class Allocate(Event):
     """A tensor that owns device memory from the start: `empty`, or an upload."""
 
     tensor: TensorId
 
 
-class Unseen(_Event):
+class Unseen(Event):
     """A tensor whose making was not recorded."""
 
     tensor: TensorId
     may_be_permuted: bool
 
 
-class Gap(_Event):
+class Gap(Event):
     """Device work took place that was not recorded. `tensor` is its result, or 0."""
 
     what: str
@@ -53,7 +53,7 @@ class Gap(_Event):
     at: At
 
 
-class Upload(_Event):
+class Upload(Event):
     """Comes after the event, if any, that gives the upload's effect on `tensor`."""
 
     tensor: TensorId
@@ -61,7 +61,7 @@ class Upload(_Event):
     at: At
 
 
-class View(_Event):
+class View(Event):
     tensor: TensorId
     parent: TensorId
     whole: bool
@@ -70,14 +70,14 @@ class View(_Event):
     contiguous: bool = False
 
 
-class Alias(_Event):
+class Alias(Event):
     """Another name for `source`, as `detach` gives. To the bridge they are one tensor."""
 
     tensor: TensorId
     source: TensorId
 
 
-class Compute(_Event):
+class Compute(Event):
     """`listed` are the tensors read through a list argument; `writes` are changed in place; `results` are new."""
 
     op: str
@@ -89,16 +89,16 @@ class Compute(_Event):
     form: FormId = 0
 
 
-class Free(_Event):
+class Free(Event):
     tensor: TensorId
 
 
-class Mark(_Event):
+class Mark(Event):
     at: At
     time: Microseconds
 
 
-class Sync(_Event):
+class Sync(Event):
     """The host needs the device. Downloads and uploads break the graph only if `tensor` is pending."""
 
     cause: Literal["item", "download", "strided download", "upload", "synchronize", "event", "stream"]
@@ -107,7 +107,7 @@ class Sync(_Event):
     time: Microseconds
 
 
-class Collective(_Event):
+class Collective(Event):
     """`shape`, `dtype` and `nbytes` describe the first input. A collective on the host lists no tensors."""
 
     kind: str
@@ -125,19 +125,19 @@ class Collective(_Event):
     time: Microseconds
 
 
-class Wait(_Event):
+class Wait(Event):
     work: WorkId
     at: At
     time: Microseconds
 
 
-class Release(_Event):
+class Release(Event):
     """The program dropped its last reference to a Work."""
 
     work: WorkId
 
 
-class Graph(_Event):
+class Graph(Event):
     """The `tensors` of a replay take the place of the graph's marked inputs, with 0 where none does."""
 
     action: Literal["capture_begin", "capture_end", "replay"]
@@ -148,7 +148,7 @@ class Graph(_Event):
     dry_run: bool = False
 
 
-class GraphMemory(_Event):
+class GraphMemory(Event):
     """What the program told an HPU graph about its tensors. `destroy` is about another graph, during this capture.
 
     `reach` lists the arguments of a capture that its function also has in an attribute, a closure or a global.
@@ -160,7 +160,7 @@ class GraphMemory(_Event):
     at: At
 
 
-class GraphCall(_Event):
+class GraphCall(Event):
     """A call of a function that is wrapped in HPU graphs. A tensor on the host is 0 among the `arguments`."""
 
     function: int
@@ -170,7 +170,7 @@ class GraphCall(_Event):
     at: At
 
 
-class GraphReturn(_Event):
+class GraphReturn(Event):
     """Each call has its own numbers for its `results`, although all calls of one graph share their memory.
 
     They end with the tensors that the function leaves in attributes and variables, which keep their numbers.
@@ -179,7 +179,7 @@ class GraphReturn(_Event):
     results: tuple[TensorId, ...]
 
 
-class Changed(_Event):
+class Changed(Event):
     """Python state that the next replay will not look at again: a value read `at` a place, or a rebound tensor."""
 
     what: str
@@ -188,31 +188,31 @@ class Changed(_Event):
     at: At
 
 
-class Unassigned(_Event):
+class Unassigned(Event):
     """The next replay will not assign the `captured` tensor to a variable or attribute, which now `holds` this one."""
 
     captured: TensorId
     holds: TensorId
 
 
-class Region(_Event):
+class Region(Event):
     """A call of a graph that Dynamo compiled."""
 
     at: At
     ends_in_break: bool
 
 
-class ReplayedRegions(_Event):
+class ReplayedRegions(Event):
     """hpu_tp has called this many of the step's regions without their guards."""
 
     count: int
 
 
-class GuardCheck(_Event):
+class GuardCheck(Event):
     """Dynamo searched its cache for a frame."""
 
 
-class Compilation(_Event):
+class Compilation(Event):
     """`detail` is the guard that failed, or the reason for the graph break."""
 
     cause: Literal["first", "recompilation", "graph break"]
@@ -220,20 +220,20 @@ class Compilation(_Event):
     at: At
 
 
-class ReplayVerdict(_Event):
+class ReplayVerdict(Event):
     layer: str
     replayed: bool
     reason: str
 
 
-class Step(_Event):
+class Step(Event):
     """Where a step may begin: a runner's step, `hpu_tp.step()`, or an outermost call of a module or a graph."""
 
     label: str
     kind: str = ""  # Only a runner says what its step is for.
 
 
-class End(_Event):
+class End(Event):
     """The program reached its end. A trace without this comes from a rank that was killed or hung."""
 
 
@@ -242,37 +242,6 @@ EXPLICIT_STEP = "hpu_tp.step"
 UNSEEN_RESULT = "a tensor that no recorded op made"
 RUNNER_STEP = "runner"
 WARM_UP, PREFILL, DECODE, IDLE = "start-up and warm-up", "prefill", "decode", "idle"
-
-Event = (
-    Location
-    | Form
-    | Allocate
-    | Unseen
-    | Gap
-    | Upload
-    | View
-    | Alias
-    | Compute
-    | Free
-    | Mark
-    | Sync
-    | Collective
-    | Wait
-    | Release
-    | Graph
-    | GraphMemory
-    | GraphCall
-    | GraphReturn
-    | Changed
-    | Unassigned
-    | Region
-    | ReplayedRegions
-    | GuardCheck
-    | Compilation
-    | ReplayVerdict
-    | Step
-    | End
-)
 
 
 def tensors_used(event: Event) -> tuple[TensorId, ...]:

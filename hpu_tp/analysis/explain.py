@@ -1,7 +1,5 @@
 """Turns the traces of a run into its report."""
 
-import contextlib
-import gc
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
@@ -16,7 +14,7 @@ from hpu_tp.analysis.hazards import HAZARDS, Hazard
 from hpu_tp.analysis.memory import Access
 from hpu_tp.analysis.opportunities import OPPORTUNITIES, unshared_launches
 from hpu_tp.analysis.rules import RULES
-from hpu_tp.analysis.simulation import Simulation, observe
+from hpu_tp.analysis.simulation import RecordedRun, Simulation
 from hpu_tp.analysis.steps import group_steps
 from hpu_tp.analysis.tables import AnalyzedRank
 from hpu_tp.errors import InputError
@@ -54,27 +52,14 @@ def explain(
     if not traces:
         idle = explain([ev.Trace(stack=ev.Stack(group="none"), events=[ev.End()])], isolate_bytes, cost)
         return Explanation(msgspec.structs.replace(idle.report, ranks=0), [])
-    with _no_garbage_collection():
-        ranks = [_replayed(trace) for trace in traces]
-        advice = advise(traces, [rank.recorded for rank in ranks], isolate_bytes, distrusted)
-        return Explanation(_report(ranks, advice, cost), ranks)
-
-
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """The collector would walk the whole growing heap again and again, and find nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    ranks = [_replayed(trace) for trace in traces]
+    advice = advise(traces, [rank.recorded for rank in ranks], isolate_bytes, distrusted)
+    return Explanation(_report(ranks, advice, cost), ranks)
 
 
 def _replayed(trace: ev.Trace) -> AnalyzedRank:
     try:
-        recorded = observe(trace)
+        recorded = RecordedRun(trace)
         return AnalyzedRank(trace, trace.locations(), recorded, group_steps(recorded.steps))
     except (KeyError, IndexError) as error:
         raise InputError(

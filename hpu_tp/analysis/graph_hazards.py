@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat, zip_longest
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from hpu_tp.analysis import events as ev
 from hpu_tp.analysis.memory import Access, Buffer, Tensor, Toucher, access
@@ -105,6 +105,7 @@ class GraphHazards:
     def __init__(self, trace: ev.Trace, tensors: dict[ev.TensorId, Tensor], report: Reporter) -> None:
         self.graphs: dict[int, HpuGraph] = {}
         self.capturing: HpuGraph | None = None
+        self.are_used = False  # Until then, there is no need to show it frees, or to call `after`.
         self._forms = trace.forms()
         self._knows_inputs = trace.version > 1
         self._tensors = tensors
@@ -142,22 +143,29 @@ class GraphHazards:
                 graph.touched[number] = tensor
                 self._note_update(graph, tensor, use)
 
-    def after_compute(self, event: ev.Compute) -> None:
-        if event.results:
-            self._just_made = made = access(event)
-            if self.capturing is not None:
-                self.capturing.made.update({self._tensors[number].buffer: made for number in event.results})
+    def after(self, event: Any) -> None:
+        capturing = self.capturing
+        match type(event):
+            case ev.Compute if event.results:
+                self._just_made = made = access(event)
+                if capturing is not None:
+                    capturing.made.update({self._tensors[number].buffer: made for number in event.results})
+            case ev.View | ev.Alias:
+                self._after_alias(event)
+            case ev.Allocate | ev.Gap if capturing is not None and event.tensor:
+                capturing.made[self._tensors[event.tensor].buffer] = Access("empty", capturing.began.at)
+            case ev.Upload:
+                self._just_made = Access("upload", event.at)
+                if capturing is not None and event.tensor and self._tensors[event.tensor].parent is None:
+                    capturing.uploaded[self._tensors[event.tensor].buffer] = self._just_made
+            case ev.Changed | ev.Unassigned:
+                self._changes.append(event)
+            case ev.GraphMemory:
+                self._after_memory(event)
+            case ev.GraphReturn:
+                self._after_return(event)
 
-    def after_allocation(self, event: ev.Allocate | ev.Gap) -> None:
-        if self.capturing is not None and event.tensor:
-            self.capturing.made[self._tensors[event.tensor].buffer] = Access("empty", self.capturing.began.at)
-
-    def after_upload(self, event: ev.Upload) -> None:
-        self._just_made = Access("upload", event.at)
-        if self.capturing is not None and event.tensor and (tensor := self._tensors[event.tensor]).parent is None:
-            self.capturing.uploaded[tensor.buffer] = self._just_made
-
-    def after_alias(self, event: ev.View | ev.Alias) -> None:
+    def _after_alias(self, event: ev.View | ev.Alias) -> None:
         source = event.parent if isinstance(event, ev.View) else event.source
         maker = self._maker.get(self._tensors[source].buffer)
         if self.capturing is not None:
@@ -176,13 +184,12 @@ class GraphHazards:
             self._suspect(buffer)
 
     def before_call(self, event: ev.GraphCall) -> None:
+        self.are_used = True
         self._calls.append(_WrappedCall(event))
-
-    def after_change(self, event: ev.Changed | ev.Unassigned) -> None:
-        self._changes.append(event)
 
     def follow(self, event: ev.Graph) -> Iterable[Buffer]:
         """Gives the arguments that a replay updates in place."""
+        self.are_used = True
         self._just_made = None
         call = self._calls[-1] if self._calls else None
         if event.action == "capture_begin":
@@ -199,7 +206,7 @@ class GraphHazards:
             self._end_capture(graph)
         return self._replay(graph, event, call) if event.action == "replay" else ()
 
-    def after_memory(self, event: ev.GraphMemory) -> None:
+    def _after_memory(self, event: ev.GraphMemory) -> None:
         if (graph := self.graphs.get(event.graph)) is None:
             return
         if event.action == "mark_inputs":
@@ -217,7 +224,7 @@ class GraphHazards:
             for buffer in graph.updates.keys() - graph.returned:
                 self._spoil(buffer, "graph-value-freed", event.at, Access("clear_inputs", event.at), None)
 
-    def after_return(self, event: ev.GraphReturn) -> None:
+    def _after_return(self, event: ev.GraphReturn) -> None:
         call = self._calls.pop()
         graph, at = call.graph, call.event.at
         for number in event.results:

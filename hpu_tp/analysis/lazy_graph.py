@@ -1,19 +1,16 @@
 """Predicts, from events alone, where the bridge breaks the lazy graph and which breaks launch something."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from hpu_tp import kinds
 from hpu_tp.analysis import events as ev
-from hpu_tp.analysis import wire
+from hpu_tp.analysis import ops, wire
 from hpu_tp.analysis.memory import Access, Buffer, Op, Tensor, Toucher, access
-from hpu_tp.analysis.ops import MASK_WRITE, OpKind, kind_of
 from hpu_tp.kinds import KINDS
 
 _FIRST_STAGE_OPS = 10
 _RESULT_USED = "use of a collective's result"
-# Looking up an enum's member costs more than the test that it is for.
-_LAYOUT_SENSITIVE, _MATMUL, _DATA_DEPENDENT = OpKind.LAYOUT_SENSITIVE, OpKind.MATMUL, OpKind.DATA_DEPENDENT
 _BEFORE_THE_RECORDING = Access("an op before the recording", 0)
 
 
@@ -39,7 +36,7 @@ OnBreak = Callable[[Break, list[Op]], None]
 
 
 class LazyGraph:
-    def __init__(self, stack: ev.Stack, from_start: bool, on_break: OnBreak | None = None) -> None:
+    def __init__(self, stack: ev.Stack, from_start: bool, on_break: OnBreak = lambda done, launched: None) -> None:
         self.stack = stack
         self.tensors: dict[ev.TensorId, Tensor] = {}
         self.pending: set[Buffer] = set()
@@ -58,26 +55,52 @@ class LazyGraph:
         self._time = 0
         self._deepest = 0
         self._depth_floor = 0
-        self.handlers: dict[type, Callable[[Any], None]] = {
-            **dict.fromkeys(get_args(ev.Event), _ignore),
-            ev.Alias: self._alias,
-            ev.Gap: self._gap,
-            ev.GraphCall: self._graph_call,
-            ev.Allocate: self._allocate,
-            ev.Unseen: self._adopt,
-            ev.View: self._view,
-            ev.Compute: self._compute,
-            ev.Free: self._free,
-            ev.Mark: self._mark,
-            ev.Sync: self._sync,
-            ev.Collective: self._collective,
-            ev.Wait: self._wait,
-            ev.Release: self._release,
-            ev.Graph: self._graph,
-        }
 
-    def apply(self, event: ev.Event) -> None:
-        self.handlers[type(event)](event)
+    def apply(self, event: Any) -> None:
+        match type(event):  # Class patterns take several times as long.
+            case ev.Compute:
+                self.compute(event)
+            case ev.Free:
+                self._let_go(self.tensors.pop(event.tensor).buffer)
+            case ev.View:
+                self.view(event)
+            case ev.Allocate:
+                self.tensors[event.tensor] = Tensor(event.tensor, Buffer())
+            case ev.Unseen:
+                permuted_by = _BEFORE_THE_RECORDING if event.may_be_permuted else None
+                self.tensors[event.tensor] = Tensor(event.tensor, Buffer(unseen=True, permuted_by=permuted_by))
+            case ev.Alias:
+                self.tensors[event.tensor] = self.tensors[event.source]
+                self.tensors[event.tensor].buffer.holders += 1
+            case ev.Release:
+                for buffer in self._works.pop(event.work, ()):
+                    self._let_go(buffer)
+            case ev.Gap:
+                # What was missed may be pending still, and may have read the result of any collective so far.
+                self._unseen_work = True
+                self.start_new_chain()
+            case ev.GraphCall:
+                # The wrapper looks at each argument to make its key.
+                if any(self.tensors[tensor].is_flagged_through_parents() for tensor in event.arguments if tensor):
+                    self._break(_RESULT_USED, event.at)
+            case ev.Mark | ev.Sync | ev.Collective | ev.Wait | ev.Graph:
+                self._apply_timed(event)
+
+    def _apply_timed(self, event: Any) -> None:
+        self._time = event.time
+        match type(event):
+            case ev.Mark:
+                self.staged_by = None
+                self._break("mark_step", event.at)
+            case ev.Sync:
+                self._sync(event)
+            case ev.Collective if event.on_device:
+                self._collective(event)
+            case ev.Wait if self.stack.group == "lazy":
+                self._break("wait", event.at)
+            case ev.Graph:
+                self._break(event.action.replace("_", " "), event.at)
+                self.start_new_chain()
 
     def has_work(self) -> bool:
         return self.stack.group in ("lazy", "direct") and (bool(self.pending) or self._unseen_work)
@@ -87,8 +110,7 @@ class LazyGraph:
         self._depth_floor = self._deepest
 
     def _break(self, cause: str, at: ev.At) -> None:
-        if self._on_break is not None:
-            self._on_break(Break(cause, at, self._time, self.has_work(), self._computed, tuple(self.queued)), self._ops)
+        self._on_break(Break(cause, at, self._time, self.has_work(), self._computed, tuple(self.queued)), self._ops)
         if self.staged_by is not None and (self._staged_ops or self.queued):
             self._stage_limit *= 2
         for queued in self.queued:
@@ -103,19 +125,7 @@ class LazyGraph:
         self._computed = self._staged_ops = 0
         self.epoch += 1
 
-    def _allocate(self, event: ev.Allocate) -> None:
-        self.tensors[event.tensor] = Tensor(event.tensor, Buffer())
-
-    def _adopt(self, event: ev.Unseen) -> None:
-        buffer = Buffer(unseen=True, permuted_by=_BEFORE_THE_RECORDING if event.may_be_permuted else None)
-        self.tensors[event.tensor] = Tensor(event.tensor, buffer)
-
-    def _gap(self, event: ev.Gap) -> None:
-        """What was missed may be pending still, and may have read the result of any collective so far."""
-        self._unseen_work = True
-        self.start_new_chain()
-
-    def _view(self, event: ev.View) -> None:
+    def view(self, event: ev.View) -> None:
         parent = self.tensors[event.parent]
         if parent.is_flagged_through_parents():
             self._break(_RESULT_USED, event.at)
@@ -123,17 +133,6 @@ class LazyGraph:
         self.tensors[event.tensor] = parent.view(event)
         if self.staged_by is not None:
             self._count_staged_op(event.at)
-
-    def _alias(self, event: ev.Alias) -> None:
-        tensor = self.tensors[event.tensor] = self.tensors[event.source]
-        tensor.buffer.holders += 1
-
-    def _free(self, event: ev.Free) -> None:
-        self._let_go(self.tensors.pop(event.tensor).buffer)
-
-    def _release(self, event: ev.Release) -> None:
-        for buffer in self._works.pop(event.work, ()):
-            self._let_go(buffer)
 
     def _let_go(self, buffer: Buffer) -> None:
         buffer.holders -= 1
@@ -155,14 +154,13 @@ class LazyGraph:
                 return True
         return any(tensors[tensor].is_flagged() for tensor in event.listed) if event.listed else False
 
-    def _compute(self, event: ev.Compute) -> None:
+    def compute(self, event: ev.Compute) -> None:
         if self.copies_to_itself(event):
             return
         if (self.queued or self._any_stuck) and self.is_guarded(event):
             self._break(_RESULT_USED, event.at)
-        if event.op == MASK_WRITE:
+        if event.op == ops.MASK_WRITE:
             self._find_masked_indices(event)
-        kind = kind_of(event.op)
         permuted_by, depth = None, 0
         operands = [self.tensors[tensor] for tensor in event.reads + event.listed + event.writes]
         outputs = []
@@ -172,9 +170,9 @@ class LazyGraph:
             permuted_by = permuted_by or buffer.permuted_by
             if buffer.depth > depth:
                 depth = buffer.depth
-        if kind is _LAYOUT_SENSITIVE and self.stack.output_permute:
+        if self.stack.output_permute and ops.is_layout_sensitive(event.op):
             permuted_by = access(event)
-        elif kind is _MATMUL:
+        elif event.op in ops.MATMULS:
             permuted_by = None
         for tensor in event.results:
             buffer = Buffer(event, permuted_by, depth, self.epoch)
@@ -188,7 +186,7 @@ class LazyGraph:
         self.last_work = event
         self._ops.append(Op(event, operands, outputs))
         self._computed += 1
-        if kind is _DATA_DEPENDENT:
+        if event.op in ops.DATA_DEPENDENT:
             self._break("data-dependent shape", event.at)
             self.staged_by, self._stage_limit = access(event), _FIRST_STAGE_OPS
         elif self.staged_by is not None:
@@ -213,13 +211,7 @@ class LazyGraph:
         self.pending.add(buffer)
         return buffer
 
-    def _mark(self, event: ev.Mark) -> None:
-        self._time = event.time
-        self.staged_by = None
-        self._break("mark_step", event.at)
-
     def _sync(self, event: ev.Sync) -> None:
-        self._time = event.time
         if event.cause == "stream":
             self.staged_by = None
         tensor = None if event.tensor is None else self.tensors[event.tensor]
@@ -230,7 +222,7 @@ class LazyGraph:
             return
         if tensor is None or event.cause == "item" or tensor.stuck or tensor.buffer in self.pending:
             self._break(event.cause, event.at)
-        if tensor and event.cause == "strided download" and self.stack.group != "eager" and self._on_break is not None:
+        if tensor and event.cause == "strided download" and self.stack.group != "eager":
             # The view is gathered in a launch of its own, which leaves other work pending.
             self._on_break(
                 Break("gathering a view", event.at, event.time, True, 1, ()), [Op(event, [tensor], [Buffer()])]
@@ -240,25 +232,7 @@ class LazyGraph:
         elif event.cause == "synchronize" or event.cause in ev.HOST_READS:
             self.start_new_chain()
 
-    def _wait(self, event: ev.Wait) -> None:
-        self._time = event.time
-        if self.stack.group == "lazy":
-            self._break("wait", event.at)
-
-    def _graph(self, event: ev.Graph) -> None:
-        self._time = event.time
-        self._break(event.action.replace("_", " "), event.at)
-        self.start_new_chain()
-
-    def _graph_call(self, event: ev.GraphCall) -> None:
-        """The wrapper looks at each argument to make its key."""
-        if any(self.tensors[tensor].is_flagged_through_parents() for tensor in event.arguments if tensor):
-            self._break(_RESULT_USED, event.at)
-
     def _collective(self, event: ev.Collective) -> None:
-        self._time = event.time
-        if not event.on_device:
-            return
         if self.stack.group != "lazy":
             self._unqueued_collective(event)
         elif event.kind == kinds.BARRIER:
@@ -344,7 +318,3 @@ class LazyGraph:
         ):
             return "view operand"
         return None
-
-
-def _ignore(event: ev.Event) -> None:
-    pass

@@ -84,7 +84,7 @@ class Tensor(msgspec.Struct, eq=False):
         return self.stuck or self.under_stuck or self.buffer.flagged
 
 
-class Op(NamedTuple):
+class Op(msgspec.Struct, gc=False):
     """A node of the pending graph. A collective `computes` if the bridge adds a copy or a cast to it."""
 
     event: Toucher

@@ -6,10 +6,10 @@ A new rule about an operand is one function here, under `_operand_rule`.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from hpu_tp.analysis import ops
 from hpu_tp.analysis.events import Compute
 from hpu_tp.analysis.lazy_graph import LazyGraph
 from hpu_tp.analysis.memory import Access, Tensor, access
-from hpu_tp.analysis.ops import OpKind, kind_of
 from hpu_tp.analysis.verdicts import Grade, Verdict
 
 
@@ -114,17 +114,19 @@ def _written_in_place(graph: LazyGraph, tensor: Tensor, use: Access) -> Access |
 
 @_operand_rule("identity-producer", "inferred", "The operand is a plain copy, and may share its source's memory.")
 def _plain_copy(graph: LazyGraph, tensor: Tensor, use: Access) -> Access | None:
-    return _pending_producer(graph, tensor, OpKind.IDENTITY)
+    producer = _pending_producer(graph, tensor)
+    return producer if producer and producer.what in ops.IDENTITIES else None
 
 
 @_operand_rule("custom-producer", "inferred", "The operand comes from a custom kernel, whose aliasing is unknown.")
 def _custom_result(graph: LazyGraph, tensor: Tensor, use: Access) -> Access | None:
-    return _pending_producer(graph, tensor, OpKind.CUSTOM)
+    producer = _pending_producer(graph, tensor)
+    return producer if producer and ops.is_custom(producer.what) else None
 
 
-def _pending_producer(graph: LazyGraph, tensor: Tensor, kind: OpKind) -> Access | None:
+def _pending_producer(graph: LazyGraph, tensor: Tensor) -> Access | None:
     writer = tensor.buffer.writer
-    if tensor.buffer in graph.pending and isinstance(writer, Compute) and kind_of(writer.op) is kind:
+    if tensor.buffer in graph.pending and isinstance(writer, Compute):
         return access(writer)
     return None
 

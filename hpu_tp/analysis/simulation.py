@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from hpu_tp import kinds
@@ -27,54 +27,46 @@ class Simulation:
         self.step_labels = labels
         self._captures: dict[int, Capture] = {}
         self._being_captured: list[Break] | None = None
-        self._handlers: dict[type, Callable[[Any], None]] = {
-            **self.graph.handlers,
-            ev.Compute: self._compute,
-            ev.Collective: self._collective,
-            ev.Sync: self._sync,
-            ev.Graph: self._graph,
-            ev.GraphCall: self._graph_call,
-            ev.Step: self._step,
-            ev.End: lambda _: self.hazards.before_leaving(),
-        }
-        self._follows_hpu_graphs = False
 
-    def apply(self, event: ev.Event) -> None:
-        self._handlers[type(event)](event)
+    def apply(self, event: Any) -> None:
+        graph, hazards = self.graph, self.hazards
+        match type(event):
+            case ev.Compute:
+                hazards.before_compute(event)
+                graph.compute(event)
+            case ev.Free:
+                if hazards.hpu_graphs.are_used:
+                    hazards.hpu_graphs.before_free(event)
+                graph.apply(event)
+            case ev.View:
+                graph.view(event)
+            case ev.Collective:
+                hazards.before_collective(event)
+                graph.apply(event)
+                hazards.after_collective(event)
+            case ev.Sync:
+                hazards.before_sync(event)
+                graph.apply(event)
+                hazards.after_sync(event)
+            case ev.GraphCall:
+                hazards.hpu_graphs.before_call(event)
+                graph.apply(event)
+            case ev.Graph:
+                graph.apply(event)
+                hazards.after_graph(event)
+                self._follow_graph(event)
+            case ev.Step if event.label in self.step_labels:
+                self.steps.append(StepRecord(event.kind, event.label))
+                graph.start_new_chain()
+            case ev.End:
+                hazards.before_leaving()
+            case _:
+                graph.apply(event)
+        if hazards.hpu_graphs.are_used:
+            hazards.hpu_graphs.after(event)
 
     def launches_by_step(self) -> list[int]:
         return [step.launches for step in self.steps]
-
-    def _after(self, kind: type, then: Callable[[Any], None]) -> None:
-        first = self._handlers[kind]
-
-        def both(event: Any) -> None:
-            first(event)
-            then(event)
-
-        self._handlers[kind] = both
-
-    def _follow_hpu_graphs(self) -> None:
-        """From the first one on, so that a program without any doesn't pay for it."""
-        if self._follows_hpu_graphs:
-            return
-        self._follows_hpu_graphs = True
-        found, free = self.hazards.hpu_graphs, self._handlers[ev.Free]
-        self._handlers[ev.Free] = found.before_free
-        for kind, then in (
-            (ev.Free, free),
-            (ev.Compute, found.after_compute),
-            (ev.Allocate, found.after_allocation),
-            (ev.Gap, found.after_allocation),
-            (ev.Upload, found.after_upload),
-            (ev.View, found.after_alias),
-            (ev.Alias, found.after_alias),
-            (ev.GraphMemory, found.after_memory),
-            (ev.GraphReturn, found.after_return),
-            (ev.Changed, found.after_change),
-            (ev.Unassigned, found.after_change),
-        ):
-            self._after(kind, then)
 
     def _at_break(self, done: Break, ops: list[Op]) -> None:
         self.hazards.at_break(done, ops)
@@ -84,29 +76,7 @@ class Simulation:
         if self._being_captured is not None:
             self._being_captured.append(done)
 
-    def _compute(self, event: ev.Compute) -> None:
-        self.hazards.before_compute(event)
-        self.graph.apply(event)
-
-    def _collective(self, event: ev.Collective) -> None:
-        self.hazards.before_collective(event)
-        self.graph.apply(event)
-        self.hazards.after_collective(event)
-
-    def _sync(self, event: ev.Sync) -> None:
-        self.hazards.before_sync(event)
-        self.graph.apply(event)
-        self.hazards.after_sync(event)
-
-    def _graph_call(self, event: ev.GraphCall) -> None:
-        self._follow_hpu_graphs()
-        self.hazards.hpu_graphs.before_call(event)
-        self.graph.apply(event)
-
-    def _graph(self, event: ev.Graph) -> None:
-        self._follow_hpu_graphs()
-        self.graph.apply(event)
-        self.hazards.after_graph(event)
+    def _follow_graph(self, event: ev.Graph) -> None:
         step = self.steps[-1]
         if event.action == "capture_begin":
             self._being_captured = []
@@ -118,14 +88,9 @@ class Simulation:
         else:
             step.gaps.append(Access("a replay of a graph that was captured before the recording", event.at))
 
-    def _step(self, event: ev.Step) -> None:
-        if event.label in self.step_labels:
-            self.steps.append(StepRecord(event.kind, event.label))
-            self.graph.start_new_chain()
-
 
 class RecordedRun(Simulation):
-    """The run as it was recorded."""
+    """The whole run, played as it was recorded."""
 
     def __init__(self, trace: ev.Trace) -> None:
         super().__init__(trace, step_labels(trace.events))
@@ -142,20 +107,12 @@ class RecordedRun(Simulation):
         self._open_gap: Access | None = None
         self._call: ev.GraphCall | None = None
         self._in_dry_run = False
-        for kind, then in (
-            (ev.Mark, self._note_mark),
-            (ev.Gap, self._note_gap),
-            (ev.Upload, self._note_upload),
-            (ev.Graph, self._note_graph),
-            (ev.GraphCall, self._note_call),
-            (ev.GraphReturn, self._note_call),
-            (ev.Region, lambda event: self.steps[-1].regions.append(event)),
-            (ev.ReplayedRegions, self._note_replayed_regions),
-            (ev.GuardCheck, self._note_guard_check),
-            (ev.Compilation, lambda event: self.steps[-1].compilations.append(event)),
-            (ev.ReplayVerdict, lambda event: self.replay_verdicts.update({event.layer: event})),
-        ):
-            self._after(kind, then)
+        for position, event in enumerate(trace.events):
+            self.hazards.position = position
+            if type(event) is ev.Collective:
+                self.costly_operands.update({(one.rule, one.at): one for one in costly_operands(self.graph, event)})
+            self.apply(event)
+            self._note(event, self.steps[-1])
 
     def _at_break(self, done: Break, ops: list[Op]) -> None:
         super()._at_break(done, ops)
@@ -163,58 +120,46 @@ class RecordedRun(Simulation):
             # A capture's recipes have the same cause as the capture.
             self.steps[-1].new_recipes.append(miss if self._being_captured is None else Miss(miss.later))
 
-    def _compute(self, event: ev.Compute) -> None:
-        self.hazards.before_compute(event)
-        self.graph.apply(event)
-        if event.op == "embedding" and not (step := self.steps[-1]).tokens:
-            ids = _TOKEN_IDS.search(" ".join(self._forms[event.form]))
-            step.tokens = int(ids[1]) if ids else 0
-
-    def _collective(self, event: ev.Collective) -> None:
-        self.costly_operands.update({(found.rule, found.at): found for found in costly_operands(self.graph, event)})
-        super()._collective(event)
-        self.steps[-1].collectives += event.on_device and event.kind != kinds.BARRIER and not self._in_dry_run
-
-    def _step(self, event: ev.Step) -> None:
-        super()._step(event)
-        if event.label in self.step_labels:
-            self._marks_in_step.clear()
-
-    def _note_mark(self, event: ev.Mark) -> None:
-        self._marks_in_step.append(self.hazards.position)
-        if self._open_gap is not None:
-            self.marks_near_gaps[self.hazards.position], self._open_gap = self._open_gap, None
-
-    def _note_gap(self, event: ev.Gap) -> None:
-        self._open_gap = Access(event.what, event.at)
-        self.steps[-1].gaps.append(self._open_gap)
-        self.marks_near_gaps.update(dict.fromkeys(self._marks_in_step, self._open_gap))
-        self._marks_in_step.clear()
-
-    def _note_upload(self, event: ev.Upload) -> None:
-        if event.blocking:
-            self.steps[-1].blocking_uploads.append(event.at)
-
-    def _note_call(self, event: ev.GraphCall | ev.GraphReturn) -> None:
-        self._call = event if isinstance(event, ev.GraphCall) else None
-
-    def _note_graph(self, event: ev.Graph) -> None:
-        self._in_dry_run = event.dry_run
-        if event.action == "capture_begin":
-            miss = self._call and self._caches and self._caches.new_capture(self._call)
-            self.steps[-1].captures.append(miss or Miss(Access("capture", event.at)))
-
-    def _note_replayed_regions(self, event: ev.ReplayedRegions) -> None:
-        self.steps[-1].replayed_regions += event.count
-
-    def _note_guard_check(self, event: ev.GuardCheck) -> None:
-        self.steps[-1].guard_checks += 1
-
-
-def observe(trace: ev.Trace) -> RecordedRun:
-    observation = RecordedRun(trace)
-    hazards, apply = observation.hazards, observation.apply
-    for position, event in enumerate(trace.events):
-        hazards.position = position
-        apply(event)
-    return observation
+    def _note(self, event: Any, step: StepRecord) -> None:
+        match type(event):
+            case ev.Free | ev.View:
+                pass  # They are most of a trace.
+            case ev.Compute:
+                if event.op == "embedding" and not step.tokens:
+                    ids = _TOKEN_IDS.search(" ".join(self._forms[event.form]))
+                    step.tokens = int(ids[1]) if ids else 0
+            case ev.Collective if event.on_device and event.kind != kinds.BARRIER and not self._in_dry_run:
+                step.collectives += 1
+            case ev.Step if event.label in self.step_labels:
+                self._marks_in_step.clear()
+            case ev.Mark:
+                self._marks_in_step.append(self.hazards.position)
+                if self._open_gap is not None:
+                    self.marks_near_gaps[self.hazards.position] = self._open_gap
+                    self._open_gap = None
+            case ev.Gap:
+                self._open_gap = Access(event.what, event.at)
+                step.gaps.append(self._open_gap)
+                self.marks_near_gaps.update(dict.fromkeys(self._marks_in_step, self._open_gap))
+                self._marks_in_step.clear()
+            case ev.Upload if event.blocking:
+                step.blocking_uploads.append(event.at)
+            case ev.GraphCall:
+                self._call = event
+            case ev.GraphReturn:
+                self._call = None
+            case ev.Graph:
+                self._in_dry_run = event.dry_run
+                if event.action == "capture_begin":
+                    miss = self._call and self._caches and self._caches.new_capture(self._call)
+                    step.captures.append(miss or Miss(Access("capture", event.at)))
+            case ev.Region:
+                step.regions.append(event)
+            case ev.ReplayedRegions:
+                step.replayed_regions += event.count
+            case ev.GuardCheck:
+                step.guard_checks += 1
+            case ev.Compilation:
+                step.compilations.append(event)
+            case ev.ReplayVerdict:
+                self.replay_verdicts[event.layer] = event

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any, BinaryIO, Union
 
 import msgspec
 
@@ -19,6 +19,7 @@ MAX_BYTES = 2**30
 MAX_LINE_BYTES = 2**20
 _HEADER_BYTES = 512
 _FILE_NAME = re.compile(r"(rank|process)-\d+\.jsonl")
+_ANY_EVENT: Any = Union[tuple(ev.Event.__subclasses__())]  # noqa: UP007
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -144,7 +145,8 @@ def _pieces(path: Path, file: BinaryIO) -> Iterator[bytes]:
 
 def _load(path: Path, header: Header) -> ev.Trace:
     events: list[ev.Event] = []
-    decoder, unfinished = msgspec.json.Decoder(ev.Event), b""
+    decoder = msgspec.json.Decoder(_ANY_EVENT)
+    unfinished = b""
     with _reading(path), path.open("rb") as file:
         _read_header(path, file)
         for piece in _pieces(path, file):

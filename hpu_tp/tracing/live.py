@@ -37,8 +37,7 @@ class LiveAnalysis:
 
     def __init__(self) -> None:
         self._graph = LazyGraph(current_stack(), from_start=False)
-        self._backlog: list[ev.Event] = []
-        self._recorder = _CaptureRecorder(self._backlog.append)
+        self._recorder = _CaptureRecorder(self._graph.apply)
 
     def close(self) -> None:
         self._recorder.close()
@@ -46,16 +45,15 @@ class LiveAnalysis:
     def judge(self, x: torch.Tensor) -> Judgement:
         """For a break before a blocking collective on `x`. The caller must make the break if the verdict is `keep`."""
         number = self._recorder.identify(x)
-        graph = self._caught_up()
-        operands = [graph.tensors[number]]
-        judgement = judge_break(graph, operands, operands, _THE_COLLECTIVE)
+        operands = [self._graph.tensors[number]]
+        judgement = judge_break(self._graph, operands, operands, _THE_COLLECTIVE)
         if judgement.verdict == "keep":
             self._recorder.emit(ev.Mark(0, 0))
         return judgement
 
     def is_needless(self) -> bool:
         """Whether a break here would launch compute and guard nothing. If not, the caller must make it."""
-        graph = self._caught_up()
+        graph = self._graph
         if graph.has_work() and not graph.queued and graph.staged_by is None:
             return True
         self._recorder.emit(ev.Mark(0, 0))
@@ -64,13 +62,5 @@ class LiveAnalysis:
     def producer(self, x: torch.Tensor) -> str:
         """What last wrote `x`. A plan's verdict holds only for the producers that it was verified on."""
         number = self._recorder.identify(x)
-        writer = self._caught_up().tensors[number].buffer.writer
+        writer = self._graph.tensors[number].buffer.writer
         return access(writer).what if writer else "an input"
-
-    def _caught_up(self) -> LazyGraph:
-        """Events cost less in one go than between the ops, which push this code out of the CPU's caches."""
-        handlers = self._graph.handlers
-        for event in self._backlog:
-            handlers[type(event)](event)
-        self._backlog.clear()
-        return self._graph

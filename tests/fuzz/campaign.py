@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hpu_tp.analysis.advice import advise
 from hpu_tp.analysis.graph_hazards import GRAPH_HAZARDS
-from hpu_tp.analysis.simulation import observe
+from hpu_tp.analysis.simulation import RecordedRun
 from hpu_tp.settings import Settings
 from tests.fuzz import programs
 from tests.fuzz.eager import run_eagerly
@@ -53,7 +53,7 @@ def examine(pair, program, thorough):
 
     recorded = run(programs.source_of(program), traced=True)
     traces = [result.trace for result in recorded]
-    simulations = [observe(trace) for trace in traces]
+    simulations = [RecordedRun(trace) for trace in traces]
     rules = {rule for simulation in simulations for rule, _ in simulation.hazards.found}
     if not is_right(recorded):
         tally["wrong as written"] += 1
