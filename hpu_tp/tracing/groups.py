@@ -1,7 +1,7 @@
 """Sees every collective at the process group, whichever function of torch.distributed issued it."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -91,15 +91,15 @@ def _intercepted(kind: str, inputs: int | None, outputs: int | None, method: Cal
 
 
 def _tensors_at(arguments: tuple[Any, ...], position: int | None) -> list[torch.Tensor]:
-    return [] if position is None else list(_flatten(arguments[position]))
+    return [] if position is None else tensors_in(arguments[position])
 
 
-def _flatten(nested: Any) -> Iterator[torch.Tensor]:
+def tensors_in(nested: Any) -> list[torch.Tensor]:
     if isinstance(nested, torch.Tensor):
-        yield nested
-    else:
-        for item in nested:
-            yield from _flatten(item)
+        return [nested]
+    if isinstance(nested, list | tuple):
+        return [tensor for item in nested for tensor in tensors_in(item)]
+    return []
 
 
 def _intercepted_wait(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,34 +5,23 @@ import weakref
 from collections import deque
 
 
-class _KeyedWeakref(weakref.ref):
-    """It carries its own key, since a closure for each would keep the garbage collector busy."""
-
-    __slots__ = ("address",)
-    address: int
-
-
 class Identities:
     def __init__(self) -> None:
         # Objects die at any moment, in any thread, so deaths wait here for the recorder.
         self.died: deque[int] = deque()
-        self.by_address: dict[int, int] = {}
-        self._references: dict[int, _KeyedWeakref] = {}
+        self._by_address: dict[int, tuple[int, weakref.ref[object]]] = {}
         self._next = itertools.count(1)
-        self._on_death = self._forget
 
-    def find(self, thing: object) -> int | None:
-        return self.by_address.get(id(thing))
+    def find(self, thing: object) -> int:
+        """0 if it has no number."""
+        number, _ = self._by_address.get(id(thing), (0, None))
+        return number
 
     def add(self, thing: object, number: int | None = None) -> int:
         address = id(thing)
-        if address in self.by_address:
-            self._forget(self._references[address])
-        number = number or next(self._next)
-        reference = _KeyedWeakref(thing, self._on_death)
-        reference.address = address
-        self.by_address[address] = number
-        self._references[address] = reference
+        self._forget(address)
+        number = number or self.reserve()
+        self._by_address[address] = number, weakref.ref(thing, lambda _: self._forget(address))
         return number
 
     def reserve(self) -> int:
@@ -40,9 +29,9 @@ class Identities:
         return next(self._next)
 
     def clear(self) -> None:
-        self._references.clear()
-        self.by_address.clear()
+        self._by_address.clear()
 
-    def _forget(self, reference: _KeyedWeakref) -> None:
-        if self._references.pop(reference.address, None) is not None:
-            self.died.append(self.by_address.pop(reference.address))
+    def _forget(self, address: int) -> None:
+        number, _ = self._by_address.pop(address, (0, None))
+        if number:
+            self.died.append(number)

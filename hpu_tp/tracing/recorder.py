@@ -13,7 +13,6 @@ from torch._C import DispatchKey, _pop_torch_dispatch_stack, _push_on_torch_disp
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from hpu_tp import bridge
 from hpu_tp.analysis import events as ev
@@ -21,17 +20,10 @@ from hpu_tp.analysis import ops
 from hpu_tp.kinds import KINDS
 from hpu_tp.tracing import functional, groups
 from hpu_tp.tracing.identities import Identities
-from hpu_tp.tracing.schemas import Effect, OpInfo, describe
+from hpu_tp.tracing.schemas import OpInfo, describe
 
 MASKABLE = ("index", "index_put", "index_put_", "_index_put_impl_")
 _COPIES = frozenset({"_to_copy", "copy_"})
-_TOLD_BY_ARGUMENTS = _COPIES.union(MASKABLE, ["repeat_interleave"])
-_SEQUENCES = (tuple, list)
-_NO_TENSORS = frozenset({int, float, bool, type(None)})
-# Looking up an enum's member costs more than the test that it is for.
-_COMPUTE, _VIEW, _COMPOSITE = Effect.COMPUTE, Effect.VIEW, Effect.COMPOSITE
-_READ_SCALAR, _NONE, _GROUP_CALL = Effect.READ_SCALAR, Effect.NONE, Effect.GROUP_CALL
-_FUNCTIONAL_COLLECTIVE, _FUNCTIONAL_WAIT = Effect.FUNCTIONAL_COLLECTIVE, Effect.FUNCTIONAL_WAIT
 _DECOMPOSED = DispatchKey.CompositeImplicitAutograd
 _HIDDEN = ("matmul", "__matmul__", "__rmatmul__", "linalg_matmul", "softmax", "dropout")
 _Ids = tuple[ev.TensorId, ...]
@@ -78,9 +70,7 @@ class Recorder(TorchDispatchMode):
         self._sink = sink
         self._locate = locate
         self._tensors = Identities()
-        self._numbers = self._tensors.by_address
         self._works = Identities()
-        self._infos: dict[int, OpInfo] = {}  # By address, since an op hashes in Python. Ops are never freed.
         self._issued = 0
         self._inside_collective = False
         self._thread = threading.get_ident()
@@ -110,8 +100,7 @@ class Recorder(TorchDispatchMode):
         return not self._inside_collective and threading.get_ident() == self._thread
 
     def emit(self, event: ev.Event) -> None:
-        if self._tensors.died or self._works.died:
-            self.report_deaths()
+        self.report_deaths()
         self._sink(event)
 
     def report_deaths(self) -> None:
@@ -122,7 +111,7 @@ class Recorder(TorchDispatchMode):
 
     def identify(self, tensor: Tensor) -> ev.TensorId:
         number = self._tensors.find(tensor)
-        if number is None:
+        if not number:
             number = self._tensors.add(tensor)
             is_weight = isinstance(tensor, torch.nn.Parameter)
             self.emit(ev.Unseen(number, tensor.dim() > 1 and not is_weight))
@@ -132,7 +121,7 @@ class Recorder(TorchDispatchMode):
 
     def find(self, tensor: Tensor | None) -> ev.TensorId:
         """0 if it has no number yet."""
-        return self._numbers.get(id(tensor), 0)
+        return self._tensors.find(tensor)
 
     def after_function(self, name: str, args: Any, kwargs: Any, result: Tensor) -> None:
         """For a result that no op was seen to make."""
@@ -141,7 +130,7 @@ class Recorder(TorchDispatchMode):
             if self.before_op is not None:
                 self.before_op(operands)
             reads = tuple(map(self.identify, operands))
-            info = OpInfo("matmul" if "matmul" in name else name, _COMPUTE, (), False)
+            info = OpInfo("matmul" if "matmul" in name else name, "compute", (), False)
             form = self._form_of(info, args, kwargs)
             self.emit(ev.Compute(info.name, reads, (), (), (self._tensors.add(result),), self._locate(), form))
 
@@ -151,61 +140,50 @@ class Recorder(TorchDispatchMode):
             self.emit(ev.Alias(self._tensors.add(tensor), same))
 
     def dispatch(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """It runs for each op of a model, so the usual case, of one device tensor as the result, takes a short cut."""
         kwargs = kwargs or {}
-        info = self._infos.get(id(op)) or self._infos.setdefault(id(op), describe(op))
+        info = describe(op)
         name, effect = info.name, info.effect
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # The subclass unwraps its tensors, and its own ops come back here.
-        if effect is _NONE or self._inside_collective:
+        if effect == "none" or self._inside_collective:
             return op(*args, **kwargs)
-        if effect is _GROUP_CALL:  # C++ has called the group, as DDP does, past the patch on it.
-            self._record_missed_collective(tree_leaves(args))
+        if effect == "group call":  # C++ has called the group, as DDP does, past the patch on it.
+            self._record_missed_collective(groups.tensors_in(args))
             return op(*args, **kwargs)
         if self.before_op is not None:
             self.before_op(args)
-        if effect is _COMPOSITE:
+        if effect == "composite":
             _push_on_torch_dispatch_stack(self)  # All that `with self` would change, since the mode is open already.
             try:
                 return op._op_dk(_DECOMPOSED, *args, **kwargs)
             finally:
                 _pop_torch_dispatch_stack(None)
-        if effect is _FUNCTIONAL_COLLECTIVE:
+        if effect == "collective":
             return self._record_functional(op, args, kwargs)
-        if effect is _FUNCTIONAL_WAIT:
+        if effect == "wait":
             return self._record_functional_wait(op, args[0])
-        if effect is _READ_SCALAR or name in _COPIES:
+        if effect == "read scalar" or name in _COPIES:
             self._record_host_read(info, args, kwargs)  # First, since the read may hang.
         result = op._op(*args, **kwargs)
-        if type(result) is not Tensor or result.is_cpu or result.is_meta or name in _TOLD_BY_ARGUMENTS:
-            self._record_any(info, args, kwargs, result)
-        elif effect is _COMPUTE:
-            reads, listed, writes = self._operands(info, args, kwargs)
-            fresh = () if id(result) in self._numbers else (self._tensors.add(result),)
-            if fresh or writes:
-                self.emit(
-                    ev.Compute(name, reads, listed, writes, fresh, self._locate(), self._form_of(info, args, kwargs))
-                )
-        else:
-            self._record_alias(info, args, result)
+        self._record_op(info, args, kwargs, result)
         return result
 
     __torch_dispatch__ = dispatch
 
     def _record_host_read(self, info: OpInfo, args: Any, kwargs: Any) -> None:
-        if info.effect is _READ_SCALAR and on_device(args[0]):
+        if info.effect == "read scalar" and on_device(args[0]):
             self._record_sync("item", args[0])
         elif (source := _downloaded(info.name, args, kwargs)) is not None:
             self._record_sync("download" if source.is_contiguous() else "strided download", source)
 
-    def _record_any(self, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None:
-        results = [tensor for tensor in tree_leaves(result) if on_device(tensor)]
-        if info.effect is not _COMPUTE:
+    def _record_op(self, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None:
+        results = _device_tensors(result)
+        if info.effect != "compute":
             for tensor in results:
                 self._record_alias(info, args, tensor)
         elif not (info.name in _COPIES and self._record_transfer(info.name, args, kwargs, results)):
             reads, listed, writes = self._operands(info, args, kwargs)
-            fresh = tuple([self._tensors.add(tensor) for tensor in results if id(tensor) not in self._numbers])
+            fresh = tuple([self._tensors.add(tensor) for tensor in results if not self.find(tensor)])
             if fresh or writes:
                 name = _specific_name(info.name, args, kwargs, results)
                 form = self._form_of(info, args, kwargs)
@@ -220,18 +198,18 @@ class Recorder(TorchDispatchMode):
 
     def _record_alias(self, info: OpInfo, args: Any, tensor: Tensor) -> None:
         source = args[0]
-        if info.effect is _VIEW:
-            parent = self._numbers.get(id(source)) or self.identify(source)
+        if info.effect == "view":
+            parent = self.identify(source)
             number, whole = self._tensors.add(tensor), tensor.numel() == source.numel()
             form = self._form_of(info, args, {})
             self.emit(ev.View(number, parent, whole, self._locate(), form, tensor.is_contiguous()))
-        elif info.effect is Effect.SAME_TENSOR and tensor is not source:
+        elif info.effect == "same tensor" and tensor is not source:
             parent, number = self.identify(source), self._tensors.add(tensor)
             self.emit(ev.Alias(number, parent))
         else:
-            if id(tensor) not in self._numbers:
+            if not self.find(tensor):
                 self.emit(ev.Allocate(self._tensors.add(tensor)))
-                if info.effect is Effect.SAME_TENSOR:  # All that torch shows of `torch.tensor(values, device=...)`.
+                if info.effect == "same tensor":  # All that torch shows of `torch.tensor(values, device=...)`.
                     self.emit(ev.Upload(self.find(tensor), True, self._locate()))
             return
         if parent in self._unwaited:
@@ -244,22 +222,13 @@ class Recorder(TorchDispatchMode):
         writes: _Ids = ()
         for position, name, written in info.tensors:
             value = args[position] if position < len(args) else kwargs.get(name)
-            number = self._numbers.get(id(value))
-            if number is not None and not value.is_cpu:
-                found: _Ids = (number,)
-            elif type(value) in _NO_TENSORS:
-                continue
-            elif isinstance(value, _SEQUENCES):
-                found = tuple([self.identify(item) for item in value if on_device(item)])
-                if not written:
-                    listed += found
-                    continue
-            else:
-                found = (self.identify(value),) if on_device(value) else ()
-            if written:
-                writes += found
-            else:
-                reads += found
+            for tensor in _device_tensors(value):
+                if written:
+                    writes += (self.identify(tensor),)
+                elif tensor is value:
+                    reads += (self.identify(tensor),)
+                else:
+                    listed += (self.identify(tensor),)
         return reads, listed, writes
 
     def _record_transfer(self, op: str, args: Any, kwargs: Any, results: list[Tensor]) -> bool:
@@ -316,7 +285,7 @@ class Recorder(TorchDispatchMode):
         for temporary in set(sent).difference(inputs, outputs):
             self.emit(ev.Free(temporary))
         result = self._unrecorded(lambda: op(*args, **kwargs))
-        for number, tensor in zip(outputs, tree_leaves(result), strict=False):
+        for number, tensor in zip(outputs, groups.tensors_in(result), strict=False):
             if makes:
                 self._tensors.add(tensor, number)
             self._unwaited.setdefault(number, []).append(event.work)
@@ -353,7 +322,7 @@ class Recorder(TorchDispatchMode):
 
     def _record_wait(self, work: dist.Work, wait: Callable[[], Any]) -> Any:
         number = self._works.find(work)
-        if number is not None and self.is_listening():
+        if number and self.is_listening():
             self.emit(ev.Wait(number, self._locate(), now()))
         return wait()
 
@@ -402,6 +371,10 @@ def describe_collective(
 
 def on_device(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu and not value.is_meta
+
+
+def _device_tensors(value: Any) -> list[Tensor]:
+    return [value] if on_device(value) else list(filter(on_device, groups.tensors_in(value)))
 
 
 def _downloaded(op: str, args: Any, kwargs: Any) -> Tensor | None:

@@ -1,8 +1,8 @@
 """Reads from an op's schema which arguments it reads, writes and aliases."""
 
-import enum
 import functools
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
@@ -10,19 +10,10 @@ from torch._ops import OpOverload
 
 from hpu_tp.tracing import functional
 
-
-class Effect(enum.Enum):
-    COMPUTE = enum.auto()
-    VIEW = enum.auto()
-    SAME_TENSOR = enum.auto()
-    ALLOCATE = enum.auto()
-    READ_SCALAR = enum.auto()
-    COMPOSITE = enum.auto()  # Only its parts show whether it copies or aliases.
-    GROUP_CALL = enum.auto()
-    FUNCTIONAL_COLLECTIVE = enum.auto()
-    FUNCTIONAL_WAIT = enum.auto()
-    NONE = enum.auto()
-
+Effect = Literal[
+    "compute", "view", "same tensor", "allocate", "read scalar", "composite", "group call", "collective", "wait", "none"
+]
+"""Only its parts show whether a composite op copies or aliases. "collective" and "wait" are the functional ones."""
 
 Argument = tuple[int, str, bool]
 """Its position, its name, and whether it is written."""
@@ -37,15 +28,15 @@ class OpInfo:
 
 
 # Where the bridge, or the meaning of an op, departs from what the schema declares.
-_EFFECTS = {
-    Effect.SAME_TENSOR: ("detach", "lift_fresh"),
-    Effect.VIEW: ("_unsafe_view",),
-    Effect.ALLOCATE: ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
-    Effect.READ_SCALAR: ("_local_scalar_dense", "equal", "allclose"),
-    Effect.COMPUTE: ("matmul", "linear"),
-    Effect.NONE: ("detach_", "record_stream", "_c10d_functional::_wrap_tensor_autograd"),
-    Effect.FUNCTIONAL_COLLECTIVE: tuple(functional.OPS),
-    Effect.FUNCTIONAL_WAIT: ("_c10d_functional::wait_tensor",),
+_EFFECTS: dict[Effect, tuple[str, ...]] = {
+    "same tensor": ("detach", "lift_fresh"),
+    "view": ("_unsafe_view",),
+    "allocate": ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    "read scalar": ("_local_scalar_dense", "equal", "allclose"),
+    "compute": ("matmul", "linear"),
+    "none": ("detach_", "record_stream", "_c10d_functional::_wrap_tensor_autograd"),
+    "collective": tuple(functional.OPS),
+    "wait": ("_c10d_functional::wait_tensor",),
 }
 
 
@@ -63,16 +54,16 @@ def describe(op: OpOverload) -> OpInfo:
 
 def _effect(op: OpOverload, name: str) -> Effect:
     if op.namespace == "c10d":
-        return Effect.GROUP_CALL
+        return "group call"
     if op.namespace in ("prim", "profiler"):
-        return Effect.NONE
+        return "none"
     for effect, names in _EFFECTS.items():
         if name in names:
             return effect
     if _is_composite(op):
-        return Effect.COMPOSITE
+        return "composite"
     aliases = any(result.alias_info and not result.alias_info.is_write for result in op._schema.returns)
-    return Effect.VIEW if aliases else Effect.COMPUTE
+    return "view" if aliases else "compute"
 
 
 def _is_composite(op: OpOverload) -> bool:
