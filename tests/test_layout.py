@@ -55,12 +55,13 @@ def modules_after_a_safe_step():
     return {name.removeprefix("hpu_tp.") for name in sys.modules if name.startswith("hpu_tp.")}
 
 
-def test_a_safe_communicator_imports_neither_the_tracer_nor_the_scheduling_code():
+def test_a_safe_communicator_imports_no_code_for_tracing_scheduling_or_trials():
     for modules in run_on_ranks(modules_after_a_safe_step):
         assert not {
             name
             for name in modules
             if name.startswith(("collectives.scheduling", "analysis.rules", "replay", "watchdog"))
         }
+        assert not modules & {"plans.trial", "plans.trial_gate", "collectives.corruption"}
         # One starts a recording if HPU_TP_TRACE is set, and the other passes notes to it.
         assert {name for name in modules if name.startswith("tracing.")} <= {"tracing.autoload", "tracing.notes"}

@@ -14,10 +14,11 @@ from hpu_tp.checks.verify.verifier import NOTHING_TO_REMOVE, Attempt, Verifier
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.plans.fit import bound, changed_flags, stack_misfit
+from hpu_tp.plans.gate import UNTRACED
 from hpu_tp.plans.plan_file import Plan, PlannedSite, PlanStack, ReplayApproval, Verification, digest, save_plan
 from hpu_tp.plans.probe_file import Probe, load_probe
 from hpu_tp.plans.search import Found, NoPlanError, Note, Relaxed, Search, fault_rate, miss_chance
-from hpu_tp.plans.trial import REPLAY, UNTRACED, Judged, Sightings, Trial
+from hpu_tp.plans.trial import REPLAY, Judged, Observations, Trial
 
 FAILED = "failed-verification"
 CONTRADICTED = "contradicted-by-probe"
@@ -52,7 +53,7 @@ def tune(verifier: Verifier, path: Path, repeats: int, probe: Probe | None = Non
 
         def record(attempt: Attempt) -> None:
             if not attempt.failure:
-                _require_followed(candidate, attempt.sightings)
+                _require_followed(candidate, attempt.observations)
             summary = attempt.failure and attempt.failure.partition("\n")[0][:_LONGEST_EVIDENCE]
             run_log.append(relaxed, summary)
             note(summary)
@@ -81,37 +82,37 @@ def _removable(plan: Plan) -> list[str]:
 
 def _record(verifier: Verifier, probe: Probe | None) -> Plan:
     """The analyzer's verdicts, from a run that keeps every break and so cannot be cut short by a faulty site."""
-    _, failure, sightings = verifier.attempt("Recording the sites", Trial("auto", verifier.qk_norm, dry_run=True))
+    _, failure, observations = verifier.attempt("Recording the sites", Trial("auto", verifier.qk_norm, dry_run=True))
     if failure:
         raise HpuTpError(f"the workload fails even with every break kept, so no plan can help: {failure}")
-    stack, *others = sightings.stacks
+    stack, *others = observations.stacks
     if others:
         raise InputError(f"the ranks do not share one stack, so no plan fits all: {stack_misfit(stack, others[0])}")
     may_replay = not stack.bridge_mode.startswith("lazy")
-    replays = may_replay and not sightings.sites and _replays(verifier)
+    replays = may_replay and not observations.sites and _replays(verifier)
     # A single rank may have nothing to remove. It gets an empty plan, so that it is rolled out like any other.
-    if not (sightings.sites or replays) and verifier.workload.has_collectives:
+    if not (observations.sites or replays) and verifier.workload.has_collectives:
         raise InputError(
             f"the workload has no breaks to remove and replays no step ({stack.bridge_mode}, "
             f"world size {stack.world_size}). {NOTHING_TO_REMOVE}"
         )
-    if probe and sightings.sites:
+    if probe and observations.sites:
         _refuse_foreign_probe(probe, stack)
     return Plan(
         stack=stack,
-        engine=sightings.engine,
-        groups=sorted(sightings.groups),
-        models=sorted(sightings.models),
-        sources=sorted(sightings.sources),
+        engine=observations.engine,
+        groups=sorted(observations.groups),
+        models=sorted(observations.models),
+        sources=sorted(observations.sources),
         replay=ReplayApproval(True, "replayed steps gave the results of guarded ones") if replays else None,
-        sites={name: _judge(calls, probe) for name, calls in sightings.sites.items()},
+        sites={name: _judge(calls, probe) for name, calls in observations.sites.items()},
     )
 
 
 def _replays(verifier: Verifier) -> bool:
     """A run that fails counts as one that does, so that the search gets to blame replay."""
     attempt = verifier.attempt("Looking for steps to replay", Trial("auto", verifier.qk_norm))
-    return bool(attempt.sightings.replayed_steps or attempt.failure)
+    return bool(attempt.observations.replayed_steps or attempt.failure)
 
 
 def _refuse_foreign_probe(probe: Probe, stack: PlanStack) -> None:
@@ -155,13 +156,15 @@ def _keep_unobserved(verifier: Verifier, draft: Plan, path: Path) -> Plan:
     return _pin(draft, unobserved, UNOBSERVED)
 
 
-def _require_followed(candidate: Plan, sightings: Sightings) -> None:
+def _require_followed(candidate: Plan, observations: Observations) -> None:
     """A clean run counts only if the ranks removed all that the candidate allows."""
-    unreached = [f"{name} kept its break or was not reached" for name in set(candidate.relaxed) - {*sightings.relaxed}]
-    if unreached or sightings.fallback:
-        reason = sightings.fallback or sightings.uncovered or min(unreached)
+    unreached = [
+        f"{name} kept its break or was not reached" for name in set(candidate.relaxed) - {*observations.relaxed}
+    ]
+    if unreached or observations.fallback:
+        reason = observations.fallback or observations.uncovered or min(unreached)
         raise NoPlanError(f"the workload changes between runs, so its plan does not fit: {reason}")
-    if candidate.replays and not sightings.replayed_steps:
+    if candidate.replays and not observations.replayed_steps:
         raise NoPlanError("the workload changes between runs: it replayed steps before, and now replays none")
 
 

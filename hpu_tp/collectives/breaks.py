@@ -9,8 +9,7 @@ from hpu_tp import bridge, kinds
 from hpu_tp.analysis.verdicts import Verdict
 from hpu_tp.collectives import steps
 from hpu_tp.collectives.sites import current_call
-from hpu_tp.plans.gate import Gate
-from hpu_tp.plans.trial import UNTRACED
+from hpu_tp.plans.gate import UNTRACED, Gate
 from hpu_tp.settings import Settings
 
 LAYER_END = "layer-end"
@@ -54,26 +53,28 @@ class AutoBreaks(Breaks):
 
     def verdict(self, kind: str, x: Tensor, may_drop: bool) -> Verdict:
         analysis = steps.live_analysis()
-        judgement = analysis.judge(x) if analysis else None
-        verdict = judgement.verdict if judgement else "isolate"
+        verdict: Verdict = "isolate"
+        rule = UNTRACED
+        if analysis:
+            judgement = analysis.judge(x)
+            verdict, rule = judgement.verdict, judgement.rule
         if verdict == "drop" and not may_drop:
             verdict = "isolate"
         may_copy = x.nbytes <= self._isolate_bytes
         if self._gate is None:
             return "keep" if verdict == "isolate" and not may_copy else verdict
         call = current_call(x, analysis.producer(x) if analysis else "")
-        return self._gate.decide(call, verdict, judgement.rule if judgement else UNTRACED, may_copy=may_copy)
+        return self._gate.decide(call, verdict, rule, may_copy=may_copy)
 
-    def after_layer(self, output: Any) -> tuple[Verdict, Any]:
-        """The verdict on a runner's break after a layer, and the layer's output, which a trial may give an error."""
+    def after_layer(self, output: Any) -> Verdict:
+        """The verdict on a runner's break after a layer."""
         analysis = steps.live_analysis()
         x = next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None)
         if analysis is None or x is None or not analysis.is_needless():
-            return "keep", output
+            return "keep"
         if self._gate is None:
-            return "drop", output
-        verdict = self._gate.decide(current_call(x, analysis.producer(x)), "drop", LAYER_END, may_copy=True)
-        return verdict, self._gate.passed_on(output)
+            return "drop"
+        return self._gate.decide(current_call(x, analysis.producer(x)), "drop", LAYER_END, may_copy=True)
 
 
 BREAKS_OF_MODE: dict[str, type[Breaks]] = {"off": StockBreaks, "safe": Breaks, "auto": AutoBreaks}

@@ -10,11 +10,10 @@ from hpu_tp.collectives import transport
 from hpu_tp.collectives.breaks import BREAKS_OF_MODE
 from hpu_tp.collectives.metadata_format import ObjectCodec, Route
 from hpu_tp.collectives.operands import Operands
-from hpu_tp.collectives.startup import start_up
+from hpu_tp.collectives.startup import is_in_trial, start_up
 from hpu_tp.collectives.tensors import TensorCollectives
 from hpu_tp.errors import InputError
 from hpu_tp.hooks import announce_exchange
-from hpu_tp.plans.trial_gate import TrialGate
 from hpu_tp.settings import Mode, Settings
 
 if TYPE_CHECKING:
@@ -35,14 +34,17 @@ class Communicator(TensorCollectives):
         self.group = group
         self.settings = settings
         self._gate = gate
+        breaks_class = BREAKS_OF_MODE[settings.mode]
+        calls = transport.StockTransport(group) if settings.mode == "off" else transport.Transport(group)
+        if gate and is_in_trial() and settings.mode != "off":
+            from hpu_tp.collectives.corruption import CorruptingBreaks, CorruptingTransport
+
+            calls = CorruptingTransport(group, gate)  # type: ignore[arg-type]
+            if settings.mode == "auto":
+                breaks_class = CorruptingBreaks
         # The bridge's other two groups break the graph themselves, or have no graph. A gloo group needs no device.
         is_deferred = bridge.state() is bridge.State.LAZY_COLLECTIVES and transport.backend_of(group) != "gloo"
-        self.breaks = BREAKS_OF_MODE[settings.mode](settings, self._gate) if is_deferred else None
-        calls = transport.StockTransport(group) if settings.mode == "off" else transport.Transport(group)
-        if isinstance(self._gate, TrialGate) and settings.mode != "off":
-            from hpu_tp.collectives.corruption import CorruptingTransport
-
-            calls = CorruptingTransport(group, self._gate)
+        self.breaks = breaks_class(settings, gate) if is_deferred else None
         super().__init__(group.rank(), calls, Operands(self.breaks), settings.chunk_bytes)
         self._narrowed: Narrowed | None = None
         if settings.wire == "bf16" and settings.mode != "off" and self.size > 1:

@@ -1,19 +1,24 @@
-"""Deliberate errors in the operands of collectives, by which `verify` and `tune` prove that an output shows a fault.
+"""Deliberate errors, by which `verify` and `tune` prove that an output shows a fault.
 
 Only a rank in a trial imports this. The errors are plain ops, which an HPU graph captures and Dynamo compiles.
 """
 
+import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hpu_tp import bridge
+from hpu_tp.analysis.verdicts import Verdict
+from hpu_tp.collectives.breaks import AutoBreaks
 from hpu_tp.collectives.transport import Transport
-from hpu_tp.plans.trial_gate import TrialGate
+from hpu_tp.plans.trial import REPLAY, Replayed
+from hpu_tp.plans.trial_gate import TrialGate, trial_gates
+from hpu_tp.replay import Replayer
 
 
 class CorruptingTransport(Transport):
@@ -68,7 +73,42 @@ class CorruptingTransport(Transport):
         return wrong
 
 
-def corrupted_floats(value: Any, size: float) -> Any:
+class CorruptingBreaks(AutoBreaks):
+    """The break after a layer guards no collective, so its site's error goes into the layer's output."""
+
+    _gate: TrialGate
+
+    def after_layer(self, output: Any) -> Verdict:
+        self._gate.corrupts_site = False
+        verdict = super().after_layer(output)
+        if self._gate.corrupts_site:
+            for x in tree_leaves(output):
+                if isinstance(x, Tensor) and x.is_floating_point():
+                    x.copy_(corrupted(x, self._gate.corruption_size))
+        return verdict
+
+
+@functools.cache
+def put_replay_on_trial() -> None:
+    """From now on, each replayed step and each failed audit is reported, and the step's output may get an error."""
+    plain_step = Replayer.__call__
+
+    def step(replayer: Replayer, /, *args: Any, **kwargs: Any) -> Any:
+        replayed_steps, failed_audits = replayer.replayed_steps, replayer.failed_audits
+        output = plain_step(replayer, *args, **kwargs)
+        for gate in trial_gates():
+            if replayer.failed_audits > failed_audits:
+                gate.report(Replayed("an audit found that a layer had changed, which the log names"))
+            if replayer.replayed_steps > replayed_steps:
+                gate.report(Replayed())
+                if gate.is_corrupted(REPLAY):
+                    output = _corrupted_floats(output, gate.corruption_size)
+        return output
+
+    Replayer.__call__ = step  # type: ignore[method-assign]
+
+
+def _corrupted_floats(value: Any, size: float) -> Any:
     return tree_map_only(Tensor, lambda x: corrupted(x, size) if x.is_floating_point() else x, value)
 
 

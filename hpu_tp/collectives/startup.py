@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,10 +14,8 @@ from hpu_tp import bridge
 from hpu_tp.collectives.agreement import Statement, agree, shared_facts, world_ranks
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.plans.fit import Joined, describe_group, plan_stack
-from hpu_tp.plans.gate import Gate, gates
+from hpu_tp.plans.gate import TRIAL_VARIABLE, Gate, gates
 from hpu_tp.plans.plan_file import Plan, digest, load_plan
-from hpu_tp.plans.trial import FOLDER_VARIABLE, read_trial
-from hpu_tp.plans.trial_gate import TrialGate
 from hpu_tp.settings import Settings
 
 
@@ -65,14 +64,21 @@ def _settle_plan(group: dist.ProcessGroup, settings: Settings, engine: dict[str,
 def _gate_for(plan: Plan | None, settings: Settings, rank: int) -> Gate | None:
     """None where there is neither a plan nor a trial, and so nothing to ask."""
     key = digest(plan)
-    folder = os.environ.get(FOLDER_VARIABLE, "")
-    if read_trial(folder):
-        from hpu_tp.collectives.corruption import corrupted_floats
+    if is_in_trial():
+        from hpu_tp.collectives.corruption import put_replay_on_trial
+        from hpu_tp.plans.trial_gate import TrialGate
 
-        return gates.setdefault(key, TrialGate(plan, settings.plan, rank, folder, corrupted_floats))
+        put_replay_on_trial()
+        return gates.setdefault(key, TrialGate(plan, settings.plan, rank, os.environ[TRIAL_VARIABLE]))
     if plan:
         return gates.setdefault(key, Gate(plan, settings.plan, rank, strict=settings.strict))
     return None
+
+
+def is_in_trial() -> bool:
+    """Whether `verify` or `tune` has started this rank. Only then is any of their code loaded."""
+    folder = os.environ.get(TRIAL_VARIABLE)
+    return folder is not None and Path(folder, "trial.json").is_file()
 
 
 def _late_flag() -> str | None:

@@ -1,7 +1,6 @@
 """A gate stands between mode auto and the safeguards of one rank. It lets only those go that the plan has verified."""
 
 import logging
-from typing import Any
 
 from hpu_tp.analysis.verdicts import CAUTION, Verdict
 from hpu_tp.errors import InputError
@@ -12,6 +11,12 @@ from hpu_tp.settings import Settings
 logger = logging.getLogger("hpu_tp")
 
 _MOST_WARNINGS = 5
+
+TRIAL_VARIABLE = "_HPU_TP_TRIAL"
+"""Not a setting. `verify` and `tune` give their ranks a folder in it, which goes when the command ends."""
+
+UNTRACED = "untraced-step"
+"""The rule of a site in a step that no HPU graph captures, where any operand is isolated."""
 
 models: list[fit.ModelIdentity] = []
 """Those that have gone through `hpu_tp.optimize`."""
@@ -82,10 +87,6 @@ class Gate:
 
     def _conclude(self, call: fit.SiteCall, verdict: Verdict, rule: str) -> Verdict:
         return verdict
-
-    def passed_on(self, output: Any) -> Any:
-        """What the program gets from the site that was decided last, where that is no collective."""
-        return output
 
     def replay_refusal(self) -> str | None:
         if self.has_fallen_back():

@@ -9,14 +9,9 @@ from msgspec import Struct
 
 from hpu_tp.analysis.verdicts import Verdict
 from hpu_tp.plans.fit import Joined, ModelIdentity, SiteCall
+from hpu_tp.plans.gate import TRIAL_VARIABLE
 from hpu_tp.plans.plan_file import PlanStack
 from hpu_tp.settings import Mode, QkNorm
-
-FOLDER_VARIABLE = "_HPU_TP_TRIAL"
-"""Not a setting. It counts only while it names a folder that holds a trial, which goes when its command ends."""
-
-UNTRACED = "untraced-step"
-"""The rule of a site in a step that no HPU graph captures, where any operand is isolated."""
 
 REPLAY = "replay"
 """In compile mode there is this one safeguard to remove, in place of the sites' breaks, and it counts as a site."""
@@ -50,7 +45,7 @@ class Trial(Struct, frozen=True):
         """Returns the variables for a process that starts in this trial."""
         (folder / "trial.json").write_bytes(msgspec.json.encode(self))
         settings = {"HPU_TP_MODE": self.mode, "HPU_TP_QK_NORM": self.qk_norm, "HPU_TP_PLAN": self.plan or ""}
-        return {**settings, FOLDER_VARIABLE: str(folder)}
+        return {**settings, TRIAL_VARIABLE: str(folder)}
 
 
 def read_trial(folder: str) -> Trial | None:
@@ -77,11 +72,11 @@ class Replayed(Struct, frozen=True, tag=True):
     failure: str | None = None
 
 
-Sighting = Joined | ModelIdentity | Judged | Unverified | Replayed
+Observation = Joined | ModelIdentity | Judged | Unverified | Replayed
 
 
 @dataclass
-class Sightings:
+class Observations:
     """Of all ranks together. `sites` is in the order of the program."""
 
     stacks: list[PlanStack] = field(default_factory=list)
@@ -106,36 +101,36 @@ class Sightings:
         """On the rank that replayed the fewest."""
         return min(self.replayed_by_rank.values(), default=0)
 
-    def take(self, folder: Path) -> "Sightings":
+    def take(self, folder: Path) -> "Observations":
         """Adds what the ranks have written since the last call. Call it between runs."""
         for path in sorted(folder.glob("*.jsonl")):
             for line in path.read_bytes().split(b"\n")[:-1]:  # A killed rank may leave half a line.
-                self._add(path.stem, msgspec.json.decode(line, type=Sighting))
+                self._add(path.stem, msgspec.json.decode(line, type=Observation))
             path.unlink()
         return self
 
-    def _add(self, rank: str, sighting: Sighting) -> None:
-        self.replayed_by_rank[rank] += sighting == Replayed()
-        if isinstance(sighting, Joined):
-            self.groups.add(sighting.group)
-            self.engine.update(sighting.engine)
-            self.modes.add(sighting.mode)
-            if sighting.stack not in self.stacks:
-                self.stacks.append(sighting.stack)
-        elif isinstance(sighting, ModelIdentity):
-            self.models.add(sighting.name)
-            self.sources.update(sighting.sources)
-        elif isinstance(sighting, Judged):
-            self.sites.setdefault(sighting.call.site, set()).add(sighting)
-            self.sources.update(sighting.call.sources)
-        elif isinstance(sighting, Replayed):
-            self.replay_failure = self.replay_failure or sighting.failure
-        elif sighting.fell_back:
-            self.fallback = sighting.reason
+    def _add(self, rank: str, observation: Observation) -> None:
+        self.replayed_by_rank[rank] += observation == Replayed()
+        if isinstance(observation, Joined):
+            self.groups.add(observation.group)
+            self.engine.update(observation.engine)
+            self.modes.add(observation.mode)
+            if observation.stack not in self.stacks:
+                self.stacks.append(observation.stack)
+        elif isinstance(observation, ModelIdentity):
+            self.models.add(observation.name)
+            self.sources.update(observation.sources)
+        elif isinstance(observation, Judged):
+            self.sites.setdefault(observation.call.site, set()).add(observation)
+            self.sources.update(observation.call.sources)
+        elif isinstance(observation, Replayed):
+            self.replay_failure = self.replay_failure or observation.failure
+        elif observation.fell_back:
+            self.fallback = observation.reason
         else:
-            self.uncovered = self.uncovered or sighting.reason
+            self.uncovered = self.uncovered or observation.reason
 
 
-def write_sighting(folder: str, rank: int, sighting: Sighting) -> None:
+def write_observation(folder: str, rank: int, observation: Observation) -> None:
     with Path(folder, f"{rank:06}.jsonl").open("ab") as file:
-        file.write(msgspec.json.encode(sighting) + b"\n")
+        file.write(msgspec.json.encode(observation) + b"\n")

@@ -1,26 +1,18 @@
 """The gate of a rank that `verify` or `tune` has started. It reports what it sees, and says where to put errors."""
 
-from collections.abc import Callable
-from typing import Any
-
 import msgspec
 
 from hpu_tp.analysis.verdicts import Verdict
 from hpu_tp.plans import fit
 from hpu_tp.plans.gate import Gate, gates
 from hpu_tp.plans.plan_file import Plan, load_plan
-from hpu_tp.plans.trial import REPLAY, Judged, Replayed, Sighting, Unverified, read_trial, write_sighting
+from hpu_tp.plans.trial import Judged, Observation, Unverified, read_trial, write_observation
 
 
 class TrialGate(Gate):
-    """`corrupt(value, size)` gives all tensors in a value an error. It is handed in, since it needs torch."""
-
-    def __init__(
-        self, plan: Plan | None, path: str | None, rank: int, folder: str, corrupt: Callable[[Any, float], Any]
-    ) -> None:
+    def __init__(self, plan: Plan | None, path: str | None, rank: int, folder: str) -> None:
         super().__init__(plan, path, rank)
         self._groups: dict[str, fit.Joined] = {}
-        self.corrupt = corrupt
         self._begin(folder)
 
     def _begin(self, folder: str) -> None:
@@ -47,8 +39,8 @@ class TrialGate(Gate):
                 self.fall_back(misfit)
         self.has_fallen_back()
 
-    def report(self, sighting: Sighting) -> None:
-        write_sighting(self._folder, self._rank, sighting)
+    def report(self, observation: Observation) -> None:
+        write_observation(self._folder, self._rank, observation)
 
     def is_corrupted(self, site: str) -> bool:
         return self.trial.corruption is not None and self.trial.corruption.site == site
@@ -62,9 +54,6 @@ class TrialGate(Gate):
         if self.misfit is None:
             self.report(Unverified(reason, fell_back=True))
         super().fall_back(reason)
-
-    def passed_on(self, output: Any) -> Any:
-        return self.corrupt(output, self.corruption_size) if self.corrupts_site else output
 
     def replay_refusal(self) -> str | None:
         if self._keeps_safeguards and not self.has_fallen_back():
@@ -88,29 +77,11 @@ class TrialGate(Gate):
         super()._warn_of_uncovered(site, reason)
 
 
-def _trial_gates() -> list[TrialGate]:
+def trial_gates() -> list[TrialGate]:
     return [gate for gate in gates.values() if isinstance(gate, TrialGate)]
 
 
 def switch_trial(folder: str) -> None:
     """Moves a rank that started in one trial to another. The caller must drop its HPU graphs, which hold verdicts."""
-    for gate in _trial_gates():
+    for gate in trial_gates():
         gate.switch(folder)
-
-
-def note_replayed_step() -> None:
-    for gate in _trial_gates():
-        gate.report(Replayed())
-
-
-def note_replay_failure(reason: str) -> None:
-    for gate in _trial_gates():
-        gate.report(Replayed(reason))
-
-
-def replayed_output(output: Any) -> Any:
-    """What a replayed step returns: `output`, unless a trial tests whether an error there would be noticed."""
-    for gate in _trial_gates():
-        if gate.is_corrupted(REPLAY):
-            return gate.corrupt(output, gate.corruption_size)
-    return output

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from hpu_tp.plans import gate, trial_gate
+from hpu_tp.plans import gate
 from hpu_tp.replay import direct, internals
 from hpu_tp.replay.layers import UNSEEN, Layer, LayerVerdict, NotReplayableError, find_layers
 from hpu_tp.replay.observe import Observer, identical
@@ -142,8 +142,6 @@ class Replayer:
             notes.replayed_regions(step.replayed_calls)
             if _counts_as_replayed(step.replayed_calls, step.calls - step.replayed_calls):
                 self.replayed_steps += 1
-                trial_gate.note_replayed_step()
-                return trial_gate.replayed_output(output)
         return output
 
     def _begin_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Step | None:
@@ -244,9 +242,7 @@ class Replayer:
         elif note.confirmed:
             self.failed_audits += 1
             self.forget()
-            reason = f"an audit found that {layer.name} had changed"
-            trial_gate.note_replay_failure(reason)
-            self.logger.warning("hpu_tp: %s, which earlier steps may have missed. Call forget() on a change.", reason)
+            self.logger.warning("hpu_tp: an audit found that %s had changed. Call forget() on a change.", layer.name)
 
     def _announce(self) -> None:
         """Tells a recording of each new verdict, and the log of each that it has never had."""

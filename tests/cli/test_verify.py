@@ -24,7 +24,7 @@ COMMANDS = re.findall(r"^hpu-tp.*?(?= *#|$)", manual.section("tools", "verify an
 STAND_IN = """
 import os, subprocess, sys, time
 from hpu_tp.plans import fit, plan_file, trial as t
-folder, mode = os.environ[t.FOLDER_VARIABLE], os.environ["HPU_TP_MODE"]
+folder, mode = os.environ[t.TRIAL_VARIABLE], os.environ["HPU_TP_MODE"]
 trial = t.read_trial(folder)
 error = trial.corruption.size if trial.corruption else 0
 early_error = 0 if error and trial.corruption.site == t.REPLAY else error
@@ -33,11 +33,11 @@ def join(mode, replayed=(t.Replayed(), t.Replayed()), sites=()):
     facts = dict(bridge=None, bridge_mode="compile", flags={}, world_size=2, qk_norm="split", settings={})
     stack = plan_file.PlanStack(**facts)
     for rank, step in enumerate(replayed):
-        t.write_sighting(folder, rank, t.Joined(stack, "2 ranks", mode))
+        t.write_observation(folder, rank, t.Joined(stack, "2 ranks", mode))
         if bold and step:
-            t.write_sighting(folder, rank, step)
+            t.write_observation(folder, rank, step)
     for site in sites:
-        t.write_sighting(folder, 0, t.Judged(fit.SiteCall(site, "", (), "float32", (2,)), "drop", "clean-operand"))
+        t.write_observation(folder, 0, t.Judged(fit.SiteCall(site, "", (), "float32", (2,)), "drop", "clean-operand"))
 """
 
 

@@ -23,7 +23,7 @@ from hpu_tp.collectives.sites import current_call
 from hpu_tp.plans import gate, trial_gate
 from hpu_tp.plans.fit import bound
 from hpu_tp.plans.plan_file import Plan, PlannedSite, ReplayApproval, save_plan
-from hpu_tp.plans.trial import FOLDER_VARIABLE, Corruption, Sightings, Trial
+from hpu_tp.plans.trial import TRIAL_VARIABLE, Corruption, Observations, Trial
 from hpu_tp.settings import Settings
 from tests.ranks import run_on_ranks
 
@@ -79,9 +79,9 @@ def run_layers(folder, settings, *, source=SOURCE, model="before", width=4, rows
 
 def follow_plans(folder):
     trial = Path(tempfile.mkdtemp(dir=folder))
-    os.environ[FOLDER_VARIABLE] = Trial("auto", "fused", dry_run=True).begin(trial)[FOLDER_VARIABLE]
+    os.environ[TRIAL_VARIABLE] = Trial("auto", "fused", dry_run=True).begin(trial)[TRIAL_VARIABLE]
     dry_run = run_layers(folder, Settings(mode="auto"))
-    seen = Sightings().take(trial)
+    seen = Observations().take(trial)
     # A variable that outlives its trial must do nothing, least of all corrupt.
     Trial("auto", "fused", corruption=Corruption(0.5)).begin(trial)
     shutil.rmtree(trial)

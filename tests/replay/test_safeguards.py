@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch import nn
 
-from hpu_tp.plans import trial_gate
 from tests.replay.stacks import WIDTH, Layer, Model, Twins, computing, forward_only, in_place, original, wrap
 
 FACTOR = 2
@@ -101,9 +100,7 @@ OWN_CHANGES = {"a number": lambda layer: setattr(layer, "scale", 5), "a trimmed 
 
 
 @pytest.mark.parametrize("name", OWN_CHANGES)
-def test_a_change_to_one_layer_is_seen_at_its_audit(name, monkeypatch, caplog):
-    failures = []
-    monkeypatch.setattr(trial_gate, "note_replay_failure", failures.append)
+def test_a_change_to_one_layer_is_seen_at_its_audit(name, caplog):
     twins, x = Twins(Memory, audit=8, dynamic=False).learn(), torch.randn(3, WIDTH)
     twins.change(OWN_CHANGES[name], [2])
     if not torch.equal(twins.twin.layers[2](x), original(twins.twin.layers[2])(x)):
@@ -111,8 +108,7 @@ def test_a_change_to_one_layer_is_seen_at_its_audit(name, monkeypatch, caplog):
     right = [torch.equal(twins.model(x), twins.twin(x)) for _ in range(12)]
 
     assert right == [False] * 4 + [True] * 8  # Its turns come in steps 3 and 11, and six steps had run.
-    assert failures == ["an audit found that layers.2 had changed"]
-    assert twins.replayer.failed_audits == caplog.text.count("an audit found") == 1
+    assert twins.replayer.failed_audits == caplog.text.count("an audit found that layers.2 had changed") == 1
 
 
 def test_a_failed_audit_drops_the_notes_of_other_shapes_too():

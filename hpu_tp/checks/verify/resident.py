@@ -25,7 +25,8 @@ from hpu_tp.launch.job import Job
 from hpu_tp.launch.ranks import Deadline, Outcome
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.plans import trial_gate
-from hpu_tp.plans.trial import FOLDER_VARIABLE, Trial
+from hpu_tp.plans.gate import TRIAL_VARIABLE
+from hpu_tp.plans.trial import Trial
 
 MEAN_DELAY_SECONDS = 0.002
 """Each rank waits for a random time before each step, so that the ranks reach their collectives apart."""
@@ -65,7 +66,7 @@ class Results(Struct, frozen=True):
 
 def orders() -> Iterator[Order]:
     """For a rank's work, which yields empty `Results` once it is ready, and then those of each order."""
-    folder = Path(os.environ[FOLDER_VARIABLE])
+    folder = Path(os.environ[TRIAL_VARIABLE])
     for number in itertools.count():
         while not (path := folder / f"{number}.order").exists():
             if (folder / "end").exists():

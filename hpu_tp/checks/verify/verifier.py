@@ -17,7 +17,7 @@ from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.launch.scratch import scratch_folder
 from hpu_tp.plans.plan_file import Plan, PlanStack, load_plan
 from hpu_tp.plans.search import fault_rate, miss_chance
-from hpu_tp.plans.trial import REPLAY, Corruption, Sightings, Trial
+from hpu_tp.plans.trial import REPLAY, Corruption, Observations, Trial
 from hpu_tp.settings import Mode, QkNorm, Settings
 
 MOST_GROWTH = 16 * 2**20
@@ -38,7 +38,7 @@ class Attempt(NamedTuple):
 
     runs: int
     failure: str | None
-    sightings: Sightings
+    observations: Observations
 
 
 class Verifier:
@@ -97,12 +97,12 @@ class Verifier:
     ) -> Attempt:
         """Runs a candidate that many times, or until a run fails."""
         self.show(doing, 0, times)
-        sightings = Sightings()
+        observations = Observations()
         with scratch_folder("trial") as folder:
             for runs in range(1, times + 1):
-                result = self._run(trial, folder, sightings)
-                failure = self._failure_of(result, sightings)
-                after_run(attempt := Attempt(runs, failure, sightings))
+                result = self._run(trial, folder, observations)
+                failure = self._failure_of(result, observations)
+                after_run(attempt := Attempt(runs, failure, observations))
                 self.show(doing, runs, times)
                 if failure:
                     break
@@ -119,24 +119,24 @@ class Verifier:
         """Whether every run was clean. Mode auto fails where it changes nothing, unless it was not `demanded`."""
         doing = f"mode {mode}" + (" with the plan" if plan else "")
         trial = Trial(mode, self.qk_norm, str(plan.absolute()) if plan else None)
-        runs, failure, sightings = self.attempt(f"Running {doing}", trial, repeats)
+        runs, failure, observations = self.attempt(f"Running {doing}", trial, repeats)
         baseline = self._baseline_trial.mode
         name = f"{doing} matches {'its earlier runs' if mode == baseline else f'mode {baseline}'}"
         if failure:
             self._add(name, False, f"run {runs} of {repeats}: {failure}")
-        elif mode == "auto" and not (plan or sightings.relaxed or sightings.replayed_steps):
+        elif mode == "auto" and not (plan or observations.relaxed or observations.replayed_steps):
             told = f"it removed no break and replayed no step, so these runs say nothing about it. {NOTHING_TO_REMOVE}"
             self._add(name, False if demanded and self.workload.has_collectives else None, told)
         else:
             exactness = "within the baseline's noise" if self._baseline.noise else "bit for bit"
-            replayed = f", with {sightings.replayed_steps} steps replayed," if sightings.replayed_steps else ""
+            replayed = f", with {observations.replayed_steps} steps replayed," if observations.replayed_steps else ""
             told = f"{exactness}{replayed} in {describe_runs(repeats, fault_rate(repeats))}"
             self._add(name, True, "; ".join([told, *self._baseline.take_unjudged()]))
         if plan:
-            self._check_plan_was_used(load_plan(plan), sightings)
-        if sightings.relaxed and not failure:
-            self._check_sight_of_sites(sightings.relaxed)
-        if sightings.replayed_steps and not failure:
+            self._check_plan_was_used(load_plan(plan), observations)
+        if observations.relaxed and not failure:
+            self._check_sight_of_sites(observations.relaxed)
+        if observations.replayed_steps and not failure:
             self._check_sight_of_replay()
         return not failure
 
@@ -149,31 +149,31 @@ class Verifier:
         if self.check_mode(mode, plan, runs, demanded=demanded):
             self._add(f"memory stays flat over {runs * workload.steps_per_run:,} steps", *judge_memory(samples[:runs]))
 
-    def _run(self, trial: Trial, folder: Path, sightings: Sightings) -> Output | str:
+    def _run(self, trial: Trial, folder: Path, observations: Observations) -> Output | str:
         result = self.workload.run(trial, folder, lambda detail: self.on_progress(*self._stage, detail))
-        sightings.take(folder)
-        self.stack = next(iter(sightings.stacks), self.stack)
-        if others := sightings.modes - {trial.mode}:
+        observations.take(folder)
+        self.stack = next(iter(observations.stacks), self.stack)
+        if others := observations.modes - {trial.mode}:
             raise InputError(f"the workload sets mode {min(others)} itself: let it take the mode from HPU_TP_MODE")
-        if not (isinstance(result, str) or sightings.modes or trial.mode == "off"):
+        if not (isinstance(result, str) or observations.modes or trial.mode == "off"):
             raise InputError(
                 "the workload made no hpu_tp.Communicator, so the mode changes nothing: use one, or vLLM's plugin"
             )
         return result
 
-    def _failure_of(self, result: Output | str, sightings: Sightings) -> str | None:
+    def _failure_of(self, result: Output | str, observations: Observations) -> str | None:
         if isinstance(result, str):
             return result
         if difference := self._baseline.difference(result):
             return difference
-        if sightings.replay_failure:
-            return f"replay failed: {sightings.replay_failure}"
+        if observations.replay_failure:
+            return f"replay failed: {observations.replay_failure}"
         return next((check.detail for check in self.workload.own_checks if check.ok is False), None)
 
     def _run_once(self, trial: Trial) -> Output | str:
         """The output, or what ended the run."""
         with scratch_folder("trial") as folder:
-            return self._run(trial, folder, Sightings())
+            return self._run(trial, folder, Observations())
 
     def _output_of(self, trial: Trial, doing: str, done: int) -> Output:
         self.show(doing, done, _OPENING_RUNS)
@@ -255,15 +255,15 @@ class Verifier:
             for name, output in outputs.items():
                 self._add(f"{name} agrees with unsharded maths", *self.workload.closeness(expected, output))
 
-    def _check_plan_was_used(self, plan: Plan, sightings: Sightings) -> None:
+    def _check_plan_was_used(self, plan: Plan, observations: Observations) -> None:
         told = []
         if plan.sites:
-            told.append(f"{len(sightings.relaxed)} of the {len(plan.relaxed)} breaks that it removes were exercised")
+            told.append(f"{len(observations.relaxed)} of the {len(plan.relaxed)} breaks that it removes were exercised")
         if plan.replay:
-            told.append(f"{sightings.replayed_steps} steps were replayed" if plan.replays else "it keeps replay off")
-        was_used = (sightings.relaxed or not plan.relaxed) and (sightings.replayed_steps or not plan.replays)
-        detail = sightings.fallback or "; ".join(filter(None, [*told, sightings.uncovered]))
-        self._add("the plan fits", bool(was_used and not sightings.fallback), detail)
+            told.append(f"{observations.replayed_steps} steps were replayed" if plan.replays else "it keeps replay off")
+        was_used = (observations.relaxed or not plan.relaxed) and (observations.replayed_steps or not plan.replays)
+        detail = observations.fallback or "; ".join(filter(None, [*told, observations.uncovered]))
+        self._add("the plan fits", bool(was_used and not observations.fallback), detail)
 
     def _add(self, name: str, ok: bool | None, detail: str) -> None:
         started, self._clock = self._clock, time.monotonic()

@@ -56,9 +56,7 @@ class LayerBreaks(Part):
         return causes == ["mark_step"] and result in (None, nothing)
 
     def _judge(self, hook: Hook, layer: nn.Module, args: Any, output: Any) -> Any:
-        if not getattr(self._context().attn_metadata, "is_prompt", True):
-            verdict, output = self._breaks.after_layer(output)
-            if verdict == "drop":
-                return output
-        hook(layer, args, output)
+        is_prompt = getattr(self._context().attn_metadata, "is_prompt", True)
+        if is_prompt or self._breaks.after_layer(output) != "drop":
+            hook(layer, args, output)
         return output
