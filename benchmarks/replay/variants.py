@@ -51,6 +51,7 @@ def stacked_replay(runner: Any, step: Step) -> Step:
 def rewritten(runner: Any, step: Step) -> Step:
     """Replay with Dynamo's rewritten code as it is, the way that vLLM calls it on CUDA."""
     direct.quickest = lambda code, *_: direct.as_it_is(code)
+    direct.quickest_graph = lambda inner: None
     return replay(runner, step)
 
 
@@ -74,6 +75,7 @@ def bound(runner: Any, step: Step) -> Step:
         return run
 
     direct.quickest = bind
+    direct.quickest_graph = lambda inner: None
     return replay(runner, step)
 
 

@@ -43,6 +43,18 @@ def quickest(code: CodeType, function: FunctionType, arity: int, keywords: Seque
         return as_it_is(code)
 
 
+def quickest_graph(inner: InnerGraph) -> Callable[[tuple[Any, ...]], Any] | None:
+    """The compiled graph alone, with its arguments in one tuple. None if there is no quicker way than its own."""
+    graph = fx.Graph()
+    arguments = _Traced(graph.placeholder("arguments"))
+    graph_call = _argument(arguments(*(arguments[at] for at in range(inner.arity))))
+    graph.output(graph_call)
+    try:
+        return inner.module and fuse.finish(graph, graph_call, inner)
+    except Exception:  # As above.
+        return None
+
+
 def _trace(code: CodeType, function: FunctionType, arity: int, keywords: Sequence[str]) -> tuple[fx.Graph, fx.Node]:
     """Runs the code with a `_Traced` for all that it can reach. Also returns the node that calls the compiled graph."""
     graph = fx.Graph()
@@ -54,7 +66,7 @@ def _trace(code: CodeType, function: FunctionType, arity: int, keywords: Sequenc
         if instruction.opname == "LOAD_CONST":
             _argument(instruction.argval)
         elif instruction.opname == "LOAD_GLOBAL":
-            namespace[instruction.argval] = _global(instruction.argval, function, original)
+            namespace[instruction.argval] = _global(instruction.argval, code, function, original)
     defaults = tuple(original.__defaults__[at] for at in range(len(function.__defaults__ or ())))
     cells = tuple(CellType(original.__closure__[at].cell_contents) for at in range(len(code.co_freevars)))
     traced = FunctionType(code, namespace, None, defaults, cells)
@@ -65,20 +77,14 @@ def _trace(code: CodeType, function: FunctionType, arity: int, keywords: Sequenc
     return graph, graph_call
 
 
-def _global(name: str, function: FunctionType, original: "_Traced") -> Any:
+def _global(name: str, code: CodeType, function: FunctionType, original: "_Traced") -> Any:
     if name not in function.__globals__:
         return original.__builtins__[name]
     value, traced = function.__globals__[name], original.__globals__[name]
     if value is internals.helpers_module():
-        return _Helpers(module=traced, **internals.PLAIN_HELPERS)
+        # Some of Dynamo's helpers take longer to get past Dynamo than to work. `fuse` drops the look-ups not used.
+        return SimpleNamespace(**{each: getattr(traced, each) for each in code.co_names} | internals.PLAIN_HELPERS)
     return traced
-
-
-class _Helpers(SimpleNamespace):
-    """Dynamo's module of helpers, with plain forms of those that take longer to get past Dynamo than to work."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name)
 
 
 class _Traced:

@@ -73,11 +73,13 @@ def _empties_a_list(function: Callable[[list[Any]], Any]) -> bool:
 
 
 def _simplify_view(node: Any) -> None:
-    """A view of a view is a view of its base, and the method takes a third of the operator's time."""
+    """A view of a view is a view of its base. The quickest way to one is the method, given the sizes one by one."""
     while node.args[0].target is _VIEW:
         node.update_arg(0, node.args[0].args[0])
     node.op = "call_method"
     node.target = "view"
+    if type(sizes := node.args[1]) is not fx.Node and sizes:
+        node.args = node.args[0], *sizes
 
 
 def _pass_slices(node: Any, root: nn.Module) -> None:

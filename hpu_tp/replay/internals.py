@@ -10,6 +10,7 @@ from torch import nn
 
 _REQUIRED = (
     "_C._dynamo.eval_frame._debug_get_cache_entry_list",
+    "_C._dynamo.guards.TensorGuards",
     "_C._is_any_autocast_enabled",
     "_C._is_torch_function_enabled",
     "_C.DisableTorchFunctionSubclass",
@@ -45,8 +46,7 @@ def helpers_module() -> Any:
     return torch._dynamo.utils
 
 
-def is_compiled_function(value: Any) -> bool:
-    """Whether `torch.compile` made it."""
+def is_compiled(value: Any) -> bool:
     return callable(value) and "get_compiler_config" in getattr(value, "__dict__", ())
 
 
@@ -72,6 +72,10 @@ def latest_rewrite(code: CodeType) -> CodeType | None:
     """Of the code that Dynamo may run in place of `code`, the one that it has most likely run last."""
     entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)
     return entries[0].code if entries else None
+
+
+def tensor_guards(tensors: Any) -> Any:
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def graph_names(code: CodeType) -> list[str]:

@@ -21,19 +21,15 @@ class LayerVerdict(NamedTuple):
 UNSEEN = LayerVerdict(False, "it has not yet been called three times with the same kind of inputs")
 
 
-class NotReplayableError(Exception):
-    """The message completes "It keeps its guards, because"."""
-
-
 class Layer:
     """A compiled module. While it is installed, its calls go to `handler(layer, args, kwargs)`."""
 
     def __init__(self, name: str, module: nn.Module, attribute: str, handler: Callable[..., Any]) -> None:
         self.name = name
         self.module = module
+        self.attribute = attribute
         self.guarded = vars(module)[attribute]
         self.verdict = UNSEEN
-        self._attribute = attribute
         self._compiled = self.guarded.__wrapped__
         self.hooked = internals.module_called_by(self._compiled)
         """The module whose hooks Dynamo leaves outside the compiled code, if there is one."""
@@ -44,31 +40,30 @@ class Layer:
                 return self.guarded(*args, **kwargs)
             return handler(self, args, kwargs)
 
-        self._entry = entry
+        self.entry = entry
         vars(module)[attribute] = entry
 
-    def is_installed(self) -> bool:
-        return vars(self.module).get(self._attribute) is self._entry
-
-    def resolve(self, args: tuple[Any, ...]) -> tuple[FunctionType, tuple[Any, ...], tuple[Callable[..., Any], ...]]:
-        """The function that Dynamo rewrites, the arguments that it gets, and the hooks that follow it."""
+    def resolve(self, args: tuple[Any, ...]) -> tuple[FunctionType, tuple[Any, ...], tuple[Any, ...]] | None:
+        """The function that Dynamo rewrites, its arguments, and the hooks that follow it. Or None, and a verdict."""
         function, hooks = self._compiled, ()
         if self.hooked is not None:
             function = self.hooked.forward
             hooks = internals.forward_hooks(self.hooked)  # type: ignore[assignment]
-            if hooks is None:
-                raise NotReplayableError("it has a hook that runs before it, or one that takes keywords")
         if type(function) is MethodType:
             args = (function.__self__, *args)
             function = function.__func__
-        if type(function) is not FunctionType:
-            raise NotReplayableError(f"its forward is a {type(function).__name__}, and not a function")
-        return function, args, hooks
+        if hooks is None:
+            self.verdict = LayerVerdict(False, "it has a hook that runs before it, or one that takes keywords")
+        elif type(function) is not FunctionType:
+            self.verdict = LayerVerdict(False, f"its forward is a {type(function).__name__}, and not a function")
+        else:
+            return function, args, hooks
+        return None
 
 
 def find_layers(model: nn.Module, earlier: list[Layer], handler: Callable[..., Any]) -> list[Layer]:
     """The outermost compiled modules that stand in a stack. Those of `earlier` that are still there stay the same."""
-    known = {id(layer.module): layer for layer in earlier if layer.is_installed()}
+    known = {id(each.module): each for each in earlier if vars(each.module).get(each.attribute) is each.entry}
     met: set[int] = set()
 
     def search(parent: nn.Module, prefix: str) -> Iterator[Layer]:
@@ -76,7 +71,8 @@ def find_layers(model: nn.Module, earlier: list[Layer], handler: Callable[..., A
             if id(module) in met:
                 continue
             met.add(id(module))
-            attribute = _compiled_attribute(module)
+            # However a module was compiled, one of its attributes is then a function that `torch.compile` made.
+            attribute = next((key for key, value in vars(module).items() if internals.is_compiled(value)), None)
             if id(module) in known:
                 yield known[id(module)]
             elif attribute is None:
@@ -85,11 +81,3 @@ def find_layers(model: nn.Module, earlier: list[Layer], handler: Callable[..., A
                 yield Layer(prefix + name, module, attribute, handler)
 
     return list(search(model, ""))
-
-
-def _compiled_attribute(module: nn.Module) -> str | None:
-    """However a module was compiled, one of its attributes is then a function that `torch.compile` made."""
-    for name, value in vars(module).items():
-        if internals.is_compiled_function(value):
-            return name
-    return None

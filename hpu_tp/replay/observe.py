@@ -30,13 +30,14 @@ def _hidden(function: Callable[..., Any]) -> Callable[..., Any]:
 class Observer:
     """Of one call. If it `examines`, it follows the call with Python's profiling hook, which is slow."""
 
-    def __init__(self, examines: bool = False) -> None:
+    def __init__(self, examines: bool = False, quick_graph: Callable[..., Any] | None = None) -> None:
         self.ran: bool | None = None
         """Whether the expected graph ran. None if it could not look."""
         self.has_break = False
         """Whether Dynamo had more to run after the graph, in the layer or in a hook."""
         self.inner = InnerGraph()
         self._examines = examines
+        self._quick_graph = quick_graph
         self._thread = threading.get_ident()
 
     def call(self, guarded: Callable[[], Any], namespace: dict[str, Any], graph_name: str) -> Any:
@@ -61,7 +62,7 @@ class Observer:
             return graph(*arguments)
         self.ran = True
         if not self._examines:
-            return graph(*arguments)
+            return self._quick_graph(arguments) if self._quick_graph else graph(*arguments)
         results = self.inner.search(graph, arguments)
         sys.setprofile(functools.partial(_hidden(Observer._after_graph), self))
         return results
@@ -78,6 +79,7 @@ class InnerGraph:
     def __init__(self) -> None:
         self.module: fx.GraphModule | None = None
         self.subclasses_see_operators = True
+        self.arity = 0
         self._arguments: Sequence[Any] = ()
         self._results: Sequence[Any] = ()
         self._frame: FrameType | None = None
@@ -85,6 +87,7 @@ class InnerGraph:
     def search(self, graph: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         """Calls the graph, and returns its results."""
         self._arguments = arguments
+        self.arity = len(arguments)
         # Otherwise torch's wrappers are needed, to switch autocast off and to count writes for autograd.
         if torch.is_inference_mode_enabled() and not internals.is_autocast_on():
             sys.setprofile(self._on_event)

@@ -15,9 +15,9 @@ from torch.compiler import is_compiling
 
 from hpu_tp.plans import gate
 from hpu_tp.replay import direct, internals
-from hpu_tp.replay.layers import UNSEEN, Layer, LayerVerdict, NotReplayableError, find_layers
+from hpu_tp.replay.layers import UNSEEN, Layer, LayerVerdict, find_layers
 from hpu_tp.replay.observe import Observer, identical
-from hpu_tp.replay.signature import signature_of
+from hpu_tp.replay.signature import signature_of, tensor_check
 from hpu_tp.settings import Settings
 from hpu_tp.tracing import notes
 
@@ -35,6 +35,7 @@ class _Kind:
     code: CodeType
     seen: Observer = field(default_factory=Observer)  # That of the first call which ran it.
     run: direct.Direct | None = None
+    quick_graph: Callable[..., Any] | None = None  # For the calls that run guarded.
 
 
 @dataclass(slots=True)
@@ -44,6 +45,7 @@ class _Note:
     signature: Any
     kind: _Kind
     confirmed: bool = False
+    check: Callable[..., bool] | None = None
 
 
 @dataclass(slots=True)
@@ -106,10 +108,6 @@ class Replayer:
         return Replayer, (None, self._settings), {"_model": self._model, "frozen": self.frozen}
 
     @property
-    def guarded_steps(self) -> int:
-        return self.steps - self.replayed_steps
-
-    @property
     def verdicts(self) -> dict[str, LayerVerdict]:
         return {layer.name: layer.verdict for layer in self._layers}
 
@@ -155,7 +153,7 @@ class Replayer:
             for layer in self._layers:
                 layer.verdict = LayerVerdict(False, self._refusal)
             return None
-        key = signature_of((args, kwargs, self.context()), [])
+        key = signature_of((args, kwargs, self.context()), [], {})
         bucket = self._buckets[key] = self._buckets.pop(key, _Bucket())
         if len(self._buckets) > _MOST_BUCKETS:
             del self._buckets[next(iter(self._buckets))]  # The one that has been unused for longest.
@@ -180,16 +178,18 @@ class Replayer:
         if step is None or step.thread != threading.get_ident():
             return layer.guarded(*args, **kwargs)
         step.calls += 1
-        try:
-            function, own_args, hooks = layer.resolve(args)
-        except NotReplayableError as error:
-            layer.verdict = LayerVerdict(False, str(error))
+        if (resolved := layer.resolve(args)) is None:
             return layer.guarded(*args, **kwargs)
+        function, own_args, hooks = resolved
         opaque: list[Any] = []
         form = function.__code__, hooks, len(own_args), tuple(kwargs)
-        signature = form, signature_of((*args, *kwargs.values()), opaque)
+        values = (*args, *kwargs.values())
         place = step.calls, layer
         note = step.bucket.notes.get(place)
+        if note and note.check and note.signature[0] == form and note.check(*values):
+            signature = note.signature
+        else:
+            signature = form, signature_of(values, opaque, {})
         if note is None or note.signature != signature:
             output = layer.guarded(*args, **kwargs)
             self._guess(step, place, signature)
@@ -209,6 +209,7 @@ class Replayer:
                     output = replacement
             return output
 
+        note.check = note.check or tensor_check(values, signature[1])
         output, ran = _observe(kind, function, functools.partial(layer.guarded, *args, **kwargs))
         if ran is None:
             layer.verdict = LayerVerdict(False, "a profiler or another thread is watching it")
@@ -219,13 +220,14 @@ class Replayer:
             layer.verdict = LayerVerdict(False, "it has a graph break, or a hook that computes")
         else:
             note.confirmed = True
-            step.passed[kind] = signature, opaque
             if not has_leader:
+                step.passed[kind] = signature, opaque
                 layer.verdict = _LEADS
+            note.signature = step.passed[kind][0]  # Notes that share one are quicker to compare.
         return output
 
     def _guess(self, step: _Step, place: tuple[int, Layer], signature: Any) -> None:
-        (_, layer), (form, _) = place, signature
+        layer, form = place[1], signature[0]
         code = internals.latest_rewrite(form[0])
         if code is None or len(names := internals.graph_names(code)) != 1:
             step.bucket.notes.pop(place, None)
@@ -263,10 +265,11 @@ class Replayer:
 
 def _observe(kind: _Kind, function: FunctionType, guarded: Callable[[], Any]) -> tuple[Any, bool | None]:
     """The output of a guarded call, and whether it ran this kind's code."""
-    observer = Observer(examines=not kind.seen.ran)
+    observer = Observer(examines=not kind.seen.ran, quick_graph=kind.quick_graph)
     output = observer.call(guarded, function.__globals__, *internals.graph_names(kind.code))
     if not kind.seen.ran:
         kind.seen = observer
+        kind.quick_graph = direct.quickest_graph(observer.inner)
     return output, observer.ran
 
 

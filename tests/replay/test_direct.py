@@ -232,3 +232,14 @@ def test_each_layer_has_its_own_closure_and_keywords():
 
     twins, gain = Twins(make), torch.randn(WIDTH)
     assert [twins.step(torch.randn(3, WIDTH), gain=gain) for _ in range(6)][-1] == 2
+
+
+def test_a_layer_that_has_passed_its_guards_needs_no_wrappers_either():
+    twins, names = Twins(backend=INTEL).learn(), []
+    sys.setprofile(torch.compiler.disable(lambda frame, event, _: names.append(frame.f_code.co_name)))
+    try:
+        twins.model(torch.randn(3, WIDTH))
+    finally:
+        sys.setprofile(None)
+    assert "_stand_in" in names
+    assert "wrapper" not in names

@@ -36,7 +36,7 @@ def test_layers_follow_the_first_once_two_guarded_steps_have_agreed(layer, how):
 
     assert [twins.step() for _ in range(4)] == [0, 0, 1, 1]
     assert [verdict.replayed for verdict in twins.replayer.verdicts.values()] == [False, True]
-    assert (twins.replayer.replayed_steps, twins.replayer.guarded_steps, twins.replayer.why_not) == (2, 2, None)
+    assert (twins.replayer.replayed_steps, twins.replayer.steps, twins.replayer.why_not) == (2, 4, None)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="it cannot count guard checks")

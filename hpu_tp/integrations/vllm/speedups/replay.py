@@ -3,6 +3,7 @@
 from hpu_tp import bridge
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, logger, surround
 from hpu_tp.integrations.vllm.parts import Part
+from hpu_tp.integrations.vllm.speedups.layer_loop import shorten_layer_loop
 from hpu_tp.plans import gate
 from hpu_tp.replay import Replayer, attach, internals
 
@@ -18,6 +19,7 @@ class DecodeReplay(Part):
         self.replayer = attach(self.model, self.settings)
         self.replayer.context = lambda: forward_context().attn_metadata
         self.replayer.logger = logger
+        shorten_layer_loop(self.model)
         # These change every layer. Sleeping, waking and swapping models all move the model.
         surround(self.runner.model, "to", self.replayer.forget)
         surround(self.runner, "initialize_kv_cache", self.replayer.forget)
@@ -45,7 +47,7 @@ class DecodeReplay(Part):
         assert replayer is not None
         return {
             "replayed_steps": replayer.replayed_steps,
-            "guarded_steps": replayer.guarded_steps,
+            "guarded_steps": replayer.steps - replayer.replayed_steps,
             "replay_fallbacks": replayer.fallbacks,
             "failed_audits": replayer.failed_audits,
         }
