@@ -1,6 +1,9 @@
 """Processes that run functions for this one, forked from a template that has imported vLLM.
 
 The import takes far longer than starting an engine does. Only this process and its own children share the pickles.
+
+multiprocessing's fork server is no shorter way. A second one, for the other bridge mode, takes private patches. It
+gives each child this process's sys.path in place of the launcher's. And it kills no child when this process dies.
 """
 
 import contextlib
