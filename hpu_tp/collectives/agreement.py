@@ -94,7 +94,8 @@ def _exchange(group: dist.ProcessGroup, statement: Statement, seconds: float, na
 
 
 def _poll(is_done: Callable[[], bool], seconds: float) -> None:
-    deadline, pause = time.monotonic() + seconds, 0.0005
+    deadline = time.monotonic() + seconds
+    pause = 0.0005
     while not is_done() and time.monotonic() < deadline:
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

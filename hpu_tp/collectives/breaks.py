@@ -57,7 +57,8 @@ class AutoBreaks(Breaks):
         rule = UNTRACED
         if analysis:
             judgement = analysis.judge(x)
-            verdict, rule = judgement.verdict, judgement.rule
+            verdict = judgement.verdict
+            rule = judgement.rule
         if verdict == "drop" and not may_drop:
             verdict = "isolate"
         may_copy = x.nbytes <= self._isolate_bytes

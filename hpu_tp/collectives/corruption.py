@@ -94,7 +94,8 @@ def put_replay_on_trial() -> None:
     plain_step = Replayer.__call__
 
     def step(replayer: Replayer, /, *args: Any, **kwargs: Any) -> Any:
-        replayed_steps, failed_audits = replayer.replayed_steps, replayer.failed_audits
+        replayed_steps = replayer.replayed_steps
+        failed_audits = replayer.failed_audits
         output = plain_step(replayer, *args, **kwargs)
         for gate in trial_gates():
             if replayer.failed_audits > failed_audits:

@@ -36,7 +36,8 @@ def start_up(
 
 
 def _settle_plan(group: dist.ProcessGroup, settings: Settings, engine: dict[str, str]) -> tuple[Settings, Gate | None]:
-    plan = refusal = None
+    plan = None
+    refusal = None
     if settings.plan and settings.mode == "auto":
         try:
             plan = load_plan(settings.plan)

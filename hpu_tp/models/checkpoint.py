@@ -91,7 +91,8 @@ class Checkpoint:
         )
 
     def _paths(self) -> list[Path]:
-        single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
+        single = self.folder / "model.safetensors"
+        index = self.folder / "model.safetensors.index.json"
         if not index.exists():
             return [single]
         try:
@@ -108,8 +109,11 @@ class Checkpoint:
 
     def _expected_shapes(self) -> Iterator[tuple[str, list[int]]]:
         config = self.config
-        hidden, width, experts = config.hidden_size, config.intermediate_size, config.num_local_experts
-        q, kv = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+        hidden = config.hidden_size
+        width = config.intermediate_size
+        experts = config.num_local_experts
+        q = config.num_attention_heads * config.head_dim
+        kv = config.num_key_value_heads * config.head_dim
         yield "model.embed_tokens.weight", [config.vocab_size, hidden]
         yield "model.norm.weight", [hidden]
         if not config.tie_word_embeddings:

@@ -89,8 +89,10 @@ class Attention(nn.Module):
         return _reduce(self.comm, self._linear(mixed, self.weights.o))
 
     def _normed_qk(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        weights, norm = self.weights, self.norm
-        q, k = self._linear(hidden, weights.q), self._linear(hidden, weights.k)
+        weights = self.weights
+        norm = self.norm
+        q = self._linear(hidden, weights.q)
+        k = self._linear(hidden, weights.k)
         if weights.qk_factor is not None and norm.replicates(hidden):
             return norm.from_factor(q, k, weights.q_norm, weights.k_norm, weights.qk_factor(hidden))
         return norm.from_shards(q, k, weights.q_norm, weights.k_norm, _consuming_sum(self.comm))
@@ -106,8 +108,12 @@ class Attention(nn.Module):
 
     @staticmethod
     def _rotate(x: Tensor, placement: Placement) -> Tensor:
-        cos, sin, half = placement.cos, placement.sin, placement.cos.shape[-1]
-        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        cos = placement.cos
+        sin = placement.sin
+        half = placement.cos.shape[-1]
+        first = x[..., :half]
+        second = x[..., half : 2 * half]
+        rest = x[..., 2 * half :]
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
@@ -139,7 +145,8 @@ class Moe(nn.Module):
     def experts(self, tokens: Tensor, routing: Tensor) -> Tensor:
         """This rank's part of the sum."""
         shares = routing[:, self.local_experts].unsqueeze(-1)
-        gate, up = functional.linear(tokens, self.weights.gate), functional.linear(tokens, self.weights.up)
+        gate = functional.linear(tokens, self.weights.gate)
+        up = functional.linear(tokens, self.weights.up)
         inner = (functional.silu(gate) * up).view(*shares.shape[:2], -1) * shares
         # vLLM's fused MoE returns a view of its result, and that is what the all-reduce gets.
         return functional.linear(inner.view(len(tokens), -1), self.weights.down).view(-1, tokens.shape[-1])

@@ -86,7 +86,8 @@ class _Part(NamedTuple):
 
 def _part_of(weight: Tensor, is_fp8: bool) -> _Part:
     """The last column of `weight` is the bias."""
-    rows, width = weight.shape[0], weight.shape[1] - 1
+    rows = weight.shape[0]
+    width = weight.shape[1] - 1
     shapes = strip_shapes(rows, width)
     if shapes != [(rows, width)]:
         # QR gives the Cholesky factor of WᵀW without forming that, so low rank and cancellation do it no harm.
@@ -114,12 +115,15 @@ def _rotation(size: int) -> Tensor:
 def _rounded_to_fp8(exact: Tensor) -> Tensor:
     """Of a few roundings of each column, the one that keeps its length best. That is all a large channel sees."""
     wanted = exact.norm(dim=0)
-    best, least, gain = exact, torch.full_like(wanted, math.inf), torch.ones_like(wanted)
+    best = exact
+    least = torch.full_like(wanted, math.inf)
+    gain = torch.ones_like(wanted)
     for _ in range(4):
         rounded = (exact * gain).to(FP8).float()
         ratio = (wanted / rounded.norm(dim=0)).nan_to_num(1.0, 1.0)
         miss = (ratio - 1).abs()
-        best, least = torch.where(miss < least, rounded, best), torch.minimum(miss, least)
+        best = torch.where(miss < least, rounded, best)
+        least = torch.minimum(miss, least)
         gain = (gain * ratio).clamp(0.9, 1.1)
     return best
 
@@ -175,7 +179,8 @@ class QkFactor(nn.Module):
         if self.offset is not None:
             y = functional.pad(y, (1, 1)) + self.offset
         squares = y.pow(2)
-        of_k, of_q = squares[..., : self.columns_of_k], squares[..., self.columns_of_k :]
+        of_k = squares[..., : self.columns_of_k]
+        of_q = squares[..., self.columns_of_k :]
         return of_q.sum(dim=-1, keepdim=True), of_k.sum(dim=-1, keepdim=True)
 
     def _product(self, values: Tensor, strip: Tensor) -> Tensor:
@@ -186,7 +191,8 @@ class QkFactor(nn.Module):
 
     def contents(self, q_weight: Tensor, k_weight: Tensor) -> Tensor:
         """What the buffers must hold, end to end and in fp32. The last column of each weight is the bias."""
-        q, k = _part_of(q_weight, self.is_fp8), _part_of(k_weight, self.is_fp8)
+        q = _part_of(q_weight, self.is_fp8)
+        k = _part_of(k_weight, self.is_fp8)
         pieces = [*reversed(k.strips), *q.strips]
         for part in (k, q):
             pieces.append(torch.full((sum(map(len, part.strips)),), part.scale, dtype=torch.float32))
@@ -262,7 +268,8 @@ def _disagreement(
     x[16:].scatter_(1, torch.randint(first.width, large.shape, generator=generator), large)
     x = x.to(first.dtype).to(first.scale.device)
 
-    own, found = [], []
+    own = []
+    found = []
     for factor, projection in zip(factors, projections, strict=True):
         q_and_k = projection.apply(x).cpu()[:, : sum(norm.own_widths)].float().split(norm.own_widths, dim=1)
         own.append(torch.stack([part.pow(2).mean(dim=1) for part in q_and_k], dim=1))

@@ -91,7 +91,8 @@ class Runner:
 
     @torch.inference_mode()
     def _extend(self, starts: list[int], rows: Sequence[Sequence[int]]) -> Tensor:
-        width, capacity = max(map(len, rows)), self.options.max_length
+        width = max(map(len, rows))
+        capacity = self.options.max_length
         if max(starts) + width > capacity:
             raise InputError(f"a sequence of {max(starts) + width} tokens exceeds the KV cache: raise max_length")
         # Padding lands after a sequence's end, where it stays masked until a real token overwrites it.

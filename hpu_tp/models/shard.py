@@ -83,7 +83,8 @@ class Shard:
         self.full_qk = full_qk
         self.replica = replica
         self.replicas = replicas
-        experts, channels = self.experts_of_replica(replica), slice(0, config.intermediate_size)
+        experts = self.experts_of_replica(replica)
+        channels = slice(0, config.intermediate_size)
         self.experts = _share(experts, rank, size) if expert_parallel else experts
         self._expert_channels = channels if expert_parallel else _share(channels, rank, size)
         # Gathered logits need equal shards, so the last ones are padded.
@@ -147,7 +148,8 @@ class Shard:
 
         heads = self.qk_norm("replicated" if self.full_qk else "fused")
         factor = QkFactor(heads, self.config.hidden_size, self.dtype) if heads.needs_full_projections else None
-        q, kv = heads.q_channels, heads.k_channels
+        q = heads.q_channels
+        kv = heads.k_channels
         attention = AttentionWeights(
             q=read("self_attn.q_proj", q, ALL),
             k=read("self_attn.k_proj", kv, ALL),

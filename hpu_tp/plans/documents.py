@@ -29,7 +29,8 @@ class Document(Generic[Content]):
     max_bytes: int
 
     def load(self, path: str | Path) -> Content:
-        noun, command = self.noun, self.command
+        noun = self.noun
+        command = self.command
         remedy = f"copy it again, or write a new one with {command}"
         data = self._read(path)
         if not data.strip():

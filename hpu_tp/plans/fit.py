@@ -155,7 +155,8 @@ def changed_flags(before: Mapping[str, str], after: Mapping[str, str]) -> Iterat
     """The name and both values of each flag whose meaning differs."""
     for name in sorted(before.keys() | after.keys()):
         default = _FLAG_DEFAULTS.get(name) or "(unset)"
-        then, now = before.get(name, default), after.get(name, default)
+        then = before.get(name, default)
+        now = after.get(name, default)
         if not _same(then, now):
             yield name, then, now
 

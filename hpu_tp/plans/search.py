@@ -57,7 +57,9 @@ class Found:
 
 class Search:
     def __init__(self, sites: Sequence[str], run: RunCandidate, repeats: int) -> None:
-        self._sites, self._run, self._repeats = sites, run, repeats
+        self._sites = sites
+        self._run = run
+        self._repeats = repeats
         self._rate = fault_rate(repeats)
         self._tallies: dict[Relaxed, _Outcomes] = defaultdict(_Outcomes)
         self._history: list[tuple[Relaxed, bool]] = []
@@ -119,8 +121,10 @@ class Search:
     def _beliefs(self, order: list[str]) -> tuple[list[float], list[float]]:
         """For each length up to one known to fail, the chance that it is the shortest, by the kind of fault."""
         position = {site: index + 1 for index, site in enumerate(order)}
-        longest, failures = len(order), 0
-        old, new = [0] * (len(order) + 1), [0] * (len(order) + 1)
+        longest = len(order)
+        failures = 0
+        old = [0] * (len(order) + 1)
+        new = [0] * (len(order) + 1)
         for (relaxed, failed), runs in itertools.groupby(self._history):
             if not failed:
                 prefix = sum(1 for _ in itertools.takewhile(relaxed.__contains__, order))

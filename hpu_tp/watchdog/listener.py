@@ -96,7 +96,8 @@ class JournalListener:
         return self._groups[group]
 
     def _on_break(self) -> None:
-        launched, self._unlaunched = self._unlaunched, {}
+        launched = self._unlaunched
+        self._unlaunched = {}
         for order in launched:
             self._journal.advance(order, Stage.FLUSHED)
         self._journal.beat()

@@ -123,7 +123,8 @@ class Supervisor:
 
     def _is_busy(self) -> bool | None:
         """Whether some rank is computing, as it is while it compiles or loads. None until there are two samples."""
-        now, used = self._clock(), {rank: cpu_seconds(process) for rank, process in self._processes.items()}
+        now = self._clock()
+        used = {rank: cpu_seconds(process) for rank, process in self._processes.items()}
         self._cpu_samples = [*self._cpu_samples[-3:], (now, used)]
         then, before = self._cpu_samples[0]
         tick = 0.015  # CPU time is counted in hundredths of a second.

@@ -120,7 +120,8 @@ def _bytes_of(tensors: Sequence[Tensor]) -> bytearray:
 def _unpacked(flat: Tensor, shapes: list[Sequence[int]]) -> list[Tensor]:
     if [list(flat.shape)] == shapes:
         return [flat]
-    tensors, start = [], 0
+    tensors = []
+    start = 0
     for shape in shapes:
         count = math.prod(shape)
         part = flat[start : start + count].view(tuple(shape)) if count else flat.new_empty(tuple(shape))

@@ -198,15 +198,18 @@ class ParameterBroadcast:
         for parameter in parameters:
             key = self._owners[parameter], parameter.dtype, parameter.device
             if parameter.nbytes > room.get(key, 0):
-                latest[key], room[key] = [], self._comm.settings.bucket_bytes
+                latest[key] = []
+                room[key] = self._comm.settings.bucket_bytes
                 buckets.append(latest[key])
             latest[key].append(parameter)
             room[key] -= parameter.nbytes
         return buckets
 
     def _send(self, bucket: list[Tensor]) -> _Transfer:
-        owner, values = self._owners[bucket[0]], [parameter.detach() for parameter in bucket]
-        first, count = values[0], sum(value.numel() for value in values)
+        owner = self._owners[bucket[0]]
+        values = [parameter.detach() for parameter in bucket]
+        first = values[0]
+        count = sum(value.numel() for value in values)
         sent_dtype, sent_count = dtypes.sent_form(first.dtype, count, first.is_cpu)
         staged = None
         if len(values) == 1 and (sent_dtype, sent_count) == (first.dtype, count) and self._can_travel_itself(first):

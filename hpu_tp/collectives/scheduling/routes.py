@@ -226,7 +226,9 @@ class Routes:
 
     def _open_queue(self) -> _Queue | str:
         """The queue, or else on all ranks the same reason why there is none."""
-        rank, size, problem = self._group.rank(), self._group.size(), ""
+        rank = self._group.rank()
+        size = self._group.size()
+        problem = ""
         name, _, network = self._from_each(f"{secrets.token_hex(8)} {_network()}")[0].partition(" ")
         if importlib.util.find_spec("zmq") is None:
             problem = f"rank {rank} has no pyzmq: install hpu-tp[queue]"
@@ -275,7 +277,8 @@ class Routes:
 
 def _broadcast_directly(backend: Any, seconds: float, x: Tensor, src: int) -> None:
     """gloo's own broadcast goes through a worker thread, which is slower, and can abort a process that is ending."""
-    peer, works = src, {}
+    peer = src
+    works = {}
     try:
         if backend.rank() != src:
             works[src] = backend.recv([x], src, 0)

@@ -72,7 +72,8 @@ def norm_of(layer: Any, strategy: str = "fused") -> QkNorm:
 
 def own_weights(layer: Any, norm: QkNorm) -> tuple[Tensor, Tensor]:
     """This rank's channels of the two norms' weights, which a model may hold whole."""
-    q_weight, k_weight = layer.q_norm.weight, layer.k_norm.weight
+    q_weight = layer.q_norm.weight
+    k_weight = layer.k_norm.weight
     if q_weight.shape[0] != layer.q_size:
         q_weight = q_weight[norm.q_channels]
     if k_weight.shape[0] != layer.kv_size:
@@ -84,8 +85,11 @@ class Probe:
     """One call of a layer. Its tokens differ in size from rank to rank, and by up to `spread` times from the usual."""
 
     def __init__(self, layer: Any, leading: tuple[int, ...], spread: float = 2.0) -> None:
-        self._layer, self._leading, self._spread = layer, leading, spread
-        self._dtype, self._device = layer.q_norm.weight.dtype, layer.q_norm.weight.device
+        self._layer = layer
+        self._leading = leading
+        self._spread = spread
+        self._dtype = layer.q_norm.weight.dtype
+        self._device = layer.q_norm.weight.device
         self._generator = torch.Generator().manual_seed(probing.tensor_parallel_group().rank_in_group)
         width = getattr(layer.qkv_proj, "base_layer", layer.qkv_proj).input_size
         tokens = torch.Size(leading).numel()
@@ -95,7 +99,8 @@ class Probe:
         self.hidden = (probing.noise(*leading, width) * spread).to(self._dtype)
         self.qkv = self._noise(layer.q_size + 2 * layer.kv_size)
         self.rotated = self._noise(layer.q_size), self._noise(layer.kv_size)
-        self.attended, self.output = self._noise(layer.q_size), self._noise(width)
+        self.attended = self._noise(layer.q_size)
+        self.output = self._noise(width)
         self.given: dict[str, list[Tensor]] = {step: [] for step in _STEPS}
 
     def _noise(self, width: int) -> Tensor:
@@ -139,7 +144,8 @@ class Probe:
         return torch.stack([mean_square(x) for x in self.split()[:2]])
 
     def rotates_norm_by(self, mean_squares: Tensor) -> bool:
-        layer, rotated = self._layer, self.given["rotary_emb"][1:3]
+        layer = self._layer
+        rotated = self.given["rotary_emb"][1:3]
         if len(rotated) != 2:
             raise DeclinedError("its q and k cannot be seen on their way to rotary_emb")
         epsilons = layer.q_norm.variance_epsilon, layer.k_norm.variance_epsilon

@@ -10,7 +10,8 @@ _MARGIN = 0.05  # Of the free memory, for whatever else the runner allocates bef
 
 def has_room_for_the_cache(vllm_config: Any, values_per_token: int) -> bool:
     """vLLM does not start unless the cache holds the longest request, or the blocks that were asked for."""
-    model, cache = vllm_config.model_config, vllm_config.cache_config
+    model = vllm_config.model_config
+    cache = vllm_config.cache_config
     blocks = cache.num_gpu_blocks_override or model.max_model_len // cache.block_size + 1
     value_bytes = 1 if cache.cache_dtype.startswith("fp8") else model.dtype.itemsize
     needed = (blocks + 1) * cache.block_size * values_per_token * value_bytes  # One more block takes the padding.

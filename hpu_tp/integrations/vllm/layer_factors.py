@@ -19,7 +19,8 @@ class LayerFactors:
     """Building it runs each factor once, so that what this device cannot do shows before any collective."""
 
     def __init__(self, layers: Sequence[Any], norm: QkNorm) -> None:
-        self._layers, self._norm = layers, norm
+        self._layers = layers
+        self._norm = norm
         self._group = probing.tensor_parallel_group()
         first = layers[0]
         weight = first.q_norm.weight

@@ -28,8 +28,11 @@ class _Adapted:
     """One model, the parts that are still on for it, and why the others are not."""
 
     def __init__(self, model: nn.Module, parts: list[Part], declined: dict[str, str]) -> None:
-        self.model, self.parts, self.declined = model, parts, declined
-        self.loaded = self._reloading = False
+        self.model = model
+        self.parts = parts
+        self.declined = declined
+        self.loaded = False
+        self._reloading = False
 
     def run(self, stage: str) -> None:
         _run_stage(stage, self.parts, self.declined)
@@ -124,12 +127,14 @@ class Loading:
 
         @functools.wraps(load)
         def load_model(runner: Any, *args: Any, **kwargs: Any) -> None:
-            self._runner, self._models = runner, []
+            self._runner = runner
+            self._models = []
             try:
                 load(runner, *args, **kwargs)
                 self._finish()
             finally:
-                self._runner, self._models = None, []
+                self._runner = None
+                self._models = []
 
         @functools.wraps(wrap)
         def finish_loading_and_wrap(*args: Any, **kwargs: Any) -> Any:
@@ -156,7 +161,8 @@ class Loading:
             self._finish_after_processing()
 
     def _finish(self) -> None:
-        models, self._models = self._models, []
+        models = self._models
+        self._models = []
         for adapted in models:
             adapted.finish_loading()
             adapted.run("after_wrapping")

@@ -84,7 +84,8 @@ def on_all_ranks(group: Any = None) -> Iterator[None]:
     except DeclinedError as error:
         reasons = [str(error)]
     if group.world_size > 1:
-        own, reasons = reasons[0], [None] * group.world_size
+        own = reasons[0]
+        reasons = [None] * group.world_size
         dist.all_gather_object(reasons, own, group=group.cpu_group)
     if reason := next(filter(None, reasons), None):
         raise DeclinedError(reason if all(reasons) else f"on rank {reasons.index(reason)}, {reason}")

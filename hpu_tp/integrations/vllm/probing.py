@@ -75,7 +75,8 @@ def forward_context(vllm_config: Any, tokens: int) -> contextlib.AbstractContext
 
 def on_each_rank(observe: Callable[[], Result], group: Any) -> list[Result]:
     """Every rank gets all results, so all draw the same conclusion. If `observe` fails on any, all decline."""
-    result = failure = None
+    result = None
+    failure = None
     try:
         result = observe()
     except DeclinedError as error:

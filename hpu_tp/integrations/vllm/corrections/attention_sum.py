@@ -12,7 +12,8 @@ from hpu_tp.integrations.vllm.parts import Part
 
 class AttentionSum(Part):
     name = "attention_sum"
-    corrects_stock = adapts_drafts = True
+    corrects_stock = True
+    adapts_drafts = True
 
     def after_loading(self) -> None:
         layers = attention.layers_with_wide_norm(self.model)

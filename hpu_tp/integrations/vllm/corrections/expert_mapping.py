@@ -8,7 +8,8 @@ _METHOD = "make_expert_params_mapping"
 
 class ExpertMapping(Part):
     name = "expert_mapping"
-    corrects_stock = adapts_drafts = True
+    corrects_stock = True
+    adapts_drafts = True
 
     def before_weights(self) -> None:
         for module in self.model.modules():

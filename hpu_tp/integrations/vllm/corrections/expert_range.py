@@ -9,7 +9,8 @@ from hpu_tp.integrations.vllm.parts import Part
 
 class ExpertRange(Part):
     name = "expert_range"
-    corrects_stock = adapts_drafts = True
+    corrects_stock = True
+    adapts_drafts = True
 
     def after_loading(self) -> None:
         layers = [layer for layer in moe_block.expert_layers(self.model) if _has_range(layer)]

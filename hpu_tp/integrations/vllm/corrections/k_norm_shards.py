@@ -12,7 +12,8 @@ from hpu_tp.integrations.vllm.parts import Part
 
 class KNormShards(Part):
     name = "k_norm_shards"
-    corrects_stock = adapts_drafts = True
+    corrects_stock = True
+    adapts_drafts = True
 
     def before_weights(self) -> None:
         layers = attention.layers_with_wide_norm(self.model)

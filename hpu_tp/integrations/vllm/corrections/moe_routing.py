@@ -16,7 +16,8 @@ class MoeRouting(Part):
         if not routed_plainly:
             for layer in moe_block.expert_layers(self.model):
                 layer.use_grouped_topk = True
-                layer.num_expert_group = layer.topk_group = 1
+                layer.num_expert_group = 1
+                layer.topk_group = 1
             findings = moe_block.examine(block, self.vllm_config)
 
         if not findings.routes_plainly:

@@ -25,7 +25,8 @@ class NgramDrafts(Part):
     corrects_stock = True
 
     def after_wrapping(self) -> None:
-        runner, speculation = self.runner, self.vllm_config.speculative_config
+        runner = self.runner
+        speculation = self.vllm_config.speculative_config
         if not speculation or speculation.method != "ngram":
             raise DeclinedError("the server does not speculate by n-grams")
         if not hasattr(runner, "hpu_tp_sampler"):
@@ -64,7 +65,8 @@ class NgramDrafts(Part):
     ) -> Any:
         if not (scheduler_output and scheduler_output.scheduled_spec_decode_tokens):
             return stock(num_decodes, num_scheduled_tokens, context_lens, block_table_cpu_tensor, scheduler_output)
-        runner, counts = self.runner, num_scheduled_tokens[:num_decodes]
+        runner = self.runner
+        counts = num_scheduled_tokens[:num_decodes]
         # The runner leaves out the drafts of a request that has just come back into the batch.
         for name, end in zip(runner.input_batch.req_ids, itertools.accumulate(counts), strict=False):
             drafts = scheduler_output.scheduled_spec_decode_tokens.get(name, [])
@@ -76,11 +78,13 @@ class NgramDrafts(Part):
         return inputs
 
     def _sample_tokens(self, stock: Callable[[Any], Any], grammar_output: Any) -> Any:
-        runner, speculation = self.runner, self.runner.speculative_config
+        runner = self.runner
+        speculation = self.runner.speculative_config
         if runner.scheduler_output is None:
             return stock(grammar_output)
         runner.scheduler_output, grammar_output = _without_padding(runner.scheduler_output, grammar_output)
-        requests, scheduled = runner.requests, runner.scheduler_output.num_scheduled_tokens
+        requests = runner.requests
+        scheduled = runner.scheduler_output.num_scheduled_tokens
         if all(requests[name].num_computed_tokens + new < requests[name].num_tokens for name, new in scheduled.items()):
             runner.speculative_config = None  # After unfinished prompts alone, the runner dies on asking for drafts.
         try:

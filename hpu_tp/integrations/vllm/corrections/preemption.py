@@ -29,7 +29,8 @@ class ResumedRequests(Part):
 
 
 def _update_states(runner: Any, stock: Callable[[Any], bool], scheduler_output: Any) -> bool:
-    batch, scheduled = runner.input_batch, scheduler_output.scheduled_cached_reqs
+    batch = runner.input_batch
+    scheduled = scheduler_output.scheduled_cached_reqs
     freed = [batch.remove_request(name) for name in scheduled.resumed_req_ids if name in batch.req_id_to_index]
     if freed:
         batch.condense(sorted(freed, reverse=True))

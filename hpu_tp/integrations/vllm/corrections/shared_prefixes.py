@@ -28,7 +28,8 @@ class SharedPrefixes(Part):
 
     def _writers_first(self, stock: Callable[[Any], Any], scheduler_output: Any) -> Any:
         """A block's writer has less context than its readers."""
-        batch, kinds = self.runner.input_batch, stock(scheduler_output)
+        batch = self.runner.input_batch
+        kinds = stock(scheduler_output)
         slots = batch.req_id_to_index
         order = sorted(kinds.prompt_req_ids, key=lambda name: batch.num_computed_tokens_cpu[slots[name]])
         if order == kinds.prompt_req_ids:
@@ -50,8 +51,10 @@ class SharedPrefixes(Part):
         """A prompt whose last cached token is still to be decoded computes that token itself."""
         if not (num_prefills and num_decodes):
             return stock(num_prefills, num_decodes, scheduled, *args, **kw)
-        batch, size = self.runner.input_batch, self.runner.block_size
-        computed, blocks = batch.num_computed_tokens_cpu, batch.block_table[0].get_cpu_tensor().numpy()
+        batch = self.runner.input_batch
+        size = self.runner.block_size
+        computed = batch.num_computed_tokens_cpu
+        blocks = batch.block_table[0].get_cpu_tensor().numpy()
 
         def place(slot: int, position: int) -> tuple[int, int]:
             return blocks[slot, position // size], position % size

@@ -16,7 +16,8 @@ class WholeQkNorm(Part):
     """It replaces only that function, so the model's own `forward` stays, with any edits."""
 
     name = "whole_qk_norm"
-    corrects_stock = adapts_drafts = True
+    corrects_stock = True
+    adapts_drafts = True
 
     def after_loading(self) -> None:
         layers = attention.layers_with_wide_norm(self.model)
@@ -64,7 +65,8 @@ def _normalises_own_heads_alone(q_norm: Any, k_norm: Any) -> bool:
     group = probing.tensor_parallel_group()
 
     def observe() -> bool:
-        norms, rank = (q_norm, k_norm), group.rank_in_group
+        norms = (q_norm, k_norm)
+        rank = group.rank_in_group
         sizes = torch.logspace(-3, 3, 16)[:, None] * (rank + 1)
         inputs = [(probing.noise(16, len(norm.weight)) * sizes).to(norm.weight.dtype) for norm in norms]
         with torch.inference_mode(), probing.plain_collectives():
@@ -82,7 +84,8 @@ def _normalises_own_heads_alone(q_norm: Any, k_norm: Any) -> bool:
 
 def _fused_norm(q_norm: Any) -> QkNorm:
     """To sum the mean squares, each rank's channels may count as one head."""
-    size, rank = q_norm.tp_world, probing.tensor_parallel_group().rank_in_group
+    size = q_norm.tp_world
+    rank = probing.tensor_parallel_group().rank_in_group
     heads = {"q_heads": size, "kv_heads": size, "head_dim": len(q_norm.weight)}
     return QkNorm(strategy="fused", rank=rank, size=size, eps=q_norm.variance_epsilon, **heads)
 

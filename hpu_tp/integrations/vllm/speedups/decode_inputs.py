@@ -52,7 +52,8 @@ class ArrayDecodeInputs(Part):
     def _kind(self, count: int, context_lens: np.ndarray) -> tuple[int, ...]:
         """A runner may have ways of its own with long contexts, padding, overfull buckets and moved blocks."""
         lengths = context_lens // self.runner.block_size + 1
-        longest, blocks = int(lengths.max()), int(lengths.sum())
+        longest = int(lengths.max())
+        blocks = int(lengths.sum())
         rows, _, room = self.runner.bucketing_manager.find_decode_bucket(count, blocks)
         return rows, longest.bit_length(), count < rows, blocks > room, self._inputs.note_moves()
 
@@ -77,15 +78,18 @@ class DecodeInputs:
 
     def create(self, count: int, context_lens: np.ndarray, block_table: Tensor, scheduler_output: Any) -> Any:
         runner = self._runner
-        block_size, table = runner.attn_block_size, block_table.numpy()
+        block_size = runner.attn_block_size
+        table = block_table.numpy()
         lengths = context_lens // block_size + 1
         batch = runner.bucketing_manager.find_decode_bucket(count, int(lengths.sum()), False)[0]
         batch += runner.get_dp_padding(batch)
 
-        positions, tokens = np.zeros((batch, 1), np.int32), np.zeros((batch, 1), np.int32)
+        positions = np.zeros((batch, 1), np.int32)
+        tokens = np.zeros((batch, 1), np.int32)
         positions[:count, 0] = runner.positions_cpu.numpy()[:count]
         tokens[:count, 0] = runner.input_ids_cpu.numpy()[:count]
-        rows, logit_rows = np.arange(count), np.zeros(batch, np.int32)
+        rows = np.arange(count)
+        logit_rows = np.zeros(batch, np.int32)
         logit_rows[:count] = rows
 
         last_blocks, offsets = np.divmod(positions[:count, 0], block_size)
@@ -129,7 +133,8 @@ class DecodeInputs:
         defragmenter = getattr(self._runner, "defragmenter", None)
         moves = getattr(defragmenter, "fwd_mapping_table", [])
         if moves != self._moves:
-            self._moves, self._moves_array = moves.copy(), np.array(moves, np.int64)
+            self._moves = moves.copy()
+            self._moves_array = np.array(moves, np.int64)
             self._has_moved = bool((self._moves_array != np.arange(len(moves))).any())
         return self._has_moved
 
@@ -141,8 +146,11 @@ class DecodeInputs:
 
     def _attention_buffers(self, blocks: np.ndarray, lengths: np.ndarray, slots: np.ndarray) -> tuple[Tensor, ...]:
         """For each place in the bucket: the block, the request that owns it, and how many tokens it holds."""
-        runner, batch, ends = self._runner, len(slots), lengths.cumsum()
-        block_size, in_cache = runner.attn_block_size, runner._PAD_BLOCK_ID + 1
+        runner = self._runner
+        batch = len(slots)
+        ends = lengths.cumsum()
+        block_size = runner.attn_block_size
+        in_cache = runner._PAD_BLOCK_ID + 1
         contiguous = runner.use_contiguous_pa  # Then a block's place is its number.
         needed = int(blocks.max()) + 1 if contiguous else len(blocks)
         size = runner.bucketing_manager.find_decode_bucket(batch, needed)[2]
@@ -154,7 +162,8 @@ class DecodeInputs:
         if contiguous:  # As the newest runner does. Older ones would reach past the end of the cache.
             size = min(size, in_cache)
 
-        owners, usage = np.arange(len(lengths)).repeat(lengths), np.full(len(blocks), block_size)
+        owners = np.arange(len(lengths)).repeat(lengths)
+        usage = np.full(len(blocks), block_size)
         usage[ends - 1] = slots[: len(lengths), 0] % block_size + 1
 
         def placed(values: np.ndarray, padding: int) -> Tensor:

@@ -76,7 +76,8 @@ def _take_over() -> None:
     stock_combine = experts.combine  # type: ignore[attr-defined]
     require_parameters(stock_dispatch, "input", "output", "is_sequence_parallel")
     require_parameters(stock_combine, "hidden_states", "is_sequence_parallel")
-    step_buffers, dispatch = find(_UTILITIES, "get_hpu_dp_metadata"), _Dispatch()
+    step_buffers = find(_UTILITIES, "get_hpu_dp_metadata")
+    dispatch = _Dispatch()
 
     def combine(hidden_states: Tensor, is_sequence_parallel: bool = False) -> Tensor:
         dispatch.finish()
@@ -91,7 +92,8 @@ def _take_over() -> None:
         return share
 
     # Every rank makes all of these calls before any rank judges them.
-    expected, found = _round_trips(stock_dispatch, stock_combine), _round_trips(dispatch, combine)
+    expected = _round_trips(stock_dispatch, stock_combine)
+    found = _round_trips(dispatch, combine)
     with on_all_ranks(group):
         if found != expected:
             raise DeclinedError("vllm-gaudi's dispatch and combine gave other results than a gather and a scatter")

@@ -25,7 +25,8 @@ def expert_layers(model: nn.Module) -> list[Any]:
 
 def sample_call(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Arguments for `layer.moe_op`: enough tokens to reach every expert on this rank, their experts and shares."""
-    op, config = layer.moe_op, layer.moe_config
+    op = layer.moe_op
+    config = layer.moe_config
     per_token = min(layer.top_k, op.num_experts)
     tokens = -(-op.num_experts // per_token)
     experts = op.experts_min + torch.arange(tokens * per_token, device="cpu").view(tokens, -1) % op.num_experts

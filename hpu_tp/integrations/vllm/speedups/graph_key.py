@@ -28,7 +28,8 @@ class KvGraphKey(Part):
             raise DeclinedError("it finds no HPU graph that takes the runner's KV cache")
         if not bridge.accept_walked_inputs():
             raise DeclinedError("it does not know how this bridge walks a graph's inputs")
-        forward, walk = self.runner.model.forward, KvWalk()
+        forward = self.runner.model.forward
+        walk = KvWalk()
 
         @functools.wraps(forward)
         def forward_with_walked_cache(*args: Any, **kwargs: Any) -> Any:
@@ -58,7 +59,8 @@ class KvWalk:
         if (addresses := list(map(id, members))) != self._addresses:
             if not all(member is None or isinstance(member, Tensor) for member in members):
                 return caches
-            self._addresses, self._key = addresses, bridge.input_hash(caches)
+            self._addresses = addresses
+            self._key = bridge.input_hash(caches)
             self._is_tensor = [member is not None for member in members]
             # It must not keep a discarded cache alive, nor mistake a new tensor at the address of an old one.
             self._references = [weakref.ref(member, self._forget) for member in members if member is not None]

@@ -32,7 +32,8 @@ class Proof:
         if self._passed[kind] >= _CALLS_OF_EACH_KIND:
             return ours()
         # Data-parallel ranks exchange their padding. Each proves at its own time, so ours only hears the answers.
-        runner, exchanges = self._part.runner, []
+        runner = self._part.runner
+        exchanges = []
         exchange = runner.get_dp_padding
 
         def note(size: int) -> int:
@@ -63,7 +64,8 @@ class Proof:
 
 @contextmanager
 def _exchanging_by(runner: Any, exchange: Callable[[int], int]) -> Iterator[None]:
-    before, runner.get_dp_padding = runner.get_dp_padding, exchange
+    before = runner.get_dp_padding
+    runner.get_dp_padding = exchange
     try:
         yield
     finally:

@@ -91,7 +91,8 @@ class ChosenQkNorm(Part):
             self._factors.follow_weights()
 
     def describe(self) -> str:
-        norm, count = self._layers[0].qk_norm, len(self._layers)
+        norm = self._layers[0].qk_norm
+        count = len(self._layers)
         all_reduces = {"split": 2 * count, "fused": count}.get(norm.strategy, 0)
         text = f"The q/k norm is {norm.strategy} in {count} layers: {all_reduces} all-reduces per forward pass"
         if norm.strategy == "adaptive":

@@ -48,7 +48,8 @@ def _has_one_group(layer: Any) -> bool:
 
 def _route(layer: Any, router_logits: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's shares, and its experts. The bias moves the choice, and not the shares."""
-    logits, bias = router_logits.float(), layer.e_score_correction_bias
+    logits = router_logits.float()
+    bias = layer.e_score_correction_bias
     scores = logits.sigmoid() if layer.scoring_func == "sigmoid" else logits.softmax(-1)
     if bias is None:
         shares, experts = scores.topk(layer.top_k, sorted=False)
@@ -63,7 +64,8 @@ def _route(layer: Any, router_logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _agrees(stock: Any, layer: Any) -> bool:
-    config, device = layer.moe_config, next(layer.parameters()).device
+    config = layer.moe_config
+    device = next(layer.parameters()).device
     hidden = noise(_TOKENS, config.hidden_dim).to(device, config.in_dtype)
     logits = noise(_TOKENS, layer.global_num_experts)
     logits[::2] = logits[::2].round()  # Ties must fall the same way too.

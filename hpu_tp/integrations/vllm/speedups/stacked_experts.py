@@ -172,7 +172,8 @@ def _call(op: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
 @torch.inference_mode()
 def _timed(compiled: Callable[..., Tensor], layer: Any) -> _Outcome:
     """Each call lasts until its result is back, so that the host and the device both count. The first compiles."""
-    arguments, seconds = sample_call(layer), []
+    arguments = sample_call(layer)
+    seconds = []
     for _ in range(_TIMED_CALLS):
         start = time.perf_counter()
         bits = bits_of(compiled(layer.moe_op, *arguments))

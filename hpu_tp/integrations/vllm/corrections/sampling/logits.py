@@ -82,7 +82,8 @@ def truncated(logits: Tensor, last_rank: Tensor, top_p: Tensor, *, sorts: bool) 
     logits = logits.masked_fill(logits < floor, -math.inf)
 
     peak = best[:, :1]
-    weights, best_weights = (logits - peak).exp(), (best - peak).exp()
+    weights = (logits - peak).exp()
+    best_weights = (best - peak).exp()
     wanted = top_p * weights.sum(-1, keepdim=True)
     needless = best_weights.cumsum(-1) - best_weights >= wanted
     edge = best.masked_fill(needless, math.inf).amin(-1, keepdim=True)

@@ -25,7 +25,8 @@ class Logprobs:
     """Starts the work on the device, and waits for it only in `read`."""
 
     def __init__(self, scores: Tensor, sampled: Tensor, rows: Sequence[Row], tables: Tables) -> None:
-        self._rows, self._vocabulary = rows, scores.shape[1]
+        self._rows = rows
+        self._vocabulary = scores.shape[1]
         own = scores.gather(1, sampled.long())
         width = min(max(_USUAL_WIDTH, *map(self._count, rows)), self._vocabulary)
         # They are joined on the host: a Gaudi can misread integers that were joined and then narrowed.
@@ -39,9 +40,11 @@ class Logprobs:
         entries = []
         for index, row in enumerate(self._rows):
             if wanted := row.request.logprob_tokens:
-                tokens, values = np.array(wanted), named[0][index, : len(wanted)]
+                tokens = np.array(wanted)
+                values = named[0][index, : len(wanted)]
             else:
-                tokens, values = best_tokens[index, : self._count(row)], best_values[index, : self._count(row)]
+                tokens = best_tokens[index, : self._count(row)]
+                values = best_values[index, : self._count(row)]
             entries.append(Entry(np.append(sampled[index], tokens), np.append(own[index], values), ranks[index]))
         return entries
 
@@ -54,7 +57,8 @@ def as_arrays(entries_by_slot: Sequence[Sequence[Entry]]) -> tuple[np.ndarray, n
     """The fields of vLLM's LogprobsLists. vLLM reads no further in a row than its request has asked."""
     entries = [entry for entries in entries_by_slot for entry in entries]
     shape = len(entries), max(len(entry.tokens) for entry in entries)
-    tokens, values = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
+    tokens = np.zeros(shape, np.int64)
+    values = np.zeros(shape, np.float32)
     for index, entry in enumerate(entries):
         tokens[index, : len(entry.tokens)] = entry.tokens
         values[index, : len(entry.values)] = entry.values

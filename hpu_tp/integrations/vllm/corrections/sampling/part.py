@@ -27,7 +27,8 @@ class OwnSettings(Part):
     corrects_stock = True
 
     def after_wrapping(self) -> None:
-        runner, speculation = self.runner, self.vllm_config.speculative_config
+        runner = self.runner
+        speculation = self.vllm_config.speculative_config
         runner_method(runner, "_run_sampling")
         sample_tokens = runner_method(runner, "sample_tokens")
         if speculation and speculation.method != "ngram":
@@ -46,7 +47,8 @@ class StepSampling:
     """Its public methods stand in for the runner's. In a step, those sample each prompt and then all decodes."""
 
     def __init__(self, runner: Any, stock_sample_tokens: Callable[[Any], Any]) -> None:
-        self._runner, self._stock_sample_tokens = runner, stock_sample_tokens
+        self._runner = runner
+        self._stock_sample_tokens = stock_sample_tokens
         # With that variable, compiling after warm-up is an error, and warm-up tries only a few settings.
         may_compile = os.environ.get("VLLM_FULL_WARMUP", "").strip().lower() not in ("1", "true")
         is_compiled = may_compile and hasattr(runner.sampler, "_orig_mod")
@@ -61,8 +63,10 @@ class StepSampling:
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         if (scheduled := self._runner.scheduler_output) is not None:
-            self._scheduled, self._drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
-        self._grammars, self._logprobs = {}, []
+            self._scheduled = scheduled.num_scheduled_tokens
+            self._drafts = scheduled.scheduled_spec_decode_tokens
+        self._grammars = {}
+        self._logprobs = []
         start = 0
         for name in grammar_output.structured_output_request_ids if grammar_output else ():
             end = start + 1 + len(self._drafts.get(name, ()))
@@ -112,7 +116,8 @@ class StepSampling:
         if request is None or request.params is not record.sampling_params:  # Warm-up changes a request's settings.
             vocabulary = self._runner.input_batch.vocab_size
             request = record.hpu_tp = Request(record, vocabulary, always_reads_output=bool(self.sampler.processors))
-        drafts, grammar = self._drafts.get(name, ()), self._grammars.get(name)
+        drafts = self._drafts.get(name, ())
+        grammar = self._grammars.get(name)
         length = record.num_computed_tokens + self._scheduled.get(name, 0) - len(drafts)
         if length < record.num_tokens:  # Only a chunk of the prompt, or of what is recomputed after a preemption.
             yield Row(name, request, position=-1)
@@ -152,7 +157,8 @@ def _accept_drafts(
 
     A draft is right if it is the token that was drawn in its place. So drafts never change what a request gets.
     """
-    marked, accepted = [], []
+    marked = []
+    accepted = []
     for name, pairs in itertools.groupby(zip(rows, tokens, strict=False), key=lambda pair: pair[0].name):
         new: list[int] = []
         for taken, (row, token) in enumerate(pairs):

@@ -36,7 +36,8 @@ def restriction_of(row: Row, reasoning_config: Any) -> Restriction:
 
 def _end_of_thinking(row: Row, reasoning_config: Any) -> list[int]:
     """The next token of the text that ends the model's reasoning, once that has used up its budget."""
-    budget, tokens = row.request.thinking_budget, row.tokens
+    budget = row.request.thinking_budget
+    tokens = row.tokens
     if budget is None or budget < 0 or tokens is None:
         return []
     ending = reasoning_config.reasoning_end_token_ids

@@ -80,7 +80,8 @@ class Sampler:
         return self._compiled(on_device.biased)(logits, tokens, values)
 
     def _with_penalties(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
-        requests, padding = [row.request for row in rows], logits.shape[1]
+        requests = [row.request for row in rows]
+        padding = logits.shape[1]
         if not any(request.is_penalised for request in requests):
             return logits
 
@@ -119,11 +120,13 @@ class Sampler:
         return self._tables.column("temperature", [row.request.temperature for row in rows])
 
     def _draw(self, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
-        requests, column = [row.request for row in rows], self._tables.column
+        requests = [row.request for row in rows]
+        column = self._tables.column
         greedy = [request.greedy for request in requests]
         if all(greedy):
             return self._compiled(on_device.most_likely)(logits), logits
-        limits, sorts = None, False
+        limits = None
+        sorts = False
         if top_ks := [request.top_k for request in requests if request.is_limited]:
             last_ranks = column("top_k", [request.top_k - 1 for request in requests], torch.int64)
             limits = last_ranks, column("top_p", [request.top_p for request in requests])
