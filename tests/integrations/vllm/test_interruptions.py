@@ -1,8 +1,11 @@
 """Meetings of requests that are too rare for a short run of random traffic, judged in the same way."""
 
 import random
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import torch
 
 from tools.traffic.check import MODEL, OPTIONS, check
 from tools.traffic.requests import BLOCK, Request
@@ -37,6 +40,37 @@ def test_a_prompt_does_not_read_a_token_that_a_decode_of_its_step_is_yet_to_writ
     faults, events = check(served(async_scheduling=False), [writer, reader])
 
     assert (faults, events["prefix hits"]) == ([], 1)
+
+
+def note_the_tokens_under_an_image(worker, start, length):
+    """The runner is told of an image at that place in each prompt, only while it works out where that goes."""
+    from vllm.multimodal.inputs import PlaceholderRange
+
+    runner = worker.model_runner
+    runner.is_mm_embed = runner._make_buffer(runner.max_num_tokens, dtype=torch.bool)
+    runner.encoder_cache["image"] = torch.zeros(length, 1)
+    image = SimpleNamespace(identifier="image", mm_position=PlaceholderRange(start, length))
+    worker.covered = []
+
+    def note(token_ids, count, scheduler_output, names):
+        with mock.patch.object(runner.requests[names[0]], "mm_features", [image]):
+            _, is_image = runner._gather_mm_embeddings(scheduler_output, names, total_num_scheduled_tokens=count)
+        worker.covered += token_ids.cpu().flatten()[is_image.cpu()].tolist()
+        return None, None
+
+    runner._get_model_mm_inputs = note
+
+
+def test_such_a_prompt_keeps_its_image_in_place(own_engine):
+    served = own_engine(mode="off", tp=1, model=MODEL, options=OPTIONS | {"async_scheduling": False})
+    writer = Request(words(BLOCK - 1, 7), GREEDY | {"allowed_token_ids": [9]})
+    reader = Request([*writer.prompt, 9, 20, 21, 22], GREEDY, joins_after=1)
+    served.on_workers(note_the_tokens_under_an_image, BLOCK + 1, 2)
+
+    faults, events = check(served, [writer, reader])
+
+    assert (faults, events["prefix hits"]) == ([], 1)
+    assert served.on_workers(lambda worker: worker.covered) == [[21, 22]]
 
 
 def test_a_request_that_is_preempted_just_after_its_prompt_keeps_its_logprobs_and_its_seed(served):
