@@ -158,6 +158,7 @@ def with_a_processor_that_counts_up():
     def next_token(tokens, logits):
         return torch.tensor([tokens[-1] + 1]).to(logits.device)
 
+    CountUp.__name__ = "MinPLogitsProcessor"  # A user's class may have the name of one of vLLM's.
     logits_processor.BUILTIN_LOGITS_PROCESSORS.append(CountUp)
 
 

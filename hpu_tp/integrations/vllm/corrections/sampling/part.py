@@ -18,8 +18,11 @@ from hpu_tp.integrations.vllm.corrections.sampling.sampler import Sampler
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find, runner_method
 from hpu_tp.integrations.vllm.parts import Part
 
-# vLLM's own logits processors, whose work the sampler does itself.
-_BUILT_IN = {f"{setting}LogitsProcessor" for setting in ("MinP", "LogitBias", "MinTokens", "ThinkingTokenBudget")}
+# vLLM's own logits processors, whose work the sampler does itself. Any other is run as it is.
+_BUILT_IN = {
+    ("vllm.v1.sample.logits_processor.builtin", f"{setting}LogitsProcessor")
+    for setting in ("MinP", "LogitBias", "MinTokens", "ThinkingTokenBudget")
+}
 
 
 class OwnSettings(Part):
@@ -52,7 +55,11 @@ class StepSampling:
         # With that variable, compiling after warm-up is an error, and warm-up tries only a few settings.
         may_compile = os.environ.get("VLLM_FULL_WARMUP", "").strip().lower() not in ("1", "true")
         is_compiled = may_compile and hasattr(runner.sampler, "_orig_mod")
-        processors = [each for each in runner.input_batch.logitsprocs.all if type(each).__name__ not in _BUILT_IN]
+        processors = [
+            each
+            for each in runner.input_batch.logitsprocs.all
+            if (type(each).__module__, type(each).__name__) not in _BUILT_IN
+        ]
         compiled = runner._compile if is_compiled else lambda function: function
         self.sampler = Sampler(runner.vllm_config, runner.device, compiled, processors)
         self._logprobs_lists = find("vllm.v1.outputs", "LogprobsLists")
