@@ -25,6 +25,8 @@ _SETUPS: dict[str, dict[str, Any]] = {
     "lazy-tp1-ngram": {"mode": "safe", "tp": 1, "options": NGRAM},
     "lazy-tp1-uncached": {"mode": "safe", "tp": 1, "options": _UNCACHED, "env": {"VLLM_DEFRAG_THRESHOLD": "1"}},
     "lazy-tp1-batched": {"mode": "off", "tp": 1, "env": {"VLLM_PROMPT_BS_BUCKET_MAX": "2"}},
+    "lazy-tp1-warmed": {"mode": "auto", "tp": 1, "env": {"VLLM_SKIP_WARMUP": "false"}},
+    "compile-tp1-off": {"mode": "off", "tp": 1, "lazy": False},
     "compile-tp1": {"mode": "safe", "tp": 1, "lazy": False},
     "compile-tp2": {"mode": "auto", "tp": 2, "lazy": False},
     "compile-tp1-ngram": {"mode": "auto", "tp": 1, "lazy": False, "options": NGRAM},
