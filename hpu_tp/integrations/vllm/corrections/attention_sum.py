@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from torch import Tensor
 
-from hpu_tp.integrations.vllm import attention, probing
+from hpu_tp.integrations.vllm import attention, attention_probe, probing
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, WrongAnswersError
 from hpu_tp.integrations.vllm.parts import Part
 
@@ -38,7 +38,7 @@ class AttentionSum(Part):
         group = probing.tensor_parallel_group()
 
         def output(leading: tuple[int, ...]) -> Tensor:
-            return probing.rows_on_host(attention.Probe(layer, leading).run(real_step="o_proj"))
+            return probing.rows_on_host(attention_probe.Probe(layer, leading).run(real_step="o_proj"))
 
         def observe() -> tuple[Tensor, Tensor]:
             with probing.forward_context(self.vllm_config, tokens=8), probing.plain_collectives():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpu_tp.integrations.vllm import attention, probing
+from hpu_tp.integrations.vllm import attention, attention_probe, probing
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, WrongAnswersError, find, logger
 from hpu_tp.integrations.vllm.parts import Part
 from hpu_tp.models.qk_norm import QkNorm
@@ -44,14 +44,14 @@ class WholeQkNorm(Part):
                 "cannot correct this version of it: undo any edit to its forward, or use --tensor-parallel-size 1"
             )
 
-    def _span(self, layers: list[Any]) -> attention.Span | None:
+    def _span(self, layers: list[Any]) -> attention_probe.Span | None:
         """None if a probe cannot tell."""
         try:
             attention.require_known_build(layers)
             with probing.forward_context(self.vllm_config, tokens=32):
-                span = attention.span_of_norm(layers[0])
+                span = attention_probe.span_of_norm(layers[0])
                 if span == "unknown":  # A model that reads the projection's weights itself needs the real one.
-                    span = attention.span_of_norm(layers[0], real_step="qkv_proj")
+                    span = attention_probe.span_of_norm(layers[0], real_step="qkv_proj")
         except DeclinedError as error:
             self._why_unchecked = str(error)
             return None
@@ -72,7 +72,9 @@ def _normalises_own_heads_alone(q_norm: Any, k_norm: Any) -> bool:
         with torch.inference_mode(), probing.plain_collectives():
             results = q_norm.forward_qk(*norms, *(x.to(q_norm.weight.device) for x in inputs))
             return all(
-                attention.is_normalised(result, x, attention.mean_square(x), norm.weight, q_norm.variance_epsilon)
+                attention_probe.is_normalised(
+                    result, x, attention_probe.mean_square(x), norm.weight, q_norm.variance_epsilon
+                )
                 for result, x, norm in zip(results, inputs, norms, strict=True)
             )
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hpu_tp.errors import InputError
-from hpu_tp.integrations.vllm import attention, qkv_layers
+from hpu_tp.integrations.vllm import attention, attention_probe, qkv_layers
 from hpu_tp.integrations.vllm.hook_points import DeclinedError, find
 from hpu_tp.integrations.vllm.kv_memory import has_room_for_the_cache
 from hpu_tp.integrations.vllm.layer_factors import LayerFactors
@@ -112,7 +112,7 @@ class ChosenQkNorm(Part):
         longest = min(self.vllm_config.scheduler_config.max_num_batched_tokens, _LONGEST_PROBE)
         probes = [(first, 1, 1), (first, 1, longest)] + [(layer, 8, 1) for layer in self._layers]
         for layer, batch, length in probes:
-            if not attention.is_plain(layer, batch, length):
+            if not attention_probe.is_plain(layer, batch, length):
                 raise DeclinedError(f"{type(layer).__name__}.forward does more than the plain maths")
         epsilons = {norm.variance_epsilon for layer in self._layers for norm in (layer.q_norm, layer.k_norm)}
         if len(epsilons) > 1 or len(set(map(attention.norm_of, self._layers))) > 1:
