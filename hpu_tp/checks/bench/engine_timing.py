@@ -108,7 +108,7 @@ def _decode(engine: Engine, batch: int, prompt_tokens: int, tokens: int) -> _Rou
         outputs = engine.step()
         now = time.perf_counter()
         if len(outputs) == batch == len(first_tokens):
-            ends.append(now)
+            ends.append((now, statistics.mean(len(output.outputs[0].token_ids) for output in outputs)))
         for output in outputs:
             first_tokens.setdefault(output.request_id, now - start)
     if len(ends) < 2:
@@ -116,7 +116,8 @@ def _decode(engine: Engine, batch: int, prompt_tokens: int, tokens: int) -> _Rou
             f"the engine never decoded {batch} requests together: use a smaller --batch or --prompt-tokens, "
             "or a larger --max-model-len"
         )
-    steps = [1e3 * (later - earlier) for earlier, later in itertools.pairwise(ends)]
+    # With speculation, a step can give a request several tokens.
+    steps = [1e3 * (end - start) / (length - before) for (start, before), (end, length) in itertools.pairwise(ends)]
     return _Round(steps, 1e3 * statistics.mean(first_tokens.values()))
 
 
