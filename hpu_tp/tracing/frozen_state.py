@@ -109,7 +109,7 @@ class Frozen:
     def note_assignments(self, after: State) -> set[str]:
         """Gives the paths that the function has set."""
         paths = {path for path, value in after.items() if differs(self.state.get(path), value)}
-        self.assigned = {path: number for path in paths if (number := self._number(after[path]))}
+        self.assigned = {path: number for path in sorted(paths) if (number := self._number(after[path]))}
         return paths
 
     def reached(self, numbers: Collection[ev.TensorId]) -> tuple[ev.TensorId, ...]:
