@@ -235,7 +235,7 @@ def test_each_layer_has_its_own_closure_and_keywords():
 
 
 def test_a_layer_that_has_passed_its_guards_needs_no_wrappers_either():
-    twins, names = Twins(backend=INTEL).learn(), []
+    twins, names = Twins(computing(storing, last=None), backend=INTEL).learn(), []
     sys.setprofile(torch.compiler.disable(lambda frame, event, _: names.append(frame.f_code.co_name)))
     try:
         twins.model(torch.randn(3, WIDTH))
