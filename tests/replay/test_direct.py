@@ -90,6 +90,14 @@ def test_views_of_views_and_symbolic_sizes():
     assert not has_wrappers(twins)
 
 
+def test_a_view_with_no_dimensions():
+    def forward(self, x):
+        self.scale = 2
+        return x + self.shift.sum(0, keepdim=True).view(())
+
+    assert not has_wrappers(Twins(computing(forward), backend=ATEN).learn())
+
+
 def writing_to_its_input(self, x):
     self.scale = 2
     self.shift.add_(1)
