@@ -1,5 +1,6 @@
 """Names the site of each collective, and identifies the code and the model that it belongs to."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -7,6 +8,7 @@ import sys
 import threading
 from pathlib import Path, PurePath
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
@@ -73,7 +75,7 @@ def note_model(model: torch.nn.Module) -> None:
     for name, module in model.named_modules():
         # Inference code may hold its weights in dataclasses. Bare tensors are left out: caches vary with the batch.
         records = [value for value in vars(module).values() if dataclasses.is_dataclass(value)]
-        held = [getattr(record, field.name, None) for record in records for field in dataclasses.fields(record)]
+        held = [value for record in records for value in _readable_fields(record)]
         weights = [x for x in (*module.parameters(recurse=False), *held) if isinstance(x, torch.Tensor)]
         shapes = [(tuple(x.shape), x.dtype) for x in weights if not torch.nn.parameter.is_lazy(x)]
         parts.append((name, type(module).__name__, shapes))
@@ -84,6 +86,15 @@ def note_model(model: torch.nn.Module) -> None:
     identity = ModelIdentity(f"{type(model).__name__} {_digest(parts)}", tuple(sources))
     if identity not in gate.models:
         gate.models.append(identity)
+
+
+def _readable_fields(record: Any) -> list[Any]:
+    values = []
+    for field in dataclasses.fields(record):
+        # It may be unset. And transformers raises for a setting that differs by layer, such as Gemma 4's head_dim.
+        with contextlib.suppress(Exception):
+            values.append(getattr(record, field.name))
+    return values
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Plans in force, and the agreement before the first collective."""
 
+import dataclasses
 import logging.handlers
 import os
 import re
@@ -19,7 +20,7 @@ import hpu_tp
 from hpu_tp import bridge
 from hpu_tp.collectives import agreement
 from hpu_tp.collectives.corruption import corrupted
-from hpu_tp.collectives.sites import current_call
+from hpu_tp.collectives.sites import current_call, note_model
 from hpu_tp.plans import gate, trial_gate
 from hpu_tp.plans.fit import bound
 from hpu_tp.plans.plan_file import Plan, PlannedSite, ReplayApproval, save_plan
@@ -237,6 +238,27 @@ def test_the_error_is_never_lost_to_rounding(dtype):
     x = torch.tensor([3.0, 2.5, 3.5]).to(dtype)
     assert (corrupted(x, 2**-16).double() != x.double()).all()
     assert torch.equal(corrupted(x, 0.0).double(), x.double())
+
+
+def test_a_model_is_known_by_the_weights_in_its_dataclasses_past_fields_that_cannot_be_read(monkeypatch):
+    @dataclasses.dataclass(slots=True)
+    class Record:
+        head_dim: int
+        unset: int = dataclasses.field(init=False)
+        weight: torch.Tensor
+
+        def __getattribute__(self, name):
+            if name == "head_dim":
+                raise RuntimeError("it differs by layer, as in transformers' configuration of Gemma 4")
+            return object.__getattribute__(self, name)
+
+    monkeypatch.setattr(gate, "models", [])
+    model = torch.nn.Module()
+    for width in (4, 4, 8):
+        model.record = Record(128, torch.rand(width))
+        note_model(model)
+
+    assert len(gate.models) == 2
 
 
 def test_a_site_is_named_by_its_line_and_its_turn_in_the_step():
