@@ -4,7 +4,8 @@ import functools
 import json
 import re
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -54,8 +55,12 @@ class TinyModel:
     int4: bool = False
     """For attention and experts, as compressed-tensors packs them. transformers gets the same values."""
     seed: int = 0
-    config: tuple[tuple[str, Any], ...] = ()
+    config: tuple[tuple[str, Any], ...] = field(default=(), hash=False)
     """Other fields of transformers' configuration."""
+    vision: dict[str, Any] | None = field(default=None, hash=False)
+    """The fields of a vision tower. The model is then the whole one, and all of the above is about its text model."""
+    rewrite: Callable[[Path], None] | None = None
+    """Edits the saved folder, for a family that vLLM reads in another form than transformers writes."""
 
 
 class TinyCheckpoint:
@@ -73,6 +78,8 @@ class TinyCheckpoint:
             _store_as_int4(folder / "model.safetensors")
         settings = folder / "config.json"
         settings.write_text(json.dumps(json.loads(settings.read_text()) | extra))
+        if model.rewrite:
+            model.rewrite(folder)
 
     @functools.cached_property
     def tokens(self) -> list[list[int]]:
@@ -94,6 +101,26 @@ def _random_model(model: TinyModel) -> Any:
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(model.seed)
+    network = _network(transformers, model).eval().requires_grad_(False)
+    for name, tensor in network.state_dict().items():
+        # The defaults are uniform, which hides a wrong shard.
+        if "norm" in name:
+            tensor.uniform_(0.5, 1.5)
+        elif "bias" in name:
+            tensor.normal_(0, 0.1)
+        elif ".self_attn." in name and tensor.ndim == 2:
+            heads = tensor.view(-1, min(_BLOCK, len(tensor)), tensor.shape[1])
+            heads.mul_(torch.rand(len(heads), 1, 1) + 0.25)
+        if model.fp8 and _QUANTIZED.search(name):
+            stored, scale = _quantized(tensor, model.fp8)
+            tensor.copy_((stored.float() * scale).view(tensor.shape))
+        if model.int4 and _QUANTIZED.search(name):
+            steps, scale = _in_four_bits(tensor)
+            tensor.copy_((steps * scale).view(tensor.shape))
+    return network
+
+
+def _network(transformers: Any, model: TinyModel) -> Any:
     fields = {
         "vocab_size": VOCABULARY,
         "hidden_size": 256,
@@ -107,26 +134,12 @@ def _random_model(model: TinyModel) -> Any:
         "eos_token_id": None,
         "initializer_range": 0.05,
     }
-    config = getattr(transformers, f"{model.family}Config")(
-        **fields | FAMILIES.get(model.family, {}) | dict(model.config)
-    )
-    network = getattr(transformers, f"{model.family}ForCausalLM")(config).eval().requires_grad_(False)
-    for name, tensor in network.state_dict().items():
-        # The defaults are uniform, which hides a wrong shard.
-        if "norm" in name:
-            tensor.uniform_(0.5, 1.5)
-        elif "bias" in name:
-            tensor.normal_(0, 0.1)
-        elif ".self_attn." in name:
-            heads = tensor.view(-1, min(_BLOCK, len(tensor)), tensor.shape[1])
-            heads.mul_(torch.rand(len(heads), 1, 1) + 0.25)
-        if model.fp8 and _QUANTIZED.search(name):
-            stored, scale = _quantized(tensor, model.fp8)
-            tensor.copy_((stored.float() * scale).view(tensor.shape))
-        if model.int4 and _QUANTIZED.search(name):
-            steps, scale = _in_four_bits(tensor)
-            tensor.copy_((steps * scale).view(tensor.shape))
-    return network
+    fields |= FAMILIES.get(model.family, {}) | dict(model.config)
+    configure = getattr(transformers, f"{model.family}Config")
+    if model.vision is None:
+        return transformers.AutoModelForCausalLM.from_config(configure(**fields))
+    config = configure(text_config=fields, vision_config=dict(model.vision))
+    return transformers.AutoModelForImageTextToText.from_config(config)
 
 
 def _write_tokenizer(folder: Path, end: int | None) -> None:

@@ -6,46 +6,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.integrations.vllm.families import FAMILIES, IMAGE_PROMPT, LLAMA, WITH_IMAGES
 from tests.integrations.vllm.test_replay import generate_with_replay
 from tools.runner.checkpoints import PROMPTS, TinyModel
 from tools.traffic import check
 from tools.traffic.player import play
 from tools.traffic.requests import make_requests
 
-LLAMA = TinyModel("Llama")
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
-MLA = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
-ROUTER = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "full_attention_interval": 2}
-
-
-def tiny(family, layers=3, kv_heads=2, **config):
-    return TinyModel(family, layers, kv_heads, config=tuple(config.items()))
-
-
-FAMILIES = {
-    "Llama": LLAMA,
-    "Mistral": tiny("Mistral", sliding_window=None),
-    "Mixtral": tiny("Mixtral"),
-    "Qwen2": tiny("Qwen2"),
-    "Qwen3": tiny("Qwen3"),
-    "Qwen3Moe": tiny("Qwen3Moe"),
-    "Granite": tiny("Granite"),
-    "HunYuanDenseV1": tiny("HunYuanDenseV1", use_qk_norm=True),
-    "HunYuanMoEV1": tiny(
-        "HunYuanMoEV1",
-        use_qk_norm=True,
-        num_experts=4,
-        moe_topk=2,
-        use_mixed_mlp_moe=1,
-        num_shared_expert=1,
-        moe_intermediate_size=64,
-    ),
-    "GPTBigCode": tiny("GPTBigCode", hidden_size=1024),
-    "MiniMaxM2-FP8": TinyModel(fp8="block"),
-    "DeepseekV3": tiny("DeepseekV3", 4, 8, first_k_dense_replace=1, **ROUTER, **EXPERTS, **MLA),
-    "Qwen3Next": tiny("Qwen3Next", 6, num_experts=4, shared_expert_intermediate_size=64, **EXPERTS, **DELTA_NET),
-}
+UNPADDED_PROMPTS = [(prompt * 12)[:128] for prompt in PROMPTS]
 
 
 def counts(worker):
@@ -71,19 +39,40 @@ def in_both_modes(own_engine, work, **fields):
     return results[0]
 
 
-def answers(served):
+def logprobs_in(outputs):
+    return [{token: it.logprob for token, it in row.items()} for row in outputs[0].outputs[0].logprobs]
+
+
+def answers(served, prompts=PROMPTS):
     def generate(llm):
         from tools.runner import inside
 
-        return [inside.generate(llm, PROMPTS, tokens)[1].tolist() for tokens in (4, 4, 12)]
+        return [inside.generate(llm, prompts, tokens)[1].tolist() for tokens in (4, 4, 12)]
 
     return served.call(generate)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family(own_engine, family):
-    # For Qwen2, vllm-gaudi writes a product of bf16 tensors to an fp32 one, which the emulator cannot do.
-    in_both_modes(own_engine, answers, model=FAMILIES[family], fp32=family == "Qwen2")
+    # Mistral Large 3 scales its queries by a logarithm, which is -inf at the position that vllm-gaudi gives padding.
+    prompts = UNPADDED_PROMPTS if family == "MistralLarge3" else PROMPTS
+    in_both_modes(own_engine, lambda served: answers(served, prompts), **FAMILIES[family])
+
+
+@pytest.mark.parametrize("family", WITH_IMAGES)
+def test_prompts_with_an_image(own_engine, family):
+    def generate(llm):
+        from PIL import Image
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(temperature=0, max_tokens=6, detokenize=False, ignore_eos=True, logprobs=8)
+        images = [Image.new("RGB", (112, 112), colour) for colour in ("red", "green", "blue")]
+        prompts = [{"prompt_token_ids": IMAGE_PROMPT, "multi_modal_data": {"image": image}} for image in images]
+        return [logprobs_in(llm.generate(prompt, sampling)) for prompt in prompts]
+
+    red, green, blue = in_both_modes(own_engine, lambda served: served.call(generate), **FAMILIES[family])
+
+    assert red != green != blue
 
 
 @pytest.mark.parametrize("ngram", [False, True], ids=["plain", "speculating"])
@@ -144,9 +133,7 @@ def test_lora(own_engine, tmp_path):
         sampling = SamplingParams(temperature=0, max_tokens=8, detokenize=False, ignore_eos=True, logprobs=4)
         requests = [LoRARequest("one", 1, path), None] * 2
         outputs = [llm.generate({"prompt_token_ids": PROMPTS[0]}, sampling, lora_request=each) for each in requests]
-        return [
-            [{token: it.logprob for token, it in row.items()} for row in out[0].outputs[0].logprobs] for out in outputs
-        ]
+        return list(map(logprobs_in, outputs))
 
     weights = {}
     for index in range(LLAMA.layers):
