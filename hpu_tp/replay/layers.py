@@ -30,6 +30,7 @@ class Layer:
         self.attribute = attribute
         self.guarded = vars(module)[attribute]
         self.verdict = UNSEEN
+        self.runs_in_steps = False  # A vision tower's never do.
         self._compiled = self.guarded.__wrapped__
         self.hooked = internals.module_called_by(self._compiled)
         """The module whose hooks Dynamo leaves outside the compiled code, if there is one."""

@@ -1,6 +1,5 @@
 """Decides, at each call of a compiled layer, whether it runs under its guards."""
 
-import collections
 import functools
 import logging
 import threading
@@ -11,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
 
 from hpu_tp.plans import gate
 from hpu_tp.replay import direct, internals
@@ -90,7 +88,7 @@ class Replayer:
         self.frozen = True  # The promise that no layer changes by itself.
         self.context: Callable[[], Any] = tuple  # Returns what the layers read in a step, besides its arguments.
         self.logger = logging.getLogger("hpu_tp")
-        self.steps = self.replayed_steps = self.replayed_calls = 0
+        self.steps = self.replayed_steps = 0
         self.fallbacks = 0  # Steps that went on guarded, because the first layer of a kind ran other code.
         self.failed_audits = 0
         self._model = model
@@ -114,8 +112,9 @@ class Replayer:
     @property
     def why_not(self) -> str | None:
         """Why steps are not being replayed, as a clause that follows "because". None if they are."""
-        reasons = [layer.verdict.reason for layer in self._layers if not layer.verdict.replayed]
-        if self._refusal or _counts_as_replayed(len(self._layers) - len(reasons), len(reasons)):
+        verdicts = [layer.verdict for layer in self._layers if layer.runs_in_steps] or [UNSEEN]
+        reasons = [verdict.reason for verdict in verdicts if not verdict.replayed]
+        if self._refusal or _counts_as_replayed(len(verdicts) - len(reasons), len(reasons)):
             return self._refusal
         return f"a layer keeps its guards when {max(reversed(reasons), key=reasons.count)}"
 
@@ -126,7 +125,7 @@ class Replayer:
         self._kinds.clear()
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not self._in_step.acquire(blocking=False):
+        if torch.compiler.is_compiling() or not self._in_step.acquire(blocking=False):
             return forward(*args, **kwargs)
         try:
             step = self._step = self._begin_step(args, kwargs)
@@ -136,7 +135,6 @@ class Replayer:
             self._in_step.release()
         self._announce()
         if step and step.replayed_calls:
-            self.replayed_calls += step.replayed_calls
             notes.replayed_regions(step.replayed_calls)
             if _counts_as_replayed(step.replayed_calls, step.calls - step.replayed_calls):
                 self.replayed_steps += 1
@@ -178,6 +176,7 @@ class Replayer:
         if step is None or step.thread != threading.get_ident():
             return layer.guarded(*args, **kwargs)
         step.calls += 1
+        layer.runs_in_steps = True
         if (resolved := layer.resolve(args)) is None:
             return layer.guarded(*args, **kwargs)
         function, own_args, hooks = resolved
@@ -248,14 +247,14 @@ class Replayer:
 
     def _announce(self) -> None:
         """Tells a recording of each new verdict, and the log of each that it has never had."""
-        names = collections.defaultdict(list)
+        names: dict[LayerVerdict, list[str]] = {}
         for name, verdict in self.verdicts.items():
             if self._announced.get(name, UNSEEN) != verdict:
                 self._announced[name] = verdict
                 notes.replay_verdict(name, *verdict)
                 if (name, verdict) not in self._logged:
                     self._logged.add((name, verdict))
-                    names[verdict].append(name)
+                    names.setdefault(verdict, []).append(name)
         for verdict, (first, *others) in names.items():
             which = f"{first} and {len(others)} more" if others else first
             action = "replays" if verdict.replayed else "keeps the guards of"

@@ -1,12 +1,14 @@
 """Small stacks of compiled layers, and a guarded twin to hold each of them to."""
 
 import copy
+from unittest import mock
 
 import torch
 from torch import nn
 
 from hpu_tp.replay import attach
 from hpu_tp.settings import Settings
+from hpu_tp.tracing import notes
 
 WIDTH = 4
 
@@ -73,9 +75,9 @@ class Twins:
         return self.step_apart(lambda: self.model(*args, **kwargs), lambda: self.twin(*twin_args, **twin_kwargs))
 
     def step_apart(self, run_model, run_twin):
-        before = self.replayer.replayed_calls
-        torch.testing.assert_close(run_model(), run_twin(), rtol=0, atol=0)
-        return self.replayer.replayed_calls - before
+        with mock.patch.object(notes, "replayed_regions", wraps=notes.replayed_regions) as told:
+            torch.testing.assert_close(run_model(), run_twin(), rtol=0, atol=0)
+        return sum(call.args[0] for call in told.call_args_list)
 
     def learn(self, arguments=tuple):
         """Steps until every layer but the first is replayed, and each has had its first audit."""

@@ -127,6 +127,16 @@ def test_a_step_counts_as_replayed_only_if_most_layers_were():
     assert "no earlier layer runs the same compiled code" in twins.replayer.why_not
 
 
+def test_layers_that_no_step_calls_do_not_count_against_replay(monkeypatch):
+    twins = Twins()
+    twins.model.tower = nn.ModuleList(torch.compile(Layer(), backend="eager") for _ in range(8))
+    with monkeypatch.context() as patch:
+        patch.setattr(gate, "replay_refusal", lambda settings: "the plan says no")
+        twins.step()
+
+    assert twins.learn().replayer.why_not is None
+
+
 def test_gradients_keep_the_guards():
     with torch.inference_mode(False), torch.enable_grad():
         assert Twins().refusal().startswith("gradients are on")

@@ -33,7 +33,7 @@ def in_both_modes(own_engine, work, **fields):
             for steps, replayed, fallbacks, failed_audits, why_not in served.on_workers(counts):
                 print(f"{replayed} of {steps} steps were replayed, with {fallbacks} fallbacks")
                 assert replayed > steps / 3, why_not
-                assert failed_audits == 0
+                assert (failed_audits, why_not) == (0, None)
         served.close()
     assert results[0] == results[1]
     return results[0]
