@@ -1,5 +1,7 @@
 """The short way to a model's compiled layers skips nothing that the long one does."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -42,3 +44,8 @@ def test_a_backward_hook_runs():
         model.layers[2].register_full_backward_pre_hook(lambda *_: seen.append(1))
         model(torch.randn(3, 4)).sum().backward()
     assert seen == [1]
+
+
+def test_the_model_can_still_be_pickled(twins):
+    x = torch.randn(3, 4)
+    assert torch.equal(pickle.loads(pickle.dumps(twins.model))(x), twins.twin(x))

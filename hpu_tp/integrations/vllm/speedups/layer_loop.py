@@ -40,4 +40,9 @@ def _with_direct_call(wrapper_class: Any) -> Any:
             return wrapper_class.__call__(wrapper, *args, **kwargs)
         return wrapper.forward(*args, **kwargs)
 
-    return type(wrapper_class.__name__, (wrapper_class,), {"__call__": call})
+    def reduce(wrapper: Any) -> tuple[Any, ...]:
+        """A copy or a pickle gets torch's own class, since this one cannot be imported."""
+        _, *rest = wrapper_class.__reduce__(wrapper)
+        return wrapper_class, *rest
+
+    return type(wrapper_class.__name__, (wrapper_class,), {"__call__": call, "__reduce__": reduce})
