@@ -96,10 +96,12 @@ def put_replay_on_trial() -> None:
     def step(replayer: Replayer, /, *args: Any, **kwargs: Any) -> Any:
         replayed_steps = replayer.replayed_steps
         failed_audits = replayer.failed_audits
+        followers = [name for name, verdict in replayer.verdicts.items() if verdict.replayed]
         output = plain_step(replayer, *args, **kwargs)
         for gate in trial_gates():
             if replayer.failed_audits > failed_audits:
-                gate.report(Replayed("an audit found that a layer had changed, which the log names"))
+                changed = next((name for name in followers if not replayer.verdicts[name].replayed), "a layer")
+                gate.report(Replayed(f"an audit found that {changed} had changed"))
             if replayer.replayed_steps > replayed_steps:
                 gate.report(Replayed())
                 if gate.is_corrupted(REPLAY):

@@ -27,6 +27,7 @@ from hpu_tp.plans.plan_file import Plan, PlannedSite, ReplayApproval, save_plan
 from hpu_tp.plans.trial import TRIAL_VARIABLE, Corruption, Observations, Trial
 from hpu_tp.settings import Settings
 from tests.ranks import run_on_ranks
+from tests.replay.stacks import Twins
 
 SOURCE = """import torch
 def reduced(comm, x):
@@ -231,6 +232,23 @@ def test_a_trial_corrupts_every_collective_slightly_and_only_while_it_asks(tmp_p
     for clean, wrong, harmless, again in by_rank:
         torch.testing.assert_close([harmless, again], [clean, clean], rtol=0, atol=0)
         assert all(2**-12 < ((b - a) / a).abs().max() < 2**-8 for a, b in zip(clean, wrong, strict=True))
+
+
+@torch.inference_mode()
+def change_a_replayed_layer(folder):
+    os.environ.update(Trial("auto", "fused").begin(Path(folder)))
+    hpu_tp.Communicator()
+    twins = Twins(audit=8, dynamic=False).learn()
+    twins.change(lambda layer: setattr(layer, "scale", 5), [2])
+    for _ in range(8):
+        twins.model(torch.ones(3, 4))
+
+
+def test_a_trial_hears_of_replayed_steps_and_of_the_layer_that_failed_its_audit(tmp_path):
+    run_on_ranks(change_a_replayed_layer, 1, str(tmp_path), env={"PT_HPU_LAZY_MODE": "0"})
+    seen = Observations().take(tmp_path)
+    assert seen.replayed_steps > 0
+    assert seen.replay_failure == "an audit found that layers.2 had changed"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float64, torch.int32, torch.bool])
