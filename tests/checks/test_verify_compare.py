@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from hpu_tp.checks.verify.compare import Baseline, closeness
 from hpu_tp.checks.verify.outputs import Piece, parse_text, read_file
 from hpu_tp.checks.verify.verifier import judge_memory
+from hpu_tp.checks.verify.workload import without_secrets
 
 LOGITS = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32)
 
@@ -183,3 +184,7 @@ def test_an_output_file_is_never_unpickled(tmp_path):
 @pytest.mark.parametrize(("mib", "flat"), [([100, 300, 301, 302], True), ([100, 300, 310, 320], False)])
 def test_memory_may_grow_only_while_warming_up(mib, flat):
     assert judge_memory([np.array([[9, 9], [9, size * 2**20]]) for size in mib])[0] is flat
+
+
+def test_a_secret_within_a_word_stays_out_of_the_name():
+    assert list(without_secrets(["bash", "-c", "serve --api_key S", "-v"])) == ["bash", "-c", "-v"]

@@ -1,5 +1,6 @@
 """What `verify` and `tune` need of a workload."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -83,8 +84,10 @@ def without_secrets(words: Sequence[str]) -> Iterator[str]:
     """A workload's name goes into plans and reports."""
     hidden = False
     for word in words:
-        if word.startswith("-"):
-            hidden = word.replace("_", "-").startswith(("--api-key", "--hf-token"))
+        if re.search(r"--(api[-_]key|hf[-_]token)", word):  # Also within a word, as after `bash -c`.
+            hidden = True
+        elif word.startswith("-"):
+            hidden = False
         if not hidden:
             yield word
 
