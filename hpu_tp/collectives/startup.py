@@ -14,7 +14,7 @@ from hpu_tp import bridge
 from hpu_tp.collectives.agreement import Statement, agree, shared_facts, world_ranks
 from hpu_tp.errors import HpuTpError, InputError
 from hpu_tp.plans.fit import Joined, describe_group, plan_stack
-from hpu_tp.plans.gate import TRIAL_VARIABLE, Gate, gates
+from hpu_tp.plans.gate import TRIAL_FILE, TRIAL_VARIABLE, Gate, gates
 from hpu_tp.plans.plan_file import Plan, digest, load_plan
 from hpu_tp.settings import Settings
 
@@ -78,8 +78,8 @@ def _gate_for(plan: Plan | None, settings: Settings, rank: int) -> Gate | None:
 
 def is_in_trial() -> bool:
     """Whether `verify` or `tune` has started this rank. Only then is any of their code loaded."""
-    folder = os.environ.get(TRIAL_VARIABLE)
-    return folder is not None and Path(folder, "trial.json").is_file()
+    folder = os.environ.get(TRIAL_VARIABLE, "")
+    return bool(folder) and Path(folder, TRIAL_FILE).is_file()
 
 
 def _late_flag() -> str | None:

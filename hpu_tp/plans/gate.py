@@ -15,6 +15,8 @@ _MOST_WARNINGS = 5
 TRIAL_VARIABLE = "_HPU_TP_TRIAL"
 """Not a setting. `verify` and `tune` give their ranks a folder in it, which goes when the command ends."""
 
+TRIAL_FILE = "trial.json"
+
 UNTRACED = "untraced-step"
 """The rule of a site in a step that no HPU graph captures, where any operand is isolated."""
 

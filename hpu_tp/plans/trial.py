@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from hpu_tp.analysis.verdicts import Verdict
 from hpu_tp.plans.fit import Joined, ModelIdentity, SiteCall
-from hpu_tp.plans.gate import TRIAL_VARIABLE
+from hpu_tp.plans.gate import TRIAL_FILE, TRIAL_VARIABLE
 from hpu_tp.plans.plan_file import PlanStack
 from hpu_tp.settings import Mode, QkNorm
 
@@ -43,13 +43,13 @@ class Trial(Struct, frozen=True):
 
     def begin(self, folder: Path) -> dict[str, str]:
         """Returns the variables for a process that starts in this trial."""
-        (folder / "trial.json").write_bytes(msgspec.json.encode(self))
+        (folder / TRIAL_FILE).write_bytes(msgspec.json.encode(self))
         settings = {"HPU_TP_MODE": self.mode, "HPU_TP_QK_NORM": self.qk_norm, "HPU_TP_PLAN": self.plan or ""}
         return {**settings, TRIAL_VARIABLE: str(folder)}
 
 
 def read_trial(folder: str) -> Trial | None:
-    path = Path(folder, "trial.json")
+    path = Path(folder, TRIAL_FILE)
     return msgspec.json.decode(path.read_bytes(), type=Trial) if folder and path.is_file() else None
 
 

@@ -21,6 +21,7 @@ from hpu_tp import bridge
 from hpu_tp.collectives import agreement
 from hpu_tp.collectives.corruption import corrupted
 from hpu_tp.collectives.sites import current_call, note_model
+from hpu_tp.collectives.startup import is_in_trial
 from hpu_tp.plans import gate, trial_gate
 from hpu_tp.plans.fit import bound
 from hpu_tp.plans.plan_file import Plan, PlannedSite, ReplayApproval, save_plan
@@ -193,6 +194,15 @@ def test_every_rank_removes_only_the_breaks_that_a_fitting_plan_allows(followed,
 def test_with_a_plan_replay_needs_its_approval(followed, case, refusal):
     found = followed[0][case][-1]
     assert found is None if refusal is None else refusal in found
+
+
+def test_a_blank_variable_does_not_make_the_working_folder_a_trial(tmp_path, monkeypatch):
+    Trial("safe", "fused").begin(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(TRIAL_VARIABLE, "")
+    assert not is_in_trial()
+    monkeypatch.setenv(TRIAL_VARIABLE, str(tmp_path))
+    assert is_in_trial()
 
 
 def test_replay_waits_until_a_plan_has_been_checked():
